@@ -1,0 +1,5 @@
+"""The table of cases."""
+
+from bnn_conformance.cases import functions, posteriors, primitives
+
+CASES = [*primitives.CASES, *functions.CASES, *posteriors.CASES]

@@ -1,0 +1,1 @@
+"""The checks. None has a branch for a particular backend."""

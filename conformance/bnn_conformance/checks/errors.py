@@ -1,0 +1,214 @@
+"""The same errors on every backend, and NaN where none can be raised."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pytest
+
+import bnncore as bnn
+from bnn_conformance.case import normal, positive_definite
+from bnn_conformance.target import Target
+
+_fit = bnn.LaplaceApproximation.fit
+_J, _W, _R = normal(1, 6, 3), normal(2, 3), normal(3, 6)
+_INDEFINITE = [[1, 2], [2, 1]]
+
+
+def _with(x: Any, position: Any, value: float) -> Any:
+    x = np.array(x, dtype=float)
+    x[position] = value
+    return x
+
+
+_BAD: dict[str, tuple[Callable[..., Any], list[Any], type[Exception], str]] = {
+    "not square": (bnn.cholesky, [_J], bnn.ShapeError, r"a must be a square.*\(6, 3\)"),
+    "a matrix of NaN": (
+        bnn.cholesky,
+        [np.full((2, 2), np.nan)],
+        bnn.InvalidValueError,
+        r"NaN at \(0, 0\)",
+    ),
+    "an infinite diagonal": (
+        bnn.cholesky_log_det,
+        [[[1, 0], [0, np.inf]]],
+        bnn.InvalidValueError,
+        r"infinity at \(1, 1\)",
+    ),
+    "asymmetric": (bnn.cholesky_inverse, [[[4, 0], [2, 3]]], bnn.InvalidValueError, "symmetric"),
+    "a short right side": (bnn.cholesky_solve, [np.eye(3), [1, 2]], bnn.ShapeError, "needs 3 rows"),
+    "KFAC without rows": (
+        bnn.kfac_factors,
+        [np.ones((0, 2)), np.ones((0, 3))],
+        bnn.ShapeError,
+        "at least one row",
+    ),
+    "KFAC rows differ": (bnn.kfac_factors, [_J, _J[:5]], bnn.ShapeError, "same number"),
+    "a negative variance": (
+        bnn.relu_moments,
+        [[0, 0], [1, -1]],
+        bnn.InvalidValueError,
+        "variance.*-1 at index 1",
+    ),
+    "a wrong width": (
+        bnn.linear_moments,
+        [_J, _J**2, _J.T, _J.T**2],
+        bnn.ShapeError,
+        "needs 6 columns",
+    ),
+    "a deviation of 0": (
+        bnn.gaussian_kl,
+        [[0], [0]],
+        bnn.InvalidValueError,
+        "std must be positive",
+    ),
+    "other targets": (
+        lambda m, t: bnn.gaussian_nll(m, t, std=1),
+        [_R, _R[None]],
+        bnn.ShapeError,
+        "target has shape",
+    ),
+    "no parameters": (_fit, [_W[:0], _J[:, :0], _R], bnn.ShapeError, "at least one parameter"),
+    "too few weights": (
+        _fit,
+        [_W[:2], _J, _R],
+        bnn.ShapeError,
+        "3 columns, but there are 2 weights",
+    ),
+    "too few residuals": (_fit, [_W, _J, _R[:5]], bnn.ShapeError, "residuals has shape"),
+    "NaN in the Jacobian": (
+        _fit,
+        [_W, _with(_J, (4, 1), np.nan), _R],
+        bnn.InvalidValueError,
+        r"jacobian.*NaN at \(4, 1\)",
+    ),
+    "infinity in a wide Jacobian": (
+        _fit,
+        [_R, _with(_J.T, (2, 5), np.inf), _W],
+        bnn.InvalidValueError,
+        r"jacobian.*infinity at \(2, 5\)",
+    ),
+    "NaN in the residuals": (
+        _fit,
+        [_W, _J, _with(_R, 2, np.nan)],
+        bnn.InvalidValueError,
+        "residuals.*index 2",
+    ),
+    "NaN in the weights": (
+        _fit,
+        [_with(_W, 1, np.nan), _J, _R],
+        bnn.InvalidValueError,
+        "weights.*index 1",
+    ),
+    "a negative prior": (
+        lambda *a: _fit(*a, prior_precision=-1),
+        [_W, _J, _R],
+        bnn.InvalidValueError,
+        "prior_precision",
+    ),
+    "no noise": (
+        lambda *a: _fit(*a, noise_variance=0),
+        [_W, _J, _R],
+        bnn.InvalidValueError,
+        "noise_variance",
+    ),
+    "evidence at prior 0": (
+        lambda *a: _fit(*a, prior_precision=0).log_marginal_likelihood(),
+        [_W, _J, _R],
+        bnn.InvalidValueError,
+        "normalized=False",
+    ),
+    "tuning at zero weights": (
+        lambda *a: _fit(*a).tune(),
+        [0 * _W, _J, _R],
+        bnn.NoOptimumError,
+        "no finite optimum",
+    ),
+    "tuning without residuals": (
+        lambda *a: _fit(*a).tune(),
+        [_W, _J, 0 * _R],
+        bnn.NoOptimumError,
+        "residuals are all zero",
+    ),
+    "a label out of range": (
+        lambda a, out, y: bnn.Summary.of(bnn.LayerJacobian(a), out, y, likelihood="classification"),
+        [_J, _J, [0, 1, 2, 3, 0, 0]],
+        bnn.InvalidValueError,
+        "0 to 2, but has 3 at index 3",
+    ),
+    "a rng of the wrong kind": (
+        lambda *a: _fit(*a).sample(1, rng="seed"),
+        [_W, _J, _R],
+        bnn.BackendError,
+        "rng must be",
+    ),
+}
+
+
+class ErrorChecks:
+    @pytest.mark.parametrize("name", _BAD)
+    def test_bad_input(self, on: Target, name: str) -> None:
+        call, inputs, error, words = _BAD[name]
+        with pytest.raises(error, match=words):
+            call(*(on.array(x) for x in inputs))
+
+    def test_failed_factor_holds_nan(self, on: Target) -> None:
+        pivots = np.diag(on.host(on.ops.cholesky(on.array(_INDEFINITE))))
+        assert np.isnan(pivots).any(), (
+            "Mend the primitive cholesky: it swallowed a failure. Read the library's status, and "
+            "put NaN on the diagonal."
+        )
+
+    @pytest.mark.parametrize(
+        ("matrix", "index"),
+        [
+            (_INDEFINITE, 1),
+            ([[1, 1], [1, 1]], 1),
+            ([[-1]], 0),
+            (_with(positive_definite(1, 9), (5, 5), -1), 5),
+            ([np.eye(2), _INDEFINITE, -np.eye(2)], 1),
+        ],
+    )
+    def test_failing_pivot(self, on: Target, matrix: Any, index: int) -> None:
+        with pytest.raises(bnn.NotPositiveDefiniteError, match=f"pivot {index}") as caught:
+            bnn.cholesky(on.array(matrix))
+        assert caught.value.index == index
+
+    @pytest.mark.parametrize("solver", ["cholesky", "qr"])
+    def test_equal_columns_never_pass(self, on: Target, solver: str) -> None:
+        for seed in range(12):
+            j = normal(seed, 200, 2)[:, [0, 1, 0]]
+            with pytest.raises(
+                bnn.NotPositiveDefiniteError, match="float64 or a larger prior"
+            ) as caught:
+                _fit(
+                    on.array(_W),
+                    on.array(j),
+                    on.array(j[:, 0]),
+                    prior_precision=on.epsilon**2,
+                    solver=solver,
+                )
+            assert caught.value.index == 2
+
+    @pytest.mark.parametrize("transform", ["jit", "vmap", "check=False"])
+    def test_unreadable_failure_is_nan(self, on: Target, transform: str) -> None:
+        check = transform != "check=False"
+
+        def failures(a: Any, j: Any) -> Any:
+            posterior = _fit(j[0, :], j, j[:, 0], prior_precision=0.0, check=check)
+            return (
+                bnn.cholesky_log_det(a, check=check),
+                bnn.cholesky_inverse(a, check=check),
+                posterior.covariance(),
+            )
+
+        inputs = [np.array(_INDEFINITE), _J[:, [0, 0]]]
+        function = on.transform(transform)(failures) if check else failures
+        for result in function(*(on.array(x[None] if transform == "vmap" else x) for x in inputs)):
+            assert np.isnan(on.host(result)).all()
+
+    def test_too_large_is_refused(self, on: Target) -> None:
+        wide = on.array(np.ones((1, 100_000)))
+        posterior = _fit(wide[0, :], wide, wide[:, 0])
+        with pytest.raises(bnn.TooLargeError, match=r"GiB.*would fit"):
+            posterior.covariance()

@@ -1,0 +1,176 @@
+"""What posteriors do beyond their values: draws, batches, tuning, saving."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+from scipy import optimize, special, stats
+
+import bnncore as bnn
+from bnn_conformance.case import normal
+from bnn_conformance.target import Target
+
+_STRUCTURES = ["full", "qr", "diag", "kron", "lowrank"]
+
+
+def _layer(on: Target, rows: slice) -> tuple[bnn.LayerJacobian, Any, Any]:
+    a, g, outputs, targets = (
+        on.array(x[rows])
+        for x in (normal(1, 9, 3), normal(2, 9, 2, 2), normal(3, 9, 2), normal(4, 9, 2))
+    )
+    return bnn.LayerJacobian(a, g), outputs, targets
+
+
+def _posterior(
+    on: Target, structure: str, rows: int = 9, **settings: Any
+) -> bnn.LaplaceApproximation:
+    summary = bnn.Summary.of(*_layer(on, slice(rows)), structure=structure, rank=3, **settings)
+    return bnn.LaplaceApproximation.from_summary(
+        on.array(normal(5, 6)), summary, prior_precision=0.5
+    )
+
+
+def _assert_drawn_from(draws: Any, mean: Any, covariance: Any) -> None:
+    scale = np.sqrt(np.diag(covariance))
+    slack = 6 * np.sqrt(2 / len(draws))  # six standard errors
+    assert np.abs((draws.mean(axis=0) - mean) / scale).max() < slack, "The draws have a wrong mean."
+    assert np.abs((np.cov(draws.T) - covariance) / np.outer(scale, scale)).max() < slack, (
+        "The draws have a wrong covariance: the primitive normal must give independent N(0, 1)."
+    )
+
+
+class PosteriorChecks:
+    def test_seeds(self, on: Target) -> None:
+        posterior, before = _posterior(on, "full"), np.random.get_state()[1].copy()  # type: ignore[index]
+        first, again, other = (on.host(posterior.sample(4, rng=seed)) for seed in (7, 7, 8))
+        advice = "Mend the primitives streams and normal: the seed in rng is ignored."
+        assert np.array_equal(first, again), f"One seed gave two different draws. {advice}"
+        assert not np.array_equal(first, other), f"Two seeds gave the same draws. {advice}"
+        a, b = (on.host(posterior.sample(4, rng=s)) for s in on.ops.streams(7, 2, posterior.mean))
+        assert not np.array_equal(a, b), (
+            "Mend the primitive streams: its members repeat each other."
+        )
+        assert np.array_equal(before, np.random.get_state()[1]), "NumPy's global state moved."  # type: ignore[index]
+
+    @pytest.mark.parametrize("rows", [2, 9])
+    @pytest.mark.parametrize("structure", _STRUCTURES)
+    def test_weight_draws(self, on: Target, structure: str, rows: int) -> None:
+        posterior = _posterior(on, structure, rows, noise_variance=0.25)
+        draws = on.host(posterior.sample(40_000, rng=0))
+        _assert_drawn_from(draws, on.host(posterior.mean), on.host(posterior.covariance()))
+
+    def test_function_draws_of_a_singular_covariance(self, on: Target) -> None:
+        test = normal(6, 3, 6)[[0, 1, 0, 2]] * [[1], [1e-4], [1], [1]]
+        prediction = _posterior(on, "full").predict(
+            on.array(test), on.array(test[:, 0]), joint=True
+        )
+        draws = on.host(prediction.sample(40_000, rng=0))
+        _assert_drawn_from(draws, on.host(prediction.mean), on.host(prediction.covariance))
+        assert np.abs(draws[:, 0] - draws[:, 2]).max() < 200 * on.epsilon * np.abs(draws).max()
+
+    @pytest.mark.parametrize("structure", _STRUCTURES[:-1])
+    def test_batches_add(self, on: Target, structure: str) -> None:
+        first, second = (
+            bnn.Summary.of(*_layer(on, rows), structure=structure)
+            for rows in (slice(1), slice(1, 2))
+        )
+        summary = (first + second).add(*_layer(on, slice(2, 2))).add(*_layer(on, slice(2, 9)))
+        whole = _posterior(on, structure)
+        merged = bnn.LaplaceApproximation.from_summary(whole.mean, summary, prior_precision=0.5)
+        on.close(merged.covariance(), on.host(whole.covariance()), 30)
+        on.close(merged.log_marginal_likelihood(), on.host(whole.log_marginal_likelihood()), 30)
+
+    @pytest.mark.parametrize("rows", [2, 9])
+    @pytest.mark.parametrize("structure", _STRUCTURES)
+    def test_tune_reaches_the_maximum(self, on: Target, structure: str, rows: int) -> None:
+        posterior = _posterior(on, structure, rows)
+        values = np.linalg.eigvalsh(on.host(posterior.summary.curvature[0].matrix())).clip(0)
+        residuals, weights = (normal(4, 9, 2) - normal(3, 9, 2))[:rows], normal(5, 6)
+
+        def loss(logs: Any) -> Any:
+            prior, noise = np.exp(logs)
+            densities = (
+                stats.norm.logpdf(residuals, 0, noise**0.5).sum()
+                + stats.norm.logpdf(weights, 0, prior**-0.5).sum()
+            )
+            return np.log(values / noise + prior).sum() / 2 - densities
+
+        best = np.exp(
+            optimize.minimize(loss, [0, 0], method="Nelder-Mead", options={"xatol": 1e-7}).x
+        )
+        tuned = posterior.tune()
+        np.testing.assert_allclose(
+            [on.host(tuned.prior_precision), on.host(tuned.noise_variance)], best, rtol=1e-3
+        )
+
+    @pytest.mark.parametrize("structure", _STRUCTURES)
+    def test_held_out_tuning_beats_a_grid(self, on: Target, structure: str) -> None:
+        posterior, (jacobian, outputs, targets) = (
+            _posterior(on, structure, 4),
+            _layer(on, slice(4, 9)),
+        )
+
+        def score(candidate: bnn.LaplaceApproximation) -> float:
+            return float(on.host(candidate.predict(jacobian, outputs).log_prob(targets)).mean())
+
+        grid = [
+            posterior.with_prior(p, noise_variance=s)
+            for p in (0.03, 1, 30, 1e9)
+            for s in (0.3, 1, 3)
+        ]
+        assert (
+            score(posterior.tune(validation=[(jacobian, outputs, targets)]))
+            > max(map(score, grid)) - 2e-3
+        )
+
+    def test_noise_interval_and_density(self, on: Target) -> None:
+        jacobian, outputs, targets = _layer(on, slice(9))
+        prediction = _posterior(on, "full", noise_variance=0.25).predict(jacobian, outputs)
+        normal_ = stats.norm(normal(3, 9, 2), np.sqrt(on.host(prediction.variance) + 0.25))
+        on.close(prediction.total_variance, normal_.var())
+        on.close(prediction.log_prob(targets), normal_.logpdf(normal(4, 9, 2)).sum(axis=1), 4)
+        for found, wanted in zip(prediction.interval(0.9), normal_.interval(0.9), strict=True):
+            on.close(found, wanted, 4)
+
+    @pytest.mark.parametrize("structure", ["full", "diag", "kron"])
+    def test_class_probabilities(self, on: Target, structure: str) -> None:
+        jacobian, logits, _ = _layer(on, slice(9))
+        labels = on.array(np.arange(9) % 2)
+        summary = bnn.Summary.of(
+            jacobian, logits, labels, likelihood="classification", structure=structure
+        )
+        posterior = bnn.LaplaceApproximation.from_summary(on.array(np.ones(6)), summary)
+        probit = posterior.predict(jacobian, logits, joint=True)
+        mean, variance = on.host(probit.mean), on.host(probit.variance)
+        assert isinstance(probit, bnn.ClassPrediction)
+        probs = special.softmax(mean / np.sqrt(1 + np.pi / 8 * variance), axis=1)
+        on.close(probit.probs, probs, 4)
+        on.close(
+            bnn.metrics.brier_score(probit, labels),
+            ((probs - np.eye(2)[np.arange(9) % 2]) ** 2).sum(1).mean(),
+            4,
+        )
+        gap = probs.max(1).mean() - (probs.argmax(1) == np.arange(9) % 2).mean()
+        on.close(bnn.metrics.calibration_error(probit, labels, bins=1), abs(gap), 100)
+        # With two classes, the exact average is one integral over the difference of the logits.
+        spread = np.sqrt(variance.sum(axis=1) - 2 * np.diag(on.host(probit.covariance), 1)[::2])
+        nodes, weights = np.polynomial.hermite_e.hermegauss(80)
+        exact = (
+            special.expit((mean @ [1, -1])[:, None] + spread[:, None] * nodes)
+            @ weights
+            / weights.sum()
+        )
+        drawn = posterior.predict(jacobian, logits, samples=20_000, rng=0)
+        assert isinstance(drawn, bnn.ClassPrediction)
+        np.testing.assert_allclose(on.host(drawn.probs)[:, 0], exact, atol=0.015)
+
+    @pytest.mark.parametrize("structure", _STRUCTURES)
+    def test_save_and_load(self, on: Target, structure: str, tmp_path: Path) -> None:
+        posterior, (jacobian, outputs, _) = _posterior(on, structure), _layer(on, slice(9))
+        bnn.save(tmp_path / "file", posterior)
+        loaded = bnn.load(tmp_path / "file", backend=on.ops.name, device=on.opened.device)
+        on.close(
+            loaded.predict(jacobian, outputs).variance,
+            on.host(posterior.predict(jacobian, outputs).variance),
+        )

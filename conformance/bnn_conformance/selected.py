@@ -1,0 +1,7 @@
+"""The class that the command line points at each backend in turn."""
+
+from bnn_conformance import suite
+
+
+class TestConformance(suite.Suite):
+    pass

@@ -1,0 +1,1 @@
+"""Adapters for NumPy, CuPy, torch, JAX and Dask. Import the one that you need."""

@@ -1,0 +1,23 @@
+"""Bayesian layers as pytrees, and the Laplace posterior of any JAX model."""
+
+from bnn_adapters.jax.laplace import attach, fit_laplace
+from bnn_adapters.jax.layers import (
+    BayesianLinear,
+    GaussianLikelihood,
+    PBPNet,
+    ProbLinear,
+    set_sampling,
+)
+from bnncore.layers import predict_monte_carlo, total_kl
+
+__all__ = [
+    "BayesianLinear",
+    "GaussianLikelihood",
+    "PBPNet",
+    "ProbLinear",
+    "attach",
+    "fit_laplace",
+    "predict_monte_carlo",
+    "set_sampling",
+    "total_kl",
+]

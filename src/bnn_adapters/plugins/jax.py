@@ -1,0 +1,54 @@
+"""The entry point of the jax adapter."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bnncore.backend import Adapter, Primitives, Transforms, hookimpl
+
+
+@hookimpl
+def bnncore_adapter() -> Adapter:
+    return Adapter(contract=1, packages=("jax", "jaxlib"))
+
+
+@hookimpl
+def bnncore_namespace() -> Any:
+    import jax.numpy
+
+    return jax.numpy
+
+
+@hookimpl
+def bnncore_primitives() -> type[Primitives]:
+    from bnn_adapters.jax.primitives import JaxPrimitives
+
+    return JaxPrimitives
+
+
+@hookimpl
+def bnncore_layers() -> Mapping[str, type]:
+    from bnn_adapters.jax import BayesianLinear, GaussianLikelihood, PBPNet
+
+    return {cls.__name__: cls for cls in (BayesianLinear, GaussianLikelihood, PBPNet)}
+
+
+@hookimpl
+def bnncore_transforms() -> Transforms:
+    import jax
+
+    return Transforms(
+        grad=lambda function: lambda *arrays: jax.grad(lambda args: function(*args))(arrays),
+        jit=jax.jit,
+        vmap=jax.vmap,
+        prepare=lambda device: jax.config.update("jax_enable_x64", True),
+    )
+
+
+@hookimpl
+def bnncore_register_record(
+    cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]
+) -> None:
+    import jax
+
+    if not jax.tree_util.is_tree_node(cls):
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)

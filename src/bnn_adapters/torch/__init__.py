@@ -1,0 +1,22 @@
+"""Bayesian layers as torch modules, and the Laplace posterior of any torch model."""
+
+from bnn_adapters.torch.distributed import all_reduce
+from bnn_adapters.torch.laplace import attach, fit_laplace
+from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, GaussianLikelihood
+from bnn_adapters.torch.models import make_bayesian, predict_monte_carlo, set_sampling, total_kl
+from bnn_adapters.torch.pbp import PBPNet, ProbLinear
+
+__all__ = [
+    "BayesianConv2d",
+    "BayesianLinear",
+    "GaussianLikelihood",
+    "PBPNet",
+    "ProbLinear",
+    "all_reduce",
+    "attach",
+    "fit_laplace",
+    "make_bayesian",
+    "predict_monte_carlo",
+    "set_sampling",
+    "total_kl",
+]

@@ -1,0 +1,140 @@
+"""torch's primitives, on the CPU and CUDA."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from bnncore.backend import Array, Primitives
+from bnncore.errors import BackendError
+from bnncore.inputs import seed
+
+
+def without_autocast(like: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A context in which products on `like`'s device keep their dtype."""
+    kind = like.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return contextlib.nullcontext()
+
+
+def _transformed() -> bool:
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def untransformed() -> bool:
+    """Whether this is eager code with, at most, reverse-mode autograd around it."""
+    return not _transformed() and torch.autograd.forward_ad._current_level < 0
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """`x` in float32 if it is in half precision."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def _untracked(*arrays: torch.Tensor | None) -> bool:
+    """Whether nothing records these arrays, so that a temporary may be changed in place."""
+    return untransformed() and not any(x is not None and x.requires_grad for x in arrays)
+
+
+class TorchPrimitives(Primitives):
+    """torch's own linear algebra, special functions and generators."""
+
+    def plain(self, x: Any, name: str) -> Array:
+        if not isinstance(x, torch.Tensor):
+            raise BackendError(f"{name} must be a tensor, not {type(x).__name__}.")
+        if x.layout != torch.strided:
+            raise BackendError(f"{name} has layout {x.layout}; call to_dense() on it.")
+        return x
+
+    def device(self, x: Array) -> Any:
+        return x.device
+
+    def find_device(self, device: Any) -> Any:
+        try:
+            return torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError) as error:  # a CPU build asserts on CUDA
+            raise BackendError(f"torch cannot use device {device!r}: {error}") from error
+
+    def default_float(self) -> Any:
+        return torch.get_default_dtype()
+
+    def from_host(self, x: Any, dtype: Any, device: Any) -> Array:
+        if isinstance(x, float):
+            return torch.full((), x, dtype=dtype, device=device)
+        return torch.from_numpy(x.copy()).to(dtype=dtype, device=device)
+
+    def to_host(self, x: Array) -> Array:
+        return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+    def readable(self, x: Array) -> bool:
+        if _transformed() or x.is_meta:
+            return False
+        return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+    def constant(self, x: Array) -> Array:
+        return x.detach()
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        with without_autocast(a):
+            return a @ b
+
+    def gram(self, x: Array, plus: Array | None = None) -> Array:
+        size, tile = x.shape[1], 256
+        if size <= tile or not _untracked(x, plus):
+            return super().gram(x, plus)
+        # torch has no syrk: multiply the lower half alone, a band at a time, and mirror it.
+        product = x.new_zeros(size, size) if plus is None else plus.clone()
+        with without_autocast(x):
+            for start in range(0, size, tile):
+                stop = min(start + tile, size)
+                product[start:stop, :stop].addmm_(x[:, start:stop].mT, x[:, :stop])
+                product[:start, start:stop] = product[start:stop, :start].mT
+        return product
+
+    def sum_squares(self, x: Array) -> Array:
+        if _untracked(x):  # the norm makes no temporary, but has no second derivative at 0
+            return torch.linalg.vector_norm(x, dim=-1).square_()
+        return super().sum_squares(x)
+
+    def cholesky(self, a: Array, shift: Array | None = None) -> Array:
+        if a.ndim == 2 and shift is not None and _untracked(a, shift):
+            lower = a.mT.clone(memory_format=torch.contiguous_format).mT
+            lower.diagonal().add_(shift)
+            info = torch.empty((), dtype=torch.int32, device=a.device)
+            torch.linalg.cholesky_ex(lower, out=(lower, info))
+            lower.diagonal().masked_fill_(info != 0, math.nan)
+            return lower
+        if shift is not None:
+            a = a + torch.diag_embed(shift.expand(a.shape[-1]))
+        lower, info = torch.linalg.cholesky_ex(a)
+        return torch.where((info == 0)[..., None, None], lower, math.nan)
+
+    def solve_triangular(self, lower: Array, b: Array, transpose: bool = False) -> Array:
+        return torch.linalg.solve_triangular(lower.mT if transpose else lower, b, upper=transpose)
+
+    def qr_triangle(self, x: Array) -> Array:
+        return torch.linalg.qr(x, mode="r" if _untracked(x) else "reduced").R  # gradients need Q
+
+    def erfc(self, x: Array) -> Array:
+        return torch.special.erfc(x)
+
+    def softplus(self, x: Array) -> Array:
+        # The default threshold, 20, is an error of 2e-9 in float64.
+        return torch.nn.functional.softplus(x, threshold=40.0)
+
+    def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
+        if isinstance(rng, torch.Generator):
+            if rng.device.type != like.device.type:
+                raise BackendError(f"rng is on {rng.device}, and cannot draw on {like.device}.")
+        elif rng is not None:
+            rng = torch.Generator(like.device).manual_seed(seed(rng, "a torch.Generator"))
+        return [rng] * count
+
+    def normal(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+        if rng is None:  # torch.compile does not trace generator=
+            return torch.randn(shape, dtype=like.dtype, device=like.device)
+        generator = self.streams(rng, 1, like)[0]
+        return torch.randn(shape, dtype=like.dtype, device=like.device, generator=generator)

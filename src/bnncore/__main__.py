@@ -1,0 +1,6 @@
+"""``python -m bnncore`` lists the backends."""
+
+from bnncore import backends
+
+for status in backends().values():
+    print(status)

@@ -1,0 +1,30 @@
+"""The contract between the core and array libraries: all that a plugin needs."""
+
+from bnncore.backend.hooks import CONTRACT, Adapter, Hooks, Transforms, hookimpl
+from bnncore.backend.primitives import Array, Primitives
+from bnncore.backend.registry import (
+    BackendStatus,
+    ask,
+    backend_of,
+    backends,
+    get_backend,
+    register,
+    unregister,
+)
+
+__all__ = [
+    "CONTRACT",
+    "Adapter",
+    "Array",
+    "BackendStatus",
+    "Hooks",
+    "Primitives",
+    "Transforms",
+    "ask",
+    "backend_of",
+    "backends",
+    "get_backend",
+    "hookimpl",
+    "register",
+    "unregister",
+]

@@ -1,0 +1,48 @@
+"""Every error that bnncore raises. Each is a `BnnError` and the fitting built-in."""
+
+
+class BnnError(Exception):
+    """The base of all of bnncore's errors."""
+
+
+class ShapeError(BnnError, ValueError):
+    """Sizes disagree, or an array has the wrong number of axes."""
+
+
+class BatchShapeError(ShapeError, AssertionError):
+    """`PBPNet` got no batch of rows. Code written for bensemble catches `AssertionError`."""
+
+
+class InvalidValueError(BnnError, ValueError):
+    """A value is not allowed: NaN in data, a negative variance, an unknown option."""
+
+
+class NoOptimumError(InvalidValueError):
+    """Tuning found no finite optimum."""
+
+
+class NotFittedError(BnnError, ValueError, AttributeError):
+    """A model was used before it was fitted."""
+
+
+class NotPositiveDefiniteError(BnnError, ValueError):
+    """A factorisation failed. `index` is the failing pivot, counted from 0."""
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message, index)  # both in args, so that it survives pickling
+        self.index = index
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class BackendError(BnnError, TypeError):
+    """Arrays of two backends or devices were mixed, or a backend is not usable."""
+
+
+class TooLargeError(BnnError, MemoryError):
+    """A dense array would pass the limit of `set_memory_limit`."""
+
+
+class FormatError(BnnError, ValueError):
+    """A saved file is damaged, foreign or from a newer version."""

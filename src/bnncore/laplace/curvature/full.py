@@ -1,0 +1,141 @@
+"""Full curvature: the matrix ``J'J`` or, while there are fewer rows than parameters, the rows."""
+
+import contextlib
+from typing import ClassVar
+
+from bnncore.backend import Array, backend_of
+from bnncore.backend.records import record
+from bnncore.errors import NotPositiveDefiniteError, TooLargeError
+from bnncore.inputs import Call
+from bnncore.laplace.curvature.base import Curvature, singular
+from bnncore.laplace.factors import Factor, RowFactor, TriangularFactor
+from bnncore.laplace.hessian import OutputHessian
+from bnncore.laplace.jacobian import Dense, Jacobian
+from bnncore.laplace.spectral import Rotation, Spectrum
+from bnncore.linalg import as_matrix, diagonal, factor, semidefinite
+from bnncore.memory import reserve
+
+_SINGULAR = singular('solver="qr", ')
+
+
+def reserve_full(size: int, like: Array) -> None:
+    """Refuse a full matrix that would pass the memory limit."""
+    advice = 'Use structure="kron", "diag" or "lowrank", or fewer parameters (the last layer)'
+    reserve(f"Full curvature over {size:,} parameters", (size, size), like, advice)
+
+
+@record(gram="d d")
+class FullCurvature(Curvature):
+    """The matrix `gram`."""
+
+    structure: ClassVar[str] = "full"
+    gram: Array
+
+    @classmethod
+    def gather(
+        cls, onto: Curvature | None, jacobian: Jacobian, hessian: OutputHessian, again: bool = False
+    ) -> Curvature:
+        n, c, d = jacobian.shape
+        ops = backend_of(jacobian.like)
+        held = onto.rows.shape[0] if isinstance(onto, RowCurvature) else 0
+        if not isinstance(onto, FullCurvature) and held + n * c < d:
+            reserve("The Jacobian's rows", (held + n * c, d), jacobian.like, 'Use structure="diag"')
+            rows = as_matrix(jacobian.scaled(hessian).dense())
+            # The product copies: a caller may fill the same buffer with the next batch.
+            return RowCurvature(rows * 1) if onto is None else onto + RowCurvature(rows)
+        reserve_full(d, jacobian.like)
+        gram = None if onto is None else onto.matrix()
+        if isinstance(jacobian, Dense) and hessian.is_identity:
+            return cls(ops.gram(as_matrix(jacobian.array), gram))
+        for part, piece in jacobian.pieces(max(2**20, d * d // 2)):
+            gram = ops.gram(as_matrix(piece.scaled(hessian.rows(part)).dense()), gram)
+        return cls(gram)
+
+    @property
+    def size(self) -> int:
+        return int(self.gram.shape[0])
+
+    def matrix(self) -> Array:
+        return self.gram
+
+    def witness(self) -> Array:
+        return diagonal(self.gram)
+
+    def factor(
+        self, call: Call, prior: Array, noise: Array, previous: Factor | None
+    ) -> TriangularFactor:
+        return TriangularFactor(factor(call, self.gram, _SINGULAR, noise * prior), noise)
+
+    def _relative(self, prior: Array) -> Array:
+        if prior.ndim == 0:
+            return self.gram / prior
+        root = backend_of(prior).xp.sqrt(prior)
+        return self.gram / root / root[:, None]
+
+    def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
+        values, vectors = backend_of(prior).eigh(self._relative(prior))
+        return Spectrum(Rotation(semidefinite(values), vectors, prior), 1.0)
+
+    def eigenvalues(self, prior: Array, factor: Factor) -> Array:
+        return semidefinite(backend_of(prior).eigvalsh(self._relative(prior)))
+
+    def _merge(self, other: Curvature) -> Curvature:
+        if isinstance(other, RowCurvature):
+            return FullCurvature(backend_of(self.gram).gram(other.rows, self.gram))
+        return FullCurvature(self.gram + other.matrix())
+
+
+class RootCurvature(Curvature):
+    """Curvature that is held as a root: ``rows' rows``."""
+
+    rows: Array
+
+    @property
+    def size(self) -> int:
+        return int(self.rows.shape[1])
+
+    def matrix(self) -> Array:
+        reserve_full(self.size, self.rows)
+        return backend_of(self.rows).gram(self.rows)
+
+    def witness(self) -> Array:
+        return backend_of(self.rows).sum_squares(self.rows)
+
+    def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
+        ops, xp = call.ops, call.xp
+        # A prior of 0, or one that is tiny for a few parameters, fails in the space of the rows
+        # though the precision itself may be sound. The dense matrix then decides.
+        proper = prior > 0
+        if self.rows.shape[0] and (not call.reads(proper) or bool(xp.all(proper))):
+            rows = self.rows / xp.sqrt(prior) if prior.ndim else self.rows
+            ridge = noise if prior.ndim else noise * prior
+            try:
+                lower = factor(call, ops.gram(rows.mT), _SINGULAR, ridge)
+                return RowFactor(rows, lower, prior, noise)
+            except NotPositiveDefiniteError:
+                with contextlib.suppress(TooLargeError):
+                    return FullCurvature(self.matrix()).factor(call, prior, noise, None)
+                raise
+        return FullCurvature(self.matrix()).factor(call, prior, noise, None)
+
+    def spectrum(self, prior: Array, factor: Factor | None) -> Spectrum:
+        ops = backend_of(prior)
+        singular_values, vectors = ops.svd(self.rows / ops.xp.sqrt(prior))
+        return Spectrum(Rotation(singular_values**2, vectors.mT, prior), 1.0)
+
+    def eigenvalues(self, prior: Array, factor: Factor) -> Array:
+        ops = backend_of(prior)
+        return ops.svd(ops.qr_triangle((self.rows / ops.xp.sqrt(prior)).mT))[0] ** 2
+
+
+@record(rows="n d")
+class RowCurvature(RootCurvature):
+    """Full curvature of fewer rows than parameters. It turns into the matrix when they catch up."""
+
+    structure: ClassVar[str] = "full"
+    rows: Array
+
+    def _merge(self, other: Curvature) -> Curvature:
+        if isinstance(other, RowCurvature) and self.rows.shape[0] + other.rows.shape[0] < self.size:
+            return RowCurvature(backend_of(self.rows).xp.concat([self.rows, other.rows], axis=0))
+        return FullCurvature(other.matrix()) + self

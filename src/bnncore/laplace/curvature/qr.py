@@ -1,0 +1,63 @@
+"""Full curvature as the triangle of a QR factorisation, which never forms ``J'J``."""
+
+from typing import ClassVar
+
+from bnncore.backend import Array, backend_of
+from bnncore.backend.records import record
+from bnncore.inputs import Call
+from bnncore.laplace.curvature.base import Curvature, require_pivots
+from bnncore.laplace.curvature.full import RootCurvature, reserve_full
+from bnncore.laplace.factors import Factor, TriangularFactor
+from bnncore.laplace.hessian import OutputHessian
+from bnncore.laplace.jacobian import Jacobian
+from bnncore.laplace.spectral import SpectralFactor
+from bnncore.linalg import as_matrix, diagonal, identity, rounding_level
+from bnncore.memory import reserve
+
+
+@record(rows="n d")
+class QRCurvature(RootCurvature):
+    """The Jacobian's rows, reduced to ``d`` by QR once there are more."""
+
+    structure: ClassVar[str] = "qr"
+    rows: Array
+
+    @classmethod
+    def _of(cls, *parts: Array) -> "QRCurvature":
+        ops = backend_of(parts[0])
+        rows = ops.xp.concat(parts, axis=0)
+        return cls(ops.qr_triangle(rows) if rows.shape[0] > rows.shape[1] else rows)
+
+    @classmethod
+    def gather(
+        cls, onto: Curvature | None, jacobian: Jacobian, hessian: OutputHessian, again: bool = False
+    ) -> Curvature:
+        n, c, d = jacobian.shape
+        held = [onto.rows] if isinstance(onto, QRCurvature) else []
+        count = min(d, n * c + sum(rows.shape[0] for rows in held))
+        reserve("The QR triangle", (count, d), jacobian.like, 'Use structure="kron" or "diag"')
+        for part, piece in jacobian.pieces(max(2**22, 2 * d * d)):
+            held = [cls._of(*held, as_matrix(piece.scaled(hessian.rows(part)).dense())).rows]
+        return cls(held[0])
+
+    def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
+        ops, xp = call.ops, call.xp
+        proper = prior > 0
+        if 0 < self.rows.shape[0] < self.size and call.reads(proper) and bool(xp.all(proper)):
+            basis = self.spectrum(prior, None).basis
+            precisions = basis.eigenvalues() / noise + 1
+            # What lies outside the rows' span is found to rounding, and must stay below the rest.
+            sound = precisions * rounding_level(prior[None] if prior.ndim == 0 else prior) ** 2 < 1
+            return SpectralFactor(basis, require_pivots(call, sound, 1 / precisions))
+        reserve_full(self.size, self.rows)
+        stacked = xp.concat(
+            [self.rows, xp.sqrt(noise * prior) * identity(self.size, prior)], axis=0
+        )
+        upper = ops.qr_triangle(stacked)
+        pivots = diagonal(upper)
+        sound = xp.abs(pivots) > rounding_level(upper) * xp.sqrt(ops.sum_squares(stacked.mT))
+        return TriangularFactor(require_pivots(call, sound, upper.mT * xp.sign(pivots)), noise)
+
+    def _merge(self, other: Curvature) -> Curvature:
+        assert isinstance(other, QRCurvature)
+        return self._of(self.rows, other.rows)

@@ -1,0 +1,168 @@
+"""Factored posterior precisions ``H = curvature / noise + diag(prior)``, by Cholesky or QR."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from bnncore.backend import Array, backend_of
+from bnncore.backend.records import record
+from bnncore.laplace.jacobian import Dense, Direct, Jacobian
+from bnncore.linalg import (
+    as_matrix,
+    identity,
+    inverse_from_factor,
+    log_det_from_factor,
+    solve_from_factor,
+)
+
+
+class Factor(ABC):
+    """One block of a posterior. All that it gives follows from a root of ``H^-1 = W'W``."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of parameters."""
+
+    @property
+    def draw_size(self) -> int:
+        """The number of standard normals that one draw takes."""
+        return self.size
+
+    @abstractmethod
+    def log_det(self) -> Array:
+        """``log det H``."""
+
+    @abstractmethod
+    def whiten(self, rows: Array) -> tuple[Array, list[Array]]:
+        """``(scale, parts)`` with ``rows H^-1 rows' = scale * sum(part part')``."""
+
+    @abstractmethod
+    def color(self, draws: Array) -> Array:
+        """Turn standard normals ``(count, draw_size)`` into draws from ``N(0, H^-1)``."""
+
+    @abstractmethod
+    def marginals(self) -> Array:
+        """The diagonal of ``H^-1``."""
+
+    def solve(self, b: Array) -> Array:
+        """``H^-1 b`` for a vector: whitening and colouring are each other's transposes."""
+        xp = backend_of(b).xp
+        scale, parts = self.whiten(b[None, :])
+        return xp.sqrt(scale) * self.color(xp.concat(parts, axis=1))[0, :]
+
+    def variance(self, jacobian: Jacobian) -> Array:
+        """``diag(J H^-1 J')`` as ``(n, c)``: a sum of squares, so never negative."""
+        ops, results = backend_of(jacobian.like), []
+        for _, piece in jacobian.pieces():
+            scale, parts = self.whiten(as_matrix(piece.dense()))
+            squares = scale * sum(ops.sum_squares(part) for part in parts)
+            results.append(ops.xp.reshape(squares, piece.shape[:2]))
+        return ops.xp.concat(results, axis=0)
+
+    def roots(self, jacobian: Jacobian, joint: bool) -> Iterator[Array]:
+        """As `Jacobian.roots`, for ``J H^-1 J'``."""
+        xp = backend_of(jacobian.like).xp
+        scale, parts = self.whiten(as_matrix(jacobian.dense()))
+        for part in parts:
+            yield xp.sqrt(scale) * xp.reshape(part, (*jacobian.shape[:2], part.shape[1]))
+
+    def covariance(self, like: Array) -> Array:
+        """``H^-1``."""
+        ops, eye = backend_of(like), Dense(identity(self.size, like)[None, ...])
+        return sum(ops.gram(root[0, ...].mT) for root in self.roots(eye, joint=True))
+
+
+@record(lower="d d", noise="")
+class TriangularFactor(Factor):
+    """``H = L L' / noise``."""
+
+    lower: Array
+    noise: Array
+
+    @property
+    def size(self) -> int:
+        return int(self.lower.shape[0])
+
+    def log_det(self) -> Array:
+        xp = backend_of(self.lower).xp
+        return log_det_from_factor(self.lower) - self.size * xp.log(self.noise)
+
+    def whiten(self, rows: Array) -> tuple[Array, list[Array]]:
+        return self.noise, [backend_of(rows).solve_triangular(self.lower, rows.mT).mT]
+
+    def color(self, draws: Array) -> Array:
+        ops = backend_of(draws)
+        return ops.xp.sqrt(self.noise) * ops.solve_triangular(self.lower, draws.mT, True).mT
+
+    def covariance(self, like: Array) -> Array:
+        return self.noise * inverse_from_factor(self.lower)
+
+    def marginals(self) -> Array:
+        """The diagonal of ``H^-1``."""
+        ops = backend_of(self.lower)
+        return self.noise * ops.sum_squares(ops.invert_triangular(self.lower).mT)
+
+    def variance(self, jacobian: Jacobian) -> Array:
+        n, c, d = jacobian.shape
+        if not isinstance(jacobian, Direct) or n * c < d or c == 1:
+            return super().variance(jacobian)
+        # An output depends on its own row of the weight alone: c times less work than a solve.
+        ops, width = backend_of(self.lower), d // c
+        root = ops.invert_triangular(self.lower)
+        columns = []
+        for start in range(0, d, width):
+            block = ops.qr_triangle(root[start:, start : start + width])
+            columns.append(ops.sum_squares(ops.matmul(jacobian.a[:, 0, :], block.mT)))
+        return self.noise * ops.xp.stack(columns, axis=1)
+
+
+@record(rows="n d", lower="n n", prior="...", noise="")
+class RowFactor(Factor):
+    """The posterior in the space of ``n < d`` rows ``R``: ``L L' = B B' + s I``.
+
+    For one prior, `rows` is ``B = R`` and ``s = noise prior``. For a prior ``P`` by parameter,
+    ``B = R P^(-1/2)`` and ``s = noise``.
+    """
+
+    rows: Array
+    lower: Array
+    prior: Array
+    noise: Array
+
+    @property
+    def size(self) -> int:
+        return int(self.rows.shape[1])
+
+    @property
+    def draw_size(self) -> int:
+        return int(sum(self.rows.shape))
+
+    @property
+    def _ridge(self) -> Array:
+        return self.noise if self.prior.ndim else self.noise * self.prior
+
+    def log_det(self) -> Array:
+        xp = backend_of(self.lower).xp
+        kernel = log_det_from_factor(self.lower) - self.rows.shape[0] * xp.log(self._ridge)
+        return kernel + self.size * xp.mean(xp.log(self.prior))
+
+    def whiten(self, rows: Array) -> tuple[Array, list[Array]]:
+        # Woodbury's |u|^2 - |L^-1 B u|^2 cancels where the data are strong. The same number is
+        # the minimum of |u - B'w|^2 + s |w|^2, which an error in w moves only to second order.
+        ops = backend_of(rows)
+        u = rows / ops.xp.sqrt(self.prior) if self.prior.ndim else rows
+        w = solve_from_factor(self.lower, ops.matmul(u, self.rows.mT).mT).mT
+        parts = [u - ops.matmul(w, self.rows), ops.xp.sqrt(self._ridge) * w]
+        return self.noise / self._ridge, parts
+
+    def color(self, draws: Array) -> Array:
+        ops = backend_of(draws)
+        prior, noise = draws[:, : self.size], draws[:, self.size :]
+        misfit = ops.xp.sqrt(self._ridge) * noise - ops.matmul(prior, self.rows.mT)
+        correction = ops.matmul(solve_from_factor(self.lower, misfit.mT).mT, self.rows)
+        return (prior + correction) / ops.xp.sqrt(self.prior)
+
+    def marginals(self) -> Array:
+        """The diagonal of ``H^-1``, with an error relative to the prior variance."""
+        ops = backend_of(self.lower)
+        return (1 - ops.sum_squares(ops.solve_triangular(self.lower, self.rows).mT)) / self.prior

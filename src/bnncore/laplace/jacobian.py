@@ -1,0 +1,297 @@
+"""Jacobians of ``c`` outputs at ``n`` rows in ``d`` parameters, kept factored where they can be.
+
+A layer's parameters are its weight ``(out, in)`` row by row, with the bias as the last column.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bnncore.backend import Array, backend_of
+from bnncore.laplace.hessian import OutputHessian
+from bnncore.linalg import as_matrix, identity, project
+from bnncore.memory import CHUNK, chunks, reserve
+from bnncore.special import safe_sqrt
+
+
+class Jacobian(ABC):
+    """The operations that curvature and predictions need. The defaults go through `dense`."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int, int]:
+        """``(n, c, d)``."""
+
+    @property
+    @abstractmethod
+    def like(self) -> Array:
+        """An array with its dtype and device."""
+
+    @abstractmethod
+    def rows(self, rows: slice) -> "Jacobian":
+        """The Jacobian of some rows."""
+
+    @abstractmethod
+    def dense(self) -> Array:
+        """The array ``(n, c, d)``."""
+
+    def scaled(self, hessian: OutputHessian) -> "Jacobian":
+        """``R J``, whose Gram matrix is the Gauss-Newton matrix."""
+        return Dense(hessian.apply(self.dense()))
+
+    def pieces(self, entries: int = CHUNK) -> Iterator[tuple[slice, "Jacobian"]]:
+        """Runs of rows that are small when dense."""
+        n, c, d = self.shape
+        for rows in chunks(n, c * d, entries):
+            yield rows, self.rows(rows)
+
+    def squares(self, hessian: OutputHessian) -> Array:
+        """The diagonal of the Gauss-Newton matrix, ``(d,)``."""
+        ops = backend_of(self.like)
+        return sum(
+            ops.sum_squares(as_matrix(piece.scaled(hessian.rows(rows)).dense()).mT)
+            for rows, piece in self.pieces()
+        )
+
+    def weigh(self, variances: Array) -> Array:
+        """``sum_j J_j^2 v_j`` for each of the rows of `variances` ``(k, d)``: ``(n, c, k)``."""
+        parts = [project(piece.dense() ** 2, variances.mT) for _, piece in self.pieces()]
+        return backend_of(variances).xp.concat(parts, axis=0)
+
+    def roots(self, variances: Array, joint: bool) -> Iterator[Array]:
+        """Arrays ``(n, c, m)`` whose outer products add up to ``J diag(variances) J'``.
+
+        Unless `joint`, that holds within each row only.
+        """
+        yield self.dense() * safe_sqrt(variances)
+
+    def times(self, vectors: Array) -> Array:
+        """``J V`` for `vectors` ``(d, r)``: ``(n, c, r)``."""
+        parts = [project(piece.dense(), vectors) for _, piece in self.pieces()]
+        return backend_of(vectors).xp.concat(parts, axis=0)
+
+    def transpose_times(self, z: Array) -> Array:
+        """``J'Z`` summed over the rows, for `z` ``(n, c, r)``: ``(d, r)``."""
+        ops = backend_of(z)
+        return sum(
+            ops.matmul(as_matrix(piece.dense()).mT, as_matrix(z[rows, ...]))
+            for rows, piece in self.pieces()
+        )
+
+
+@dataclass(frozen=True)
+class Dense(Jacobian):
+    """An array ``(n, c, d)``."""
+
+    array: Array
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        n, c, d = self.array.shape
+        return n, c, d
+
+    @property
+    def like(self) -> Array:
+        return self.array
+
+    def rows(self, rows: slice) -> "Dense":
+        return Dense(self.array[rows, ...])
+
+    def dense(self) -> Array:
+        return self.array
+
+
+@dataclass(frozen=True)
+class Factored(Jacobian):
+    """``sum_t g_t a_t'`` over the positions of a layer: `a` is ``(n, t, in)``, `g` ``(n, c, t, out)``."""
+
+    a: Array
+    g: Array
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.g.shape[0], self.g.shape[1], self.g.shape[3] * self.a.shape[2]
+
+    @property
+    def like(self) -> Array:
+        return self.a
+
+    def rows(self, rows: slice) -> "Factored":
+        return Factored(self.a[rows, ...], self.g[rows, ...])
+
+    def dense(self) -> Array:
+        ops, (n, c, t, out) = backend_of(self.a), self.g.shape
+        reserve("A layer's Jacobian", self.shape, self.a, "Use fewer rows at a time")
+        if t == 1:
+            return ops.xp.reshape(self.g.mT * self.a[:, None, ...], self.shape)
+        product = ops.matmul(ops.xp.reshape(self.g.mT, (n, c * out, t)), self.a)
+        return ops.xp.reshape(product, self.shape)
+
+    def scaled(self, hessian: OutputHessian) -> "Factored":
+        if hessian.is_identity:
+            return self
+        xp, (n, c, t, out) = backend_of(self.a).xp, self.g.shape
+        g = hessian.apply(xp.reshape(self.g, (n, c, t * out)))
+        return Factored(self.a, xp.reshape(g, self.g.shape))
+
+    def rotated(self, inputs: Array, outputs: Array) -> "Factored":
+        """The Jacobian in the basis with these vectors in its columns."""
+        return Factored(project(self.a, inputs), project(self.g, outputs))
+
+    def output_gram(self, hessian: OutputHessian) -> Array:
+        """``sum g g'``."""
+        return backend_of(self.a).gram(as_matrix(self.scaled(hessian).g))
+
+    def squares(self, hessian: OutputHessian) -> Array:
+        if self.a.shape[1] != 1:  # sum over the positions first, then square
+            return super().squares(hessian)
+        ops, g = backend_of(self.a), self.scaled(hessian).g[:, :, 0, :]
+        return _outer_squares(self.a, ops.xp.sum(g * g, axis=1))
+
+    def weigh(self, variances: Array) -> Array:
+        if self.a.shape[1] != 1:
+            return super().weigh(variances)
+        return backend_of(self.a).matmul(self.g[:, :, 0, :] ** 2, _spread(self.a, variances).mT)
+
+    def roots(self, variances: Array, joint: bool) -> Iterator[Array]:
+        (n, c, t, out), width = self.g.shape, self.a.shape[2]
+        if t == 1 and not joint:
+            yield self.g[:, :, 0, :] * safe_sqrt(_spread(self.a, variances[None, :]))
+            return
+        for part in chunks(out, n * c * width):
+            deviations = safe_sqrt(variances[part.start * width : part.stop * width])
+            yield Factored(self.a, self.g[..., part]).dense() * deviations
+
+    def times(self, vectors: Array) -> Array:
+        ops, (n, c, t, out) = backend_of(self.a), self.g.shape
+        xp, width, r = ops.xp, self.a.shape[2], vectors.shape[1]
+        by_input = xp.permute_dims(xp.reshape(vectors, (out, width, r)), (1, 0, 2))
+        change = project(self.a, xp.reshape(by_input, (width, out * r)))
+        return ops.matmul(xp.reshape(self.g, (n, c, t * out)), xp.reshape(change, (n, t * out, r)))
+
+    def transpose_times(self, z: Array) -> Array:
+        ops, (n, c, t, out) = backend_of(self.a), self.g.shape
+        xp, width, r = ops.xp, self.a.shape[2], z.shape[2]
+        back = ops.matmul(xp.reshape(self.g, (n, c, t * out)).mT, z)
+        by_input = ops.matmul(as_matrix(self.a).mT, xp.reshape(back, (n * t, out * r)))
+        by_output = xp.permute_dims(xp.reshape(by_input, (width, out, r)), (1, 0, 2))
+        return xp.reshape(by_output, (out * width, r))
+
+
+@dataclass(frozen=True)
+class Direct(Jacobian):
+    """A layer whose outputs are the model's: `a` is ``(n, 1, in)`` and ``g`` the identity.
+
+    After a rotation, every row shares the ``g`` in `mixing`, ``(c, c)``.
+    """
+
+    a: Array
+    outputs: int
+    mixing: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.a.shape[0], self.outputs, self.outputs * self.a.shape[2]
+
+    @property
+    def like(self) -> Array:
+        return self.a
+
+    def _factored(self) -> Factored:
+        g = identity(self.outputs, self.a) if self.mixing is None else self.mixing
+        shape = (self.a.shape[0], self.outputs, 1, self.outputs)
+        return Factored(self.a, backend_of(g).xp.broadcast_to(g[None, :, None, :], shape))
+
+    def rows(self, rows: slice) -> "Direct":
+        return Direct(self.a[rows, ...], self.outputs, self.mixing)
+
+    def dense(self) -> Array:
+        return self._factored().dense()
+
+    def scaled(self, hessian: OutputHessian) -> Factored:
+        return self._factored().scaled(hessian)
+
+    def rotated(self, inputs: Array, outputs: Array) -> "Direct":
+        return Direct(project(self.a, inputs), self.outputs, outputs)
+
+    def output_gram(self, hessian: OutputHessian) -> Array:
+        return hessian.total(self.shape[:2], self.a)
+
+    def squares(self, hessian: OutputHessian) -> Array:
+        return _outer_squares(self.a, hessian.diagonal(self.shape[:2], self.a))
+
+    def weigh(self, variances: Array) -> Array:
+        spread = _spread(self.a, variances)
+        if self.mixing is None:
+            return spread.mT
+        parts = [
+            project(spread, (self.mixing[part, :] ** 2).mT)
+            for part in chunks(self.outputs, self.outputs, CHUNK // 4)
+        ]
+        return backend_of(spread).xp.concat(parts, axis=-1).mT
+
+    def roots(self, variances: Array, joint: bool) -> Iterator[Array]:
+        return self._factored().roots(variances, joint)
+
+    def times(self, vectors: Array) -> Array:
+        ops, c = backend_of(vectors), self.outputs
+        blocks = ops.xp.reshape(vectors, (c, self.a.shape[2], vectors.shape[1]))
+        return ops.xp.permute_dims(ops.matmul(self.a[:, 0, :], blocks), (1, 0, 2))
+
+
+@dataclass(frozen=True)
+class Joined(Jacobian):
+    """The Jacobians of several layers side by side."""
+
+    parts: Sequence[Jacobian]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        n, c, _ = self.parts[0].shape
+        return n, c, sum(part.shape[2] for part in self.parts)
+
+    @property
+    def like(self) -> Array:
+        return self.parts[0].like
+
+    def rows(self, rows: slice) -> "Joined":
+        return Joined([part.rows(rows) for part in self.parts])
+
+    def dense(self) -> Array:
+        return backend_of(self.like).xp.concat([part.dense() for part in self.parts], axis=-1)
+
+    def scaled(self, hessian: OutputHessian) -> "Joined":
+        return Joined([part.scaled(hessian) for part in self.parts])
+
+    def times(self, vectors: Array) -> Array:
+        spans = spans_of([part.shape[2] for part in self.parts])
+        return sum(p.times(vectors[span, :]) for p, span in zip(self.parts, spans, strict=True))
+
+    def transpose_times(self, z: Array) -> Array:
+        return backend_of(z).xp.concat([part.transpose_times(z) for part in self.parts], axis=0)
+
+
+def join(parts: Sequence[Jacobian]) -> Jacobian:
+    """One Jacobian over all these layers."""
+    return parts[0] if len(parts) == 1 else Joined(parts)
+
+
+def spans_of(sizes: Sequence[int]) -> list[slice]:
+    """Consecutive slices of these sizes."""
+    spans, start = [], 0
+    for size in sizes:
+        spans.append(slice(start, start + size))
+        start += size
+    return spans
+
+
+def _outer_squares(a: Array, g_squared: Array) -> Array:
+    ops = backend_of(a)
+    return ops.xp.reshape(ops.matmul(g_squared.mT, a[:, 0, :] ** 2), (-1,))
+
+
+def _spread(a: Array, variances: Array) -> Array:
+    """The variance of each of a layer's outputs, ``(n, k, out)``, for variances ``(k, out in)``."""
+    ops, (n, _, width), (k, size) = backend_of(a), a.shape, variances.shape
+    table = ops.xp.reshape(variances, (k * size // width, width))
+    return ops.xp.reshape(ops.matmul(a[:, 0, :] ** 2, table.mT), (n, k, size // width))

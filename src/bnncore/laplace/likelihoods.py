@@ -1,0 +1,161 @@
+"""Likelihoods: what a batch adds to the posterior, apart from the Jacobian."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from bnncore.backend import Array, backend_of
+from bnncore.backend.records import record
+from bnncore.classes import expected_log, indicators, outcome_log_probs, outcomes
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.inputs import Call, option, same_shape
+from bnncore.laplace.hessian import OutputHessian
+from bnncore.prediction import sum_by_row
+from bnncore.special import LOG_2PI, log_sigmoid, log_softmax
+
+
+class Likelihood(ABC):
+    """The Gauss-Newton matrix is the stored curvature divided by `noise_scale`."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+        """Check the targets, and give them the outputs' shape."""
+
+    @abstractmethod
+    def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:
+        """The Hessian in the outputs, times `noise_scale`."""
+
+    @abstractmethod
+    def totals(self, outputs: Array, targets: Array, weight: Array | None) -> Array:
+        """Three sums that add over batches. The first counts the observations."""
+
+    @abstractmethod
+    def log_likelihood(self, totals: Array, normalized: bool) -> Array:
+        """The log-likelihood of all the data, with or without its normaliser."""
+
+    def noise_scale(self, like: Array) -> Array:
+        """The common factor of the noise, which can change without reading the data again."""
+        ops = backend_of(like)
+        return ops.from_host(1.0, like.dtype, ops.device(like))
+
+
+def _by_row(x: Array, weight: Array | None) -> Array:
+    xp = backend_of(x).xp
+    return xp.sum(x if weight is None else weight * sum_by_row(x))
+
+
+@record(noise_variance="...")
+class Gaussian(Likelihood):
+    """Gaussian noise, shared or by output. A row's weight divides its noise variance.
+
+    The totals are the count, and the sums of ``p r^2`` and ``log p`` for the precisions ``p``
+    relative to `noise_scale`.
+    """
+
+    name: ClassVar[str] = "regression"
+    noise_variance: Array
+
+    def noise_scale(self, like: Array) -> Array:
+        return backend_of(like).xp.mean(self.noise_variance)
+
+    def precision(self, outputs: Array, weight: Array | None) -> Array:
+        """Each observation's precision, relative to `noise_scale`."""
+        xp = backend_of(outputs).xp
+        precision = xp.ones_like(outputs) * (self.noise_scale(outputs) / self.noise_variance)
+        if weight is None:
+            return precision
+        return precision * xp.reshape(weight, (outputs.shape[0], *[1] * (outputs.ndim - 1)))
+
+    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+        if self.noise_variance.ndim and tuple(self.noise_variance.shape) != (shape[-1],):
+            raise ShapeError(
+                f"noise_variance has shape {tuple(self.noise_variance.shape)}, but must be one "
+                f"number or one for each of the {shape[-1]} outputs. For a noise that differs "
+                "by row, use sample_weight."
+            )
+        return same_shape(call.xp, name, call.finite(name, targets), "the outputs", shape)
+
+    def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:
+        if self.noise_variance.ndim == 0:
+            return OutputHessian(weight=weight)
+        return OutputHessian(
+            backend_of(outputs).xp.sqrt(self.precision(outputs, None)), None, weight
+        )
+
+    def totals(self, outputs: Array, targets: Array, weight: Array | None) -> Array:
+        xp, precision = backend_of(outputs).xp, self.precision(outputs, weight)
+        seen = precision != 0  # a row of weight 0 is no observation
+        terms = (
+            xp.astype(seen, outputs.dtype),
+            precision * (targets - outputs) ** 2,
+            xp.log(xp.where(seen, precision, xp.ones_like(precision))),
+        )
+        return xp.stack([xp.sum(term) for term in terms])
+
+    def log_likelihood(self, totals: Array, normalized: bool) -> Array:
+        scale = self.noise_scale(totals)
+        fit = -0.5 * totals[1] / scale
+        if not normalized:
+            return fit
+        return fit + 0.5 * (totals[2] - totals[0] * (LOG_2PI + backend_of(totals).xp.log(scale)))
+
+
+class Classes(Likelihood):
+    """The outputs are logits. A row's weight counts it that many times.
+
+    The totals are the count, the negative log-likelihood and 0.
+    """
+
+    binary: ClassVar[bool]
+
+    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+        return indicators(call, name, targets, shape, self.binary)
+
+    def totals(self, outputs: Array, targets: Array, weight: Array | None) -> Array:
+        xp = backend_of(outputs).xp
+        logs = expected_log(outcomes(targets, self.binary), outcome_log_probs(outputs, self.binary))
+        count = _by_row(xp.ones_like(logs), weight)
+        return xp.stack([count, -_by_row(logs, weight), xp.zeros_like(count)])
+
+    def log_likelihood(self, totals: Array, normalized: bool) -> Array:
+        return -totals[1]
+
+
+@record()
+class Categorical(Classes):
+    """One class of several, by softmax."""
+
+    name: ClassVar[str] = "classification"
+    binary: ClassVar[bool] = False
+
+    def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:
+        root = backend_of(outputs).xp.exp(0.5 * log_softmax(outputs))
+        return OutputHessian(root, root * root, weight)
+
+
+@record()
+class Bernoulli(Classes):
+    """One logit for each independent label."""
+
+    name: ClassVar[str] = "binary"
+    binary: ClassVar[bool] = True
+
+    def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:
+        root = backend_of(outputs).xp.exp(0.5 * (log_sigmoid(outputs) + log_sigmoid(-outputs)))
+        return OutputHessian(root, None, weight)
+
+
+LIKELIHOODS = (Gaussian.name, Categorical.name, Bernoulli.name)
+
+
+def make_likelihood(call: Call, name: str, noise: Array) -> Likelihood:
+    """The likelihood of that name. Only regression has a noise other than 1."""
+    xp = call.xp
+    if option("likelihood", name, LIKELIHOODS) == Gaussian.name:
+        # The product copies, so that the caller may go on to change their array.
+        noise = call.positive("noise_variance", noise) * 1
+        return Gaussian(xp.reshape(noise, ()) if tuple(noise.shape) == (1,) else noise)
+    if call.reads(noise) and not bool(xp.all(noise == 1)):
+        raise InvalidValueError(f'noise_variance is for "regression", not for "{name}".')
+    return Bernoulli() if name == Bernoulli.name else Categorical()

@@ -1,0 +1,271 @@
+"""The Laplace posterior of a framework's model."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from bnncore.backend import Array, backend_of
+from bnncore.backend.records import record
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.inputs import accept
+from bnncore.laplace import predictive, tuning
+from bnncore.laplace.heldout import HeldOut
+from bnncore.laplace.jacobian import Dense, Jacobian, spans_of
+from bnncore.laplace.passes import Run, explain, labelled_runs, row_count, runs
+from bnncore.laplace.posterior import LaplaceApproximation
+from bnncore.laplace.prior import Prior
+from bnncore.laplace.summary import Summary
+from bnncore.laplace.tap import Part, Tap, without_targets
+from bnncore.prediction import Prediction
+from bnncore.transfer import to_backend
+
+
+def fingerprint(tap: Tap) -> tuple[tuple[str, str], ...]:
+    """The shape, dtype and a digest of each of the model's arrays."""
+    hosts = ((name, backend_of(x).to_host(x)) for name, x in tap.state().items())
+    return tuple(
+        (name, f"{x.shape} {x.dtype} {hashlib.sha256(x.tobytes()).hexdigest()[:16]}")
+        for name, x in hosts
+    )
+
+
+@record(static=("parts", "fingerprint"))
+class DetachedLaplace:
+    """A network's posterior without its model, as `load` gives it. An adapter's ``attach`` joins them."""
+
+    posterior: LaplaceApproximation
+    parts: tuple[tuple[Any, ...], ...]
+    fingerprint: tuple[tuple[str, str], ...]
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """The names of the parameters that it covers."""
+        return [name for part in self.parts for name in Part(*part).parameters]
+
+    def attached(self, tap: Tap) -> "NetworkLaplace":
+        """Join it to a model, which must have the arrays that it had when it was saved."""
+        saved, found = dict(self.fingerprint), dict(fingerprint(tap))
+        for name in saved | found:
+            if saved.get(name) != found.get(name):
+                raise InvalidValueError(
+                    f"The model does not match the posterior: {name!r} is {found.get(name, 'missing')}, "
+                    f"but was {saved.get(name, 'missing')} (shape, dtype, digest). Load the weights "
+                    "that the posterior was fitted at."
+                )
+        tap.parts = tuple(Part(*part) for part in self.parts)
+        like = tap.state()[self.parameter_names[0]]
+        ops = backend_of(like)
+        return NetworkLaplace(to_backend(self.posterior, ops.name, device=ops.device(like)), tap)
+
+
+class NetworkLaplace:
+    """A posterior over some of a model's parameters, as ``fit_laplace`` returns it.
+
+    Printing it shows which parameters got which structure. Flat vectors (`mean`, `sample`,
+    `covariance`) follow the model's own order of parameters.
+
+    Attributes
+    ----------
+    posterior
+        The `LaplaceApproximation`, in which a layer's bias is the last column of its weight.
+    """
+
+    def __init__(self, posterior: LaplaceApproximation, tap: Tap, stamp: object = None) -> None:
+        self.posterior, self._tap = posterior, tap
+        self._stamp = tap.stamp() if stamp is None else stamp
+
+    @classmethod
+    def from_summary(
+        cls, tap: Tap, summary: Summary | None, prior_precision: Any
+    ) -> "NetworkLaplace":
+        """The posterior at the tapped model's weights."""
+        if summary is None:
+            raise ShapeError(
+                "The loader is empty: it gave no rows. An iterator can be read only once."
+            )
+        posterior = LaplaceApproximation.from_summary(
+            tap.weights(), summary, prior_precision=prior_precision
+        )
+        return cls(posterior, tap)
+
+    @property
+    def prior_precision(self) -> Prior:
+        """One number, or a dict with one a layer."""
+        return self.posterior.prior_precision
+
+    @property
+    def noise_variance(self) -> Array | None:
+        """One number or one an output; None for classes."""
+        return self.posterior.noise_variance
+
+    @property
+    def structures(self) -> dict[str, str]:
+        """The structure that each parameter got. Those that are not in it are held fixed."""
+        blocks, parts = self.posterior.summary.curvature, self._tap.parts
+        return {
+            name: blocks[index % len(blocks)].structure
+            for index, part in enumerate(parts)
+            for name in part.parameters
+        }
+
+    def __str__(self) -> str:
+        structures, parts = self.structures, self._tap.parts
+        lines = [f"Laplace posterior ({self.posterior.summary.likelihood.name}) over:"]
+        lines += [
+            f"  {structures[p.parameters[0]]:8}{p.size:>12,}  {', '.join(p.parameters)}"
+            for p in parts
+        ]
+        return "\n".join(lines)
+
+    def _named(self, flat: Array) -> dict[str, Array]:
+        parts, named = self._tap.parts, {}
+        for part, span in zip(parts, spans_of([part.size for part in parts]), strict=True):
+            named |= part.unpack(flat[..., span])
+        return {name: named[name] for name in self._tap.state() if name in named}
+
+    def _reordered(self, flat: Array) -> Array:
+        xp, lead = backend_of(flat).xp, flat.shape[:-1]
+        parts = self._named(flat).values()
+        return xp.concat(
+            [xp.reshape(x, (*lead, math.prod(x.shape[len(lead) :]))) for x in parts], axis=-1
+        )
+
+    @property
+    def mean(self) -> Array:
+        """The chosen parameters as one vector."""
+        return self._reordered(self.posterior.mean)
+
+    def covariance(self) -> Array:
+        """Their dense covariance."""
+        return self._reordered(self._reordered(self.posterior.covariance()).mT)
+
+    def sample(self, count: int, *, rng: Any) -> Array:
+        """Draws of them, ``(count, d)``."""
+        return self._reordered(self.posterior.sample(count, rng=rng))
+
+    def sample_parameters(self, count: int, *, rng: Any) -> dict[str, Array]:
+        """Draws by parameter name, each ``(count, *shape)``."""
+        return self._named(self.posterior.sample(count, rng=rng))
+
+    def log_marginal_likelihood(self, *, normalized: bool = True) -> Array:
+        """As `LaplaceApproximation.log_marginal_likelihood`."""
+        return self.posterior.log_marginal_likelihood(normalized=normalized)
+
+    def with_prior(self, prior_precision: Any, *, noise_variance: Any = None) -> "NetworkLaplace":
+        """A posterior with another prior (a number, or a dict by layer) and, if given, noise."""
+        posterior = self.posterior.with_prior(prior_precision, noise_variance=noise_variance)
+        return NetworkLaplace(posterior, self._tap, self._stamp)
+
+    def tune(
+        self,
+        *,
+        validation: Iterable[Any] | None = None,
+        per_layer: bool = False,
+        noise: bool = True,
+    ) -> "NetworkLaplace":
+        """As `LaplaceApproximation.tune`, with `validation` a loader like the training one."""
+        if validation is None:
+            posterior = self.posterior.tune(per_layer=per_layer, noise=noise)
+        else:
+            self._require_same_weights()
+            with self._tap.evaluating():
+                posterior = tuning.by_validation(
+                    self.posterior, self._held_out(validation), per_layer, noise
+                )
+        return NetworkLaplace(posterior, self._tap, self._stamp)
+
+    def _held_out(self, validation: Iterable[Any]) -> Iterator[HeldOut]:
+        for run, targets, weight in labelled_runs(
+            self._tap, validation, self.posterior.summary.likelihood
+        ):
+            yield HeldOut(run.jacobians(), run.outputs, targets, weight)
+
+    def _require_same_weights(self) -> None:
+        if self._tap.stamp() == self._stamp:
+            return
+        call, (weights,) = accept(weights=self._tap.weights(), like=self.posterior.mean)
+        if not bool(call.xp.all(weights == self.posterior.mean)):
+            raise InvalidValueError("The model's parameters have changed since the fit; fit again.")
+        self._stamp = self._tap.stamp()
+
+    def predict(
+        self,
+        x: Any,
+        *,
+        joint: bool = False,
+        noise_variance: Any = None,
+        samples: int | None = None,
+        rng: Any = None,
+    ) -> Prediction:
+        """The predictive distribution for one batch of inputs, in the shape of the model's outputs.
+
+        The arguments are those of `LaplaceApproximation.predict`.
+        """
+        tap, factors, likelihood = (
+            self._tap,
+            self.posterior.factors,
+            self.posterior.summary.likelihood,
+        )
+        self._require_same_weights()
+        binary = samples is not None and predictive.check_monte_carlo(likelihood, samples, rng)
+        call, (noise,) = accept(noise_variance=noise_variance, like=self.posterior.mean)
+        xp, tracked = call.xp, tap.tracks(x)
+        means, variances, draws, kept = [], [], [], []
+        with tap.evaluating():
+            inputs = tap.convert(without_targets(x) if isinstance(x, Mapping) else x, "x")
+            if row_count(tap, inputs) == 0:
+                raise ShapeError("x has no rows.")
+            tap.prepare(inputs)
+            for run in runs(
+                tap, inputs, differentiable=tracked, **({"outputs": None} if joint else {})
+            ):
+                means.append(accept(outputs=run.linear.outputs)[1][0])
+                if joint:
+                    predictive.reserve_joint(means[-1])
+                whole = [run.whole()] if joint or samples is not None else None
+                parts = [predictive.variances(factors, some) for some in whole or run.jacobians()]
+                variances.append(xp.reshape(xp.concat(parts, axis=1), means[-1].shape))
+                if whole and joint:
+                    kept += whole
+                if whole and samples is not None:
+                    rng, stream = call.ops.streams(rng, 2, run.outputs)
+                    draws.append(_draws(self.posterior, run, whole[0], binary, samples, stream))
+        mean, variance = xp.concat(means, axis=0), xp.concat(variances, axis=0)
+        explain(tap, inputs, "The predictive variance", variance)
+        covariance = predictive.joint_covariance(factors, _stacked(kept, mean)) if joint else None
+        joined = predictive.concat_draws(draws) if draws else None
+        return predictive.prediction(call, likelihood, mean, variance, covariance, noise, joined)
+
+    def detach(self) -> DetachedLaplace:
+        """The posterior with a fingerprint in place of the model: what `save` writes."""
+        self._require_same_weights()
+        return DetachedLaplace(
+            self.posterior, tuple(map(tuple, self._tap.parts)), fingerprint(self._tap)
+        )
+
+
+def _draws(
+    posterior: LaplaceApproximation,
+    run: Run,
+    jacobians: Mapping[str, Jacobian],
+    binary: bool,
+    samples: int,
+    rng: Any,
+) -> tuple[Array, Array]:
+    xp, shape = backend_of(run.outputs).xp, tuple(run.linear.outputs.shape)
+    log_probs, entropy = predictive.monte_carlo(
+        posterior.factors, jacobians, run.outputs, binary, samples, rng
+    )
+    if binary:
+        return xp.reshape(log_probs, (*shape, 2)), xp.reshape(entropy, shape)
+    return xp.reshape(log_probs, shape), xp.reshape(entropy, shape[:-1])
+
+
+def _stacked(kept: list[dict[str, Jacobian]], outputs: Array) -> dict[str, Jacobian]:
+    """The Jacobians of all rows. There are several runs only if the rows had to come one by one."""
+    if len(kept) == 1:
+        return kept[0]
+    predictive.reserve_joint(outputs)
+    xp = backend_of(outputs).xp
+    return {name: Dense(xp.concat([run[name].dense() for run in kept], axis=0)) for name in kept[0]}

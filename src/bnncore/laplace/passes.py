@@ -1,0 +1,175 @@
+"""Passes over a model's data, in runs of rows and of outputs that bound the memory."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bnncore.backend import Array, backend_of
+from bnncore.errors import BnnError, ShapeError
+from bnncore.inputs import accept, same_shape
+from bnncore.laplace.hessian import OutputHessian
+from bnncore.laplace.jacobian import Jacobian
+from bnncore.laplace.likelihoods import Likelihood
+from bnncore.laplace.posterior import in_batch
+from bnncore.laplace.tap import Linearization, Tap, split_batch
+from bnncore.memory import CHUNK, chunks
+
+_OUTPUTS_AT_ONCE = 16
+
+
+def _budget(tap: Tap) -> int:
+    """A run must be large beside the curvature, which is touched once a run."""
+    return max(4 * CHUNK, 4 * sum(part.size for part in tap.parts))
+
+
+@dataclass(frozen=True)
+class Run:
+    """Some rows of a batch, linearised."""
+
+    tap: Tap
+    rows: slice
+    linear: Linearization
+    outputs: Array
+    """With at least two axes; for a direct layer, each position is a row."""
+
+    def like_outputs(self, x: Array) -> Array:
+        return backend_of(x).xp.reshape(x, self.outputs.shape)
+
+    def _units(self, count: int) -> Iterator[tuple[slice, Array]]:
+        ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
+        index = ops.xp.arange(math.prod(shape), device=ops.device(self.outputs))
+        for some in self._some(count):
+            units = ops.xp.astype(index[some, None] == index, self.outputs.dtype)
+            k = some.stop - some.start
+            yield some, ops.xp.broadcast_to(ops.xp.reshape(units, (1, k, *shape)), (n, k, *shape))
+
+    def _some(self, count: int) -> Iterator[slice]:
+        cost = self.outputs.shape[0] * (self.tap.output_cost + math.prod(self.outputs.shape[1:]))
+        return chunks(count, cost, 2 * _budget(self.tap))
+
+    def _pull(self, directions: Array) -> dict[str, Jacobian]:
+        shape = (*directions.shape[:2], *self.linear.outputs.shape[1:])
+        return self.linear.pullback(backend_of(directions).xp.reshape(directions, shape))
+
+    def jacobians(self) -> Iterator[dict[str, Jacobian]]:
+        """The Jacobians of the outputs, some outputs at a time."""
+        if self.linear.direct is not None:
+            yield {self.tap.parts[0].name: self.linear.direct}
+            return
+        for _, units in self._units(math.prod(self.outputs.shape[1:])):
+            yield self._pull(units)
+
+    def whole(self) -> dict[str, Jacobian]:
+        """The Jacobians of all outputs at once."""
+        if self.linear.direct is not None:
+            return next(self.jacobians())
+        units = [units for _, units in self._units(math.prod(self.outputs.shape[1:]))]
+        return self._pull(backend_of(self.outputs).xp.concat(units, axis=1))
+
+    def roots(
+        self, hessian: OutputHessian, samples: int | None, rng: Any
+    ) -> Iterator[tuple[dict[str, Jacobian], OutputHessian]]:
+        """Jacobians whose Gauss-Newton matrices, under the Hessian beside each, add up to the run's.
+
+        With `samples`, that many random directions a row stand in for all outputs, without bias.
+        """
+        if self.linear.direct is not None:
+            yield next(self.jacobians()), hessian
+            return
+        ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
+        weights = OutputHessian(weight=hessian.weight)
+        if samples is None:
+            for _, units in self._units(math.prod(shape)):
+                yield self._pull(hessian.directions(units)), weights
+            return
+        runs = list(self._some(samples))
+        for some, stream in zip(runs, ops.streams(rng, len(runs), self.outputs), strict=True):
+            signs = ops.xp.sign(
+                ops.normal(stream, (n, some.stop - some.start, *shape), self.outputs)
+            )
+            yield self._pull(hessian.directions(signs / math.sqrt(samples))), weights
+
+
+def explain(tap: Tap, inputs: Any, name: str, result: Array) -> None:
+    """Refuse a result that is not finite, and blame the inputs if they are not."""
+    call, (result,) = accept(result=result)
+    finite = call.xp.isfinite(result)
+    if call.reads(finite) and not bool(call.xp.all(finite)):
+        for label, leaf in tap.leaves(inputs).items():
+            call.finite(label, accept(leaf=leaf)[1][0])
+        call.finite(name, result)
+
+
+def row_count(tap: Tap, inputs: Any) -> int:
+    """The number of rows in the inputs."""
+    leaves = [leaf for leaf in tap.leaves(inputs).values() if leaf.ndim]
+    if not leaves:
+        raise ShapeError("The inputs hold no array with an axis of rows.")
+    return int(leaves[0].shape[0])
+
+
+def runs(
+    tap: Tap, inputs: Any, outputs: int | None = _OUTPUTS_AT_ONCE, differentiable: bool = False
+) -> Iterator[Run]:
+    """Linearise the inputs in runs of rows that leave room for so many outputs; None is one run."""
+    count = row_count(tap, inputs)
+    cost = 0 if outputs is None else tap.row_cost + outputs * tap.output_cost
+    pending = list(chunks(count, cost, _budget(tap)))[::-1]
+    while pending:
+        rows = pending.pop()
+        linear = tap.linearize(tap.take(inputs, rows), differentiable)
+        if linear is None:
+            pending += [slice(row, row + 1) for row in reversed(range(rows.start, rows.stop))]
+            continue
+        call, (values,) = accept(outputs=linear.outputs)
+        if values.ndim == 0 or values.shape[0] != rows.stop - rows.start:
+            raise ShapeError(
+                f"The model gave outputs of shape {tuple(values.shape)} for {rows.stop - rows.start} "
+                "rows. Inputs and outputs must have the rows on their first axis."
+            )
+        explain(tap, inputs, "The model's output", values)
+        if linear.direct is not None:
+            values = call.xp.reshape(values, linear.direct.shape[:2])
+        yield Run(tap, rows, linear, values[:, None] if values.ndim == 1 else values)
+
+
+def labelled_runs(
+    tap: Tap, batches: Iterable[Any], likelihood: Likelihood, outputs: int = _OUTPUTS_AT_ONCE
+) -> Iterator[tuple[Run, Array, Array | None]]:
+    """Each run of each batch, with its checked targets and weights."""
+    for index, batch in enumerate(batches):
+        try:
+            yield from _labelled(tap, batch, likelihood, outputs)
+        except BnnError as error:
+            raise in_batch(error, index) from None
+
+
+def _labelled(
+    tap: Tap, batch: Any, likelihood: Likelihood, outputs: int
+) -> Iterator[tuple[Run, Array, Array | None]]:
+    inputs, targets, weight = split_batch(batch)
+    inputs, checked = tap.convert(inputs, "inputs"), False
+    count = row_count(tap, inputs)
+    if count == 0:
+        return
+    tap.prepare(inputs)
+    for run in runs(tap, inputs, outputs):
+        xp = backend_of(run.outputs).xp
+        if not checked:
+            checked, shape = True, (count, *(run.linear.outputs.shape[1:] or (1,)))
+            call, (targets, weight) = accept(
+                targets=tap.convert(targets, "targets"),
+                sample_weight=None if weight is None else tap.convert(weight, "sample_weight"),
+                like=run.outputs,
+            )
+            targets = likelihood.check_targets(call, "targets", call.ops.constant(targets), shape)
+            if weight is not None:
+                weight = call.non_negative("sample_weight", call.ops.constant(weight))
+                weight = same_shape(xp, "sample_weight", weight, "the rows", (count,))
+        own = None
+        if weight is not None:  # a direct layer has made each position a row
+            own = weight[run.rows]
+            repeats = run.outputs.shape[0] // own.shape[0]
+            own = xp.reshape(xp.broadcast_to(own[:, None], (own.shape[0], repeats)), (-1,))
+        yield run, run.like_outputs(targets[run.rows, ...]), own

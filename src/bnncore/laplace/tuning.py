@@ -1,0 +1,120 @@
+"""Turning a search for the prior and the noise into a new posterior."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from bnncore.backend import Array, backend_of
+from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError
+from bnncore.laplace import prior as priors
+from bnncore.laplace.evidence import Share, maximize
+from bnncore.laplace.heldout import HeldOut, rank_candidates
+from bnncore.laplace.jacobian import spans_of
+from bnncore.laplace.likelihoods import Gaussian
+
+if TYPE_CHECKING:
+    from bnncore.laplace.posterior import LaplaceApproximation
+
+
+def _start(posterior: LaplaceApproximation) -> priors.Prior:
+    """The prior whose multiples are searched."""
+    prior, xp = posterior.prior_precision, backend_of(posterior.mean).xp
+    if not isinstance(prior, dict) and prior.ndim == 0:
+        return xp.ones_like(prior)
+    if not all(bool(xp.all(own > 0)) for own in priors.by_layer(prior, posterior.summary.layers)):
+        raise InvalidValueError(
+            "tune multiplies prior_precision, which has zeros; start from a positive one."
+        )
+    return prior
+
+
+def _rescaled(
+    posterior: LaplaceApproximation, prior: priors.Prior, multipliers: list[float], noise: float
+) -> LaplaceApproximation:
+    likelihood = posterior.summary.likelihood
+    return posterior.with_prior(
+        priors.scaled(prior, posterior.summary.layers, multipliers),
+        noise_variance=likelihood.noise_variance * noise
+        if isinstance(likelihood, Gaussian)
+        else None,
+    )
+
+
+def by_evidence(
+    posterior: LaplaceApproximation, per_layer: bool, noise: bool
+) -> LaplaceApproximation:
+    """The posterior at the maximum of the marginal likelihood."""
+    summary, mean, prior = posterior.summary, posterior.mean, _start(posterior)
+    ops, layers, blocks = backend_of(mean), summary.layers, len(summary.curvature)
+    scale = summary.likelihood.noise_scale(mean)
+
+    def read(x: Array) -> float:
+        return float(ops.to_host(x))
+
+    energies = {
+        f"the weights of layer {name!r}": read(energy)
+        for (name, _), energy in zip(layers, priors.energies(prior, layers, mean), strict=True)
+    }
+    if not per_layer or len(layers) == 1:
+        energies = {"the weights": math.fsum(energies.values())}
+    data = None
+    if noise and isinstance(summary.likelihood, Gaussian):
+        data = read(summary.totals[0]), read(summary.totals[1] / scale)
+
+    if len(energies) > blocks:
+        # Layers that share a block have no eigenvalues of their own: factor again at each step.
+        def shares(multipliers: list[float], precision: float) -> list[Share]:
+            trial = _rescaled(posterior, prior, multipliers, 1 / precision)
+            t = (
+                1
+                - priors.for_blocks(trial.prior_precision, layers, 1)[0]
+                * trial.marginal_variances()
+            )
+            return [Share.of([t[span]]) for span in spans_of([size for _, size in layers])]
+    else:
+        triples = zip(
+            summary.curvature,
+            priors.for_blocks(prior, layers, blocks),
+            posterior.factors,
+            strict=True,
+        )
+        spectra = [block.eigenvalues(own, factor) / scale for block, own, factor in triples]
+        groups = [spectra] if len(energies) == 1 else [[values] for values in spectra]
+
+        def shares(multipliers: list[float], precision: float) -> list[Share]:
+            return [
+                Share.of([values / (values + multiplier / precision) for values in group])
+                for group, multiplier in zip(groups, multipliers, strict=True)
+            ]
+
+    tolerance = 1e-8 if mean.dtype == ops.xp.float64 else 2e-3
+    multipliers, precision = maximize(shares, energies, data, tolerance)
+    return _rescaled(posterior, prior, multipliers, 1 / precision)
+
+
+def by_validation(
+    posterior: LaplaceApproximation, validation: Iterable[HeldOut], per_layer: bool, noise: bool
+) -> LaplaceApproximation:
+    """The posterior with the best held-out log-likelihood."""
+    if per_layer:
+        raise InvalidValueError(
+            "Held-out tuning searches one multiplier. Call tune(per_layer=True) first, then "
+            "tune(validation=...) scales those priors together."
+        )
+    summary, prior = posterior.summary, _start(posterior)
+    own = priors.for_blocks(prior, summary.layers, len(summary.curvature))
+    spectra = [
+        block.spectrum(*pair)
+        for block, *pair in zip(summary.curvature, own, posterior.factors, strict=True)
+    ]
+    noise = noise and isinstance(summary.likelihood, Gaussian)
+    for multiplier, scale in rank_candidates(
+        spectra, summary.likelihood, validation, posterior.mean, noise
+    ):
+        # A prior below the rounding error of the curvature has a score but no posterior.
+        with contextlib.suppress(NotPositiveDefiniteError):
+            return _rescaled(posterior, prior, [multiplier], scale)
+    raise NoOptimumError("No candidate prior gives a posterior that can be factored.")

@@ -1,0 +1,47 @@
+"""The limit on dense arrays, and the chunks that keep temporaries small."""
+
+import math
+from collections.abc import Iterator
+
+from bnncore.backend import Array, backend_of
+from bnncore.errors import TooLargeError
+from bnncore.inputs import number
+
+CHUNK = 2**22
+"""The entries in a temporary array: enough for BLAS to run at full speed."""
+
+_limit = 8 * 2**30
+
+
+def set_memory_limit(size: float) -> int:
+    """Set the largest dense array that may be made, in bytes, and return the old limit.
+
+    The limit holds for the whole process and starts at 8 GiB. Passing it is a `TooLargeError`.
+    """
+    global _limit
+    previous, _limit = _limit, int(number("size", size, above=0))
+    return previous
+
+
+def reserve(what: str, shape: tuple[int, ...], like: Array, advice: str) -> None:
+    """Refuse, before it is allocated, an array that would pass the limit."""
+    width = 8 if like.dtype == backend_of(like).xp.float64 else 4
+    size = math.prod(shape) * width
+    if size <= _limit:
+        return
+    square = len(shape) == 2 and shape[0] == shape[1]
+    most = math.isqrt(_limit // width) if square else _limit * shape[0] // size
+    fits = (most, most) if square else (most, *shape[1:])
+    raise TooLargeError(
+        f"{what} would be a {shape} array of {size / 2**30:.3g} GiB, over the limit of "
+        f"{_limit / 2**30:.3g} GiB, in which {fits} would fit. {advice}, or raise the limit with "
+        "bnncore.set_memory_limit."
+    )
+
+
+def chunks(count: int, width: int, entries: int = CHUNK) -> Iterator[slice]:
+    """Cut `count` rows of `width` entries into near-equal slices; no rows give one empty slice."""
+    pieces = max(1, -(-count // max(1, entries // max(1, width))))
+    step = max(1, -(-count // pieces))
+    for start in range(0, max(1, count), step):
+        yield slice(start, min(start + step, count))

@@ -1,0 +1,1 @@
+"""Probabilistic backpropagation (Hernández-Lobato and Adams, 2015)."""

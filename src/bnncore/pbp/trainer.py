@@ -1,0 +1,241 @@
+"""The trainer: passes over shuffled rows, in batches that grow from one row."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from bnncore.backend import Array, backend_of, get_backend
+from bnncore.backend.records import record
+from bnncore.errors import ShapeError
+from bnncore.inputs import accept, whole
+from bnncore.layers import layer_classes
+from bnncore.memory import chunks
+from bnncore.mlp import MLP
+from bnncore.pbp import network
+from bnncore.pbp.prior import WeightPrior, refine
+from bnncore.pbp.step import Belief, update
+from bnncore.prediction import Prediction
+from bnncore.tables import FittedState, Scaling, TableModel, host_generator, progress_bar
+from bnncore.transfer import move_like
+
+_LARGEST_BATCH = 128
+_ROWS_PER_GROWTH = 64
+
+
+@record(static=("layer_sizes", "seed", "rows_seen", "passes"))
+class PBPState(FittedState):
+    """All of a fitted `ProbabilisticBackpropagation`."""
+
+    layer_sizes: tuple[int, ...]
+    seed: int
+    scaling: Scaling
+    belief: Belief
+    prior: WeightPrior
+    rows_seen: int = 0
+    passes: int = 0
+
+    def check_consistent(self) -> None:
+        """Raise if the parts disagree in size, as those from a damaged file may."""
+        sizes, scaling = self.layer_sizes, self.scaling
+        wanted = [[(outputs, inputs + 1)] * 2 for inputs, outputs in itertools.pairwise(sizes)]
+        found = [[tuple(x.shape) for x in layer] for layer in self.belief.layers]
+        if found != wanted or (*scaling.x_mean.shape, *scaling.y_mean.shape) != (
+            sizes[0],
+            sizes[-1],
+        ):
+            raise ShapeError(f"The arrays do not fit layer_sizes {sizes}.")
+
+    def estimator(self) -> "ProbabilisticBackpropagation":
+        model = ProbabilisticBackpropagation(self.layer_sizes, seed=self.seed)
+        model._state = self
+        return model
+
+
+def _schedule(seen: int, rows: int, largest: int) -> Iterator[tuple[int, int, int]]:
+    """``(start, stop, batch size)`` for the runs of one pass.
+
+    A large batch diverges while the variances are large, so the size may grow by one for every
+    64 rows seen. It goes up in powers of four, since each size is compiled apart.
+    """
+    start = 0
+    while start < rows:
+        allowed = 1 + (seen + start) // _ROWS_PER_GROWTH
+        size = largest if allowed >= largest else 4 ** ((allowed.bit_length() - 1) // 2)
+        until = rows if size == largest else (min(4 * size, largest) - 1) * _ROWS_PER_GROWTH - seen
+        stop = min(rows, start + size * math.ceil((until - start) / size))
+        yield start, stop, size
+        start = stop
+
+
+def _one_pass(state: PBPState, x: Array, y: Array, largest: int) -> PBPState:
+    ops, host = backend_of(x), get_backend("numpy").xp
+    xp, device, belief, rows = ops.xp, ops.device(x), state.belief, x.shape[0]
+    order = host_generator(state.seed, state.passes + 1).permutation(rows)
+    for start, stop, size in _schedule(state.rows_seen, rows, largest):
+        # Spread the padding over the run: a last batch of a few rows would waste its step.
+        steps = math.ceil((stop - start) / size)
+        slots = host.arange(steps * size).reshape(size, steps).T
+        index = ops.from_host(order[start + slots.ravel() % (stop - start)], xp.int32, device)
+        mask = ops.from_host((slots < stop - start)[..., None].astype(float), x.dtype, device)
+        batches = (xp.reshape(xp.take(a, index, axis=0), (steps, size, a.shape[1])) for a in (x, y))
+        belief, _ = ops.scan(update, belief, (*batches, mask))
+    belief, prior = refine(belief, state.prior, sequential=largest == 1)
+    return replace(
+        state, belief=belief, prior=prior, rows_seen=state.rows_seen + rows, passes=state.passes + 1
+    )
+
+
+class ProbabilisticBackpropagation(TableModel[PBPState]):
+    """A Bayesian ReLU network for regression, trained without autodiff or a learning rate.
+
+    It standardises inputs and targets itself, and runs on the backend of the data.
+
+    Parameters
+    ----------
+    layer_sizes
+        The widths from the input to the output, such as ``[8, 50, 1]``.
+    seed
+        Fixes the first weights and the order of the rows, alike on every backend.
+    """
+
+    def __init__(self, layer_sizes: Sequence[int], *, seed: int = 0) -> None:
+        self.layer_sizes = network.check_sizes(layer_sizes)
+        self.seed = whole("seed", seed, 0)
+
+    def _fresh(self, scaling: Scaling) -> PBPState:
+        like, rng = scaling.y_mean, host_generator(self.seed, 0)
+        xp, blank = backend_of(like).xp, get_backend("numpy").xp.zeros(())
+        layers = []
+        for inputs, outputs in itertools.pairwise(self.layer_sizes):
+            m, v = network.initial_moments(inputs, outputs, blank, rng)
+            layers.append((move_like(m, like), move_like(v, like)))
+        gamma = xp.full_like(like, network.GAMMA_PRIOR)
+        belief = Belief(tuple(layers), gamma, gamma, xp.zeros_like(like[0]))
+        return PBPState(self.layer_sizes, self.seed, scaling, belief, WeightPrior.initial(belief))
+
+    def _start(self, x: Any, y: Any) -> PBPState:
+        return self._fresh(Scaling.of(x, y, (self.layer_sizes[0], self.layer_sizes[-1])))
+
+    def _train(
+        self, state: PBPState, x: Any, y: Any, epochs: int, batch_size: int | None, progress: bool
+    ) -> Self:
+        largest = _LARGEST_BATCH if batch_size is None else whole("batch_size", batch_size)
+        x, y = state.scaling.data(x, y)
+        for _ in progress_bar(range(whole("epochs", epochs)), "PBP", progress):
+            state = _one_pass(state, x, y, min(largest, x.shape[0]))
+        call, _ = accept(like=x)
+        for m, v in state.belief.layers:
+            call.finite("After training, the weight means", m)
+            call.positive("After training, the weight variances", v)
+        self._state = state
+        return self
+
+    def fit(
+        self,
+        x: Any,
+        y: Any,
+        epochs: int = 40,
+        batch_size: int | None = None,
+        *,
+        progress: bool = True,
+    ) -> Self:
+        """Train afresh on `x` ``(n, in)`` and `y` ``(n,)`` or ``(n, out)``.
+
+        `batch_size` is the most rows in a step: 1 is the paper's method, and the default is 128.
+        A progress bar appears after two seconds, unless `progress` is false.
+        """
+        return self._train(self._start(x, y), x, y, epochs, batch_size, progress)
+
+    def partial_fit(
+        self,
+        x: Any,
+        y: Any,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        *,
+        progress: bool = True,
+    ) -> Self:
+        """Go on training with these rows, standardised as the first ones were."""
+        return self._train(self._state or self._start(x, y), x, y, epochs, batch_size, progress)
+
+    def predict(self, x: Any) -> Prediction:
+        """The predictive distribution, in the targets' units. A flat ``y`` gives flat results."""
+        scaling, belief = self.state.scaling, self.state.belief
+        x = scaling.inputs(x)
+        xp = backend_of(x).xp
+        runs = chunks(x.shape[0], max(self.layer_sizes), 2**16)
+        parts = [network.propagate(belief.layers, x[rows, :]) for rows in runs]
+        mean, variance = (xp.concat(column, axis=0) for column in zip(*parts, strict=True))
+        return Prediction(*scaling.restore(mean, variance, belief.noise_variance))
+
+    @property
+    def scaling(self) -> Scaling:
+        """The standardisation, in whose units the weights and `to_net` work."""
+        return self.state.scaling
+
+    @property
+    def noise_variance(self) -> Array:
+        """The expected noise variance of each output, in the targets' units."""
+        noise = self.state.belief.noise_variance
+        return self.scaling.restore(noise, noise)[1]
+
+    @property
+    def skipped_updates(self) -> int:
+        """How many updates of a single weight were left out because they were invalid."""
+        return int(self.state.belief.skipped)
+
+    def sample(self, count: int, *, rng: Any) -> list[MLP]:
+        """Draw networks from the posterior. Each maps raw inputs to ``(n, out)`` raw targets."""
+        scaling, layers = self.scaling, self.state.belief.layers
+        ops, count = backend_of(scaling.x_mean), whole("count", count, 0)
+        xp, drawn = ops.xp, []
+        for (m, v), stream in zip(
+            layers, ops.streams(rng, len(layers), scaling.x_mean), strict=True
+        ):
+            drawn.append(
+                (m + xp.sqrt(v) * ops.normal(stream, (count, *m.shape), m)) * network.layer_scale(m)
+            )
+        weight = drawn[0][..., :-1] / scaling.x_scale
+        bias = drawn[0][..., -1:] - xp.sum(weight * scaling.x_mean, axis=-1, keepdims=True)
+        drawn[0] = xp.concat([weight, bias], axis=-1)
+        last = drawn[-1] * scaling.y_scale[:, None]
+        drawn[-1] = xp.concat([last[..., :-1], last[..., -1:] + scaling.y_mean[:, None]], axis=-1)
+        return [MLP(tuple(layer[k, ...] for layer in drawn)) for k in range(count)]
+
+    def to_net(self, backend: str | None = None, *, dtype: Any = None, device: Any = None) -> Any:
+        """A `PBPNet` of that backend (by default the data's) with the trained weights.
+
+        It works in the standardised units of `scaling`.
+        """
+        layers = self.state.belief.layers
+        if backend is None:
+            like = layers[0][0]
+            backend = backend_of(like).name
+            dtype = like.dtype if dtype is None else dtype
+            device = backend_of(like).device(like) if device is None else device
+        named = {} if dtype is None else {"dtype": dtype}
+        net = layer_classes(backend)["PBPNet"](self.layer_sizes, device=device, rng=0, **named)
+        net.set_moments(layers)
+        return net
+
+    def load_net(self, net: Any) -> Self:
+        """Take the weights of any backend's `PBPNet`. Before a fit, the data are not scaled."""
+        if tuple(net.layer_sizes) != self.layer_sizes:
+            raise ShapeError(f"net has layer_sizes {net.layer_sizes}, not {self.layer_sizes}.")
+        state = self._state
+        if state is None:
+            call, (first, last) = accept(first=net.layers[0].m, last=net.layers[-1].m)
+            x, y = call.xp.zeros_like(first[0, :-1]), call.xp.zeros_like(last[:, 0])
+            state = self._fresh(Scaling(x, x + 1, y, y + 1))
+        layers, like = [], state.scaling.x_mean
+        for layer in net.layers:
+            call, (m, v) = accept(m=move_like(layer.m, like), v=move_like(layer.v, like), like=like)
+            m, v = call.ops.constant(m), call.ops.constant(v)
+            layers.append((call.finite("m", m) * 1, call.positive("v", v) * 1))
+        # The new variances may be large again, so the batches start again from one row.
+        self._state = replace(
+            state, belief=replace(state.belief, layers=tuple(layers)), rows_seen=0
+        )
+        return self

@@ -1,0 +1,156 @@
+"""Predictive distributions of real-valued outputs."""
+
+import math
+from statistics import NormalDist
+from typing import Any
+
+from bnncore.backend import Array, backend_of
+from bnncore.backend.records import record
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.gaussian import log_density
+from bnncore.inputs import Call, accept, broadcastable, number, same_shape, whole
+from bnncore.linalg import diagonal, epsilon
+from bnncore.memory import reserve
+from bnncore.special import log_mean_exp, normal_cdf, safe_sqrt
+
+
+def sum_by_row(x: Array) -> Array:
+    """Sum over all axes but the first."""
+    return x if x.ndim < 2 else backend_of(x).xp.sum(x, axis=tuple(range(1, x.ndim)))
+
+
+def covariance_root(covariance: Array) -> Array:
+    """``R`` with ``R R' = covariance``, for matrices that may be singular."""
+    ops = backend_of(covariance)
+    xp = ops.xp
+    # In units of correlation, a point of small variance is not lost beside one of large.
+    deviation = safe_sqrt(diagonal(covariance))
+    unit = xp.where(deviation == 0, xp.ones_like(deviation), deviation)
+    values, vectors = ops.eigh(covariance / unit[..., :, None] / unit[..., None, :])
+    # The most negative eigenvalue shows how large rounding is. Keeping those of that size would
+    # put noise of sqrt(epsilon) between the draws at two identical inputs.
+    rounding = 4 * epsilon(values) * values[..., -1:] + 2 * xp.abs(
+        xp.where(values[..., :1] < 0, values[..., :1], xp.zeros_like(values[..., :1]))
+    )
+    values = xp.where(values <= rounding, xp.zeros_like(values), values)
+    return deviation[..., :, None] * vectors * safe_sqrt(values)[..., None, :]
+
+
+def noise_for_rows(call: Call, noise: Array, shape: tuple[int, ...]) -> Array:
+    """Check a noise variance: one number, or one an output, a row or an element."""
+    noise = call.non_negative("noise_variance", noise)
+    if len(shape) == 2 and tuple(noise.shape) == (shape[0],) and shape[0] != shape[1]:
+        return noise[:, None]
+    return broadcastable(call.xp, "noise_variance", noise, "the prediction", shape)
+
+
+def _tail(level: float) -> float:
+    return (1 - number("level", level, above=0, below=1)) / 2
+
+
+@record()
+class Prediction:
+    """A Gaussian predictive distribution.
+
+    Attributes
+    ----------
+    mean, variance
+        ``(n,)`` or ``(n, c)``. The variance is the model's own, without noise.
+    noise_variance
+        The observation noise, in a shape that broadcasts to `mean`.
+    covariance
+        After ``joint=True``, the model's covariance between all outputs of all rows, as
+        ``(n c, n c)`` with a row's outputs side by side. Otherwise None.
+    """
+
+    mean: Array
+    variance: Array
+    noise_variance: Array
+    covariance: Array | None = None
+
+    @staticmethod
+    def from_draws(draws: Any, noise_variance: Any = 0.0, *, check: bool = True) -> "Prediction":
+        """The Gaussian with the mean and unbiased variance of Monte Carlo `draws` ``(s, n, ...)``."""
+        call, (draws, noise) = accept(draws=draws, noise_variance=noise_variance, check=check)
+        if draws.ndim < 2 or draws.shape[0] < 2:
+            raise ShapeError(
+                f"draws must have shape (draws, rows, ...) with at least 2 draws, "
+                f"but has {tuple(draws.shape)}."
+            )
+        mean = call.xp.mean(draws, axis=0)
+        variance = call.xp.sum((draws - mean) ** 2, axis=0) / (draws.shape[0] - 1)
+        return Prediction(mean, variance, noise_for_rows(call, noise, mean.shape))
+
+    @property
+    def total_variance(self) -> Array:
+        """The variance of a new observation: the model's plus the noise."""
+        return self.variance + self.noise_variance
+
+    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        """``(lower, upper)``: the central interval of a new observation, noise included."""
+        half = -NormalDist().inv_cdf(_tail(level)) * safe_sqrt(self.total_variance)
+        return self.mean - half, self.mean + half
+
+    def log_prob(self, y: Any) -> Array:
+        """The log density of each row of `y`, noise included, summed over its outputs."""
+        call, y = self._targets(y)
+        variance = self.total_variance
+        variance = call.require("total_variance", variance, variance != 0, "above 0 for a density")
+        return sum_by_row(log_density(y - self.mean, variance))
+
+    def sample(self, count: int, *, rng: Any) -> Array:
+        """Draws of the function, without noise, as ``(count, *mean.shape)``. Needs ``joint=True``."""
+        if self.covariance is None:
+            raise InvalidValueError("Function draws need a covariance: predict with joint=True.")
+        ops, shape = backend_of(self.mean), (whole("count", count, 0), self.covariance.shape[0])
+        reserve("The draws", shape, self.mean, "Draw fewer at a time")
+        draws = ops.normal(rng, shape, self.mean)
+        if shape[1]:
+            draws = ops.matmul(draws, covariance_root(self.covariance).mT)
+        return self.mean + ops.xp.reshape(draws, (shape[0], *self.mean.shape))
+
+    def _targets(self, y: Any) -> tuple[Call, Array]:
+        call, (y,) = accept(y=y, like=self.mean)
+        y = call.finite("y", y)
+        return call, same_shape(call.xp, "y", y, "the prediction", self.mean.shape)
+
+
+@record()
+class MixturePrediction(Prediction):
+    """An equal mixture of Gaussians, which `interval` and `log_prob` use.
+
+    `member_means` and `member_variances` (with noise) are ``(members, *mean.shape)``.
+    """
+
+    member_means: Array = None
+    member_variances: Array = None
+
+    @classmethod
+    def of(cls, means: Array, variances: Array, noise: Array) -> "MixturePrediction":
+        """Mix members from their means, model variances and noise variances, stacked alike."""
+        xp = backend_of(means).xp
+        mean = xp.mean(means, axis=0)
+        variance = xp.mean(variances + (means - mean) ** 2, axis=0)
+        return cls(mean, variance, xp.mean(noise, axis=0), None, means, variances + noise)
+
+    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        """``(lower, upper)``: the mixture's own central interval, noise included."""
+        tail = _tail(level)
+        return self._quantile(self.member_means, tail), -self._quantile(-self.member_means, tail)
+
+    def log_prob(self, y: Any) -> Array:
+        """The mixture's log density of each row of `y`, summed over its outputs."""
+        _, y = self._targets(y)
+        return sum_by_row(log_mean_exp(log_density(y - self.member_means, self.member_variances)))
+
+    def _quantile(self, means: Array, tail: float) -> Array:
+        """Bisect between the members' own quantiles, which enclose the mixture's."""
+        xp = backend_of(means).xp
+        deviations = xp.sqrt(self.member_variances)
+        own = means + NormalDist().inv_cdf(tail) * deviations
+        low, high = xp.min(own, axis=0), xp.max(own, axis=0)
+        for _ in range(round(-math.log2(epsilon(means)))):
+            middle = 0.5 * (low + high)
+            below = xp.mean(normal_cdf((middle - means) / deviations), axis=0) < tail
+            low, high = xp.where(below, middle, low), xp.where(below, high, middle)
+        return 0.5 * (low + high)

@@ -1,0 +1,46 @@
+"""Special functions that are built on the primitives."""
+
+import math
+
+from bnncore.backend import Array, backend_of
+
+LOG_2PI = math.log(2 * math.pi)
+SOFTPLUS_TAIL = -40.0
+"""Below this, ``softplus(x)`` is ``exp(x)`` to the last bit of float64."""
+
+
+def normal_cdf(z: Array) -> Array:
+    """The standard normal distribution function, with relative accuracy in the lower tail."""
+    return 0.5 * backend_of(z).erfc(z * -math.sqrt(0.5))
+
+
+def log_sigmoid(x: Array) -> Array:
+    """``log(1 / (1 + exp(-x)))``."""
+    return -backend_of(x).softplus(-x)
+
+
+def sigmoid(x: Array) -> Array:
+    """``1 / (1 + exp(-x))``, without overflow."""
+    return backend_of(x).xp.exp(log_sigmoid(x))
+
+
+def log_softmax(x: Array) -> Array:
+    """Log-probabilities from logits on the last axis."""
+    xp = backend_of(x).xp
+    shifted = x - xp.max(x, axis=-1, keepdims=True)
+    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
+
+
+def log_mean_exp(x: Array) -> Array:
+    """``log(mean(exp(x)))`` over the first axis."""
+    xp = backend_of(x).xp
+    top = xp.max(x, axis=0)
+    top = xp.where(xp.isfinite(top), top, xp.zeros_like(top))  # inf - inf would be NaN
+    return top + xp.log(xp.mean(xp.exp(x - top), axis=0))
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with the gradient 0 at 0 in place of infinity."""
+    xp = backend_of(x).xp
+    zero = x == 0
+    return xp.where(zero, xp.zeros_like(x), xp.sqrt(xp.where(zero, xp.ones_like(x), x)))

@@ -1,0 +1,115 @@
+"""Saving and loading, as one safetensors file. The manual describes the format."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from bnncore.backend import Array, backend_of, get_backend
+from bnncore.backend.records import RECORDS
+from bnncore.encoding import decode, encode
+from bnncore.errors import FormatError, InvalidValueError
+from bnncore.laplace.network import NetworkLaplace
+from bnncore.tables import FittedState, TableModel
+from bnncore.transfer import place
+
+FORMAT_VERSION = 1
+
+
+def _digest(tree: str, arrays: dict[str, Array]) -> str:
+    digest = hashlib.sha256(tree.encode())
+    for name, x in sorted(arrays.items()):
+        digest.update(json.dumps([name, x.dtype.name, x.shape]).encode())
+        digest.update(x.reshape(-1).data)
+    return digest.hexdigest()
+
+
+def save(path: str | os.PathLike[str], obj: Any) -> None:
+    """Write a posterior, summary, curvature or fitted estimator, from any backend.
+
+    The write is atomic: after a failure or a kill, `path` holds what it held before.
+    """
+    from safetensors.numpy import save_file  # it imports NumPy
+
+    if isinstance(obj, TableModel):
+        obj = obj.state
+    elif isinstance(obj, NetworkLaplace):
+        obj = obj.detach()
+    if type(obj) not in RECORDS:
+        raise InvalidValueError(
+            f"obj must be a posterior, summary, curvature or fitted estimator, not {type(obj).__name__}."
+        )
+    tree, arrays = encode(obj)
+    host = get_backend("numpy").xp
+    # safetensors would silently scramble a Fortran-ordered array, such as LAPACK's factors.
+    arrays = {name: host.asarray(backend_of(x).to_host(x), order="C") for name, x in arrays.items()}
+    text = json.dumps(tree)
+    metadata = {
+        "format": "bnncore",
+        "version": str(FORMAT_VERSION),
+        "tree": text,
+        "sha256": _digest(text, arrays),
+    }
+    target = Path(path).resolve()  # write through a link, not over it
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.touch(exist_ok=False)
+        if target.exists():
+            shutil.copymode(target, temporary)
+        mode = temporary.stat().st_mode
+        save_file(arrays, temporary, metadata)
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> tuple[Any, dict[str, Array]]:
+    from safetensors import SafetensorError, safe_open
+
+    path.open("rb").close()  # a missing or unreadable file is the system's error, not a FormatError
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != "bnncore":
+                raise FormatError(f"{path} is a safetensors file, but bnncore did not write it.")
+            version = metadata.get("version", "")
+            if version != str(FORMAT_VERSION):
+                advice = (
+                    "Upgrade bnncore." if version.isdecimal() and int(version) else "It is damaged."
+                )
+                raise FormatError(
+                    f"{path} has format version {version!r}, and this bnncore reads up to {FORMAT_VERSION}. {advice}"
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError) as error:
+        raise FormatError(
+            f"{path} is cut short, damaged or not a safetensors file: {error}"
+        ) from error
+    tree = metadata.get("tree", "")
+    if metadata.get("sha256") != _digest(tree, arrays):
+        raise FormatError(f"{path} is damaged: its contents do not match its checksum.")
+    return tree, arrays
+
+
+def load(path: str | os.PathLike[str], *, backend: str = "numpy", device: Any = None) -> Any:
+    """Read what `save` wrote, onto any backend and device, in the dtype that it had.
+
+    A network's posterior comes back as a `DetachedLaplace`, for the adapter's ``attach``.
+    """
+    ops = get_backend(backend)
+    target = ops.find_device(device)
+    tree, arrays = _read(Path(path))
+    arrays = {name: place(x, ops, target) for name, x in arrays.items()}
+    try:
+        obj = decode(json.loads(tree), arrays)
+        if type(obj) not in RECORDS:
+            raise TypeError("its root is no record")
+        return obj.estimator() if isinstance(obj, FittedState) else obj
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise FormatError(f"{path} is inconsistent: {type(error).__name__}: {error}") from error

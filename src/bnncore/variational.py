@@ -1,0 +1,140 @@
+"""Mean-field layers with local reparameterisation (Kingma, Salimans and Welling, 2015).
+
+A weight is ``N(mu, softplus(rho)^2)``. Gradients are in closed form, for backends with no autodiff.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from bnncore.backend import Array, backend_of
+from bnncore.errors import ShapeError
+from bnncore.gaussian import negative_log_kernel, spread_divergence
+from bnncore.inputs import accept, same_shape, whole
+from bnncore.linalg import as_matrix, project
+from bnncore.special import LOG_2PI, SOFTPLUS_TAIL, safe_sqrt
+
+INITIAL_RHO = -3.0
+
+Affine = Callable[[Array, Array, Array | None], Array]
+
+
+def affine(x: Array, weight: Array, bias: Array | None) -> Array:
+    """``x W' + b``."""
+    product = project(x, weight.mT)
+    return product if bias is None else product + bias
+
+
+def check_width(x: Array, width: int) -> None:
+    """Refuse an input whose last axis is not the layer's."""
+    if x.ndim == 0 or x.shape[-1] != width:
+        raise ShapeError(f"x has shape {tuple(x.shape)}, but the layer has in_features={width}.")
+
+
+def output_deviation(x: Array, w_rho: Array, b_rho: Array | None, apply: Affine = affine) -> Array:
+    """The standard deviation of the outputs. `apply` is the layer's map, such as a convolution."""
+    ops = backend_of(x)
+    bias = None if b_rho is None else ops.softplus(b_rho) ** 2
+    return safe_sqrt(apply(x * x, ops.softplus(w_rho) ** 2, bias))
+
+
+def standard_noise(like: Array, rng: Any, noise: Any) -> Array:
+    """The caller's `noise`, checked, or a draw from `rng`."""
+    if noise is None:
+        return backend_of(like).normal(rng, tuple(like.shape), like)
+    call, (noise,) = accept(noise=noise, like=like)
+    return same_shape(call.xp, "noise", noise, "the layer's output", like.shape)
+
+
+def _sigma(rho: Array) -> tuple[Array, Array]:
+    """`rho` raised to where softplus does not underflow, and the softplus of that."""
+    ops = backend_of(rho)
+    held = ops.xp.clip(rho, min=SOFTPLUS_TAIL)
+    return held, ops.softplus(held)
+
+
+def weight_kl(mu: Array, rho: Array, prior_sigma: float) -> Array:
+    """The summed KL divergence of the weights from ``N(0, prior_sigma^2)``."""
+    xp, (held, sigma) = backend_of(mu).xp, _sigma(rho)
+    log_ratio = xp.log(sigma / prior_sigma) + (rho - held)  # in the tail, log softplus is rho
+    return xp.sum(spread_divergence(log_ratio)) + xp.sum(mu * mu) * (0.5 / prior_sigma**2)
+
+
+def weight_kl_gradients(mu: Array, rho: Array, prior_sigma: float) -> tuple[Array, Array]:
+    """The gradients of `weight_kl` in `mu` and `rho`."""
+    _, sigma = _sigma(rho)
+    return mu / prior_sigma**2, _slope(sigma) * (sigma / prior_sigma**2 - 1 / sigma)
+
+
+def _slope(sigma: Array) -> Array:
+    """The slope of softplus, from its value."""
+    return -backend_of(sigma).xp.expm1(-sigma)
+
+
+def linear_gradients(
+    x: Array, w_mu: Array, w_rho: Array, b_rho: Array | None, noise: Array, upstream: Array
+) -> tuple[dict[str, Array], Array]:
+    """The gradients of ``sum(upstream * output)`` in a linear layer's parameters, and in `x`."""
+    ops, shape = backend_of(x), x.shape
+    xp, x, noise, upstream = ops.xp, as_matrix(x), as_matrix(noise), as_matrix(upstream)
+    deviation, sigma = output_deviation(x, w_rho, b_rho), ops.softplus(w_rho)
+    # Twice the gradient in the output's variance; a deviation of 0 passes none on.
+    spread = (
+        upstream * noise / xp.where(deviation == 0, xp.full_like(deviation, math.inf), deviation)
+    )
+    gradients = {
+        "w_mu": ops.matmul(upstream.mT, x),
+        "w_rho": ops.matmul(spread.mT, x * x) * sigma * _slope(sigma),
+    }
+    if b_rho is not None:
+        b_sigma = ops.softplus(b_rho)
+        gradients["b_mu"] = xp.sum(upstream, axis=0)
+        gradients["b_rho"] = xp.sum(spread, axis=0) * b_sigma * _slope(b_sigma)
+    inputs = ops.matmul(upstream, w_mu) + x * ops.matmul(spread, sigma * sigma)
+    return gradients, xp.reshape(inputs, shape)
+
+
+def _residuals(preds: Any, target: Any, log_sigma: Any) -> tuple[Array, Array]:
+    call, (preds, target) = accept(preds=preds, target=target)
+    _, (log_sigma,) = accept(log_sigma=log_sigma, like=preds)
+    target = call.finite("target", target)
+    return same_shape(call.xp, "target", target, "preds", preds.shape) - preds, log_sigma
+
+
+def likelihood_loss(preds: Any, target: Any, log_sigma: Any, full: bool) -> Array:
+    """The sum of ``(target - preds)^2 / (2 sigma^2) + log sigma``, with the constant if `full`."""
+    residual, log_sigma = _residuals(preds, target, log_sigma)
+    xp = backend_of(residual).xp
+    loss = xp.sum(negative_log_kernel(residual, xp.exp(log_sigma), log_sigma))
+    return loss + 0.5 * LOG_2PI * math.prod(residual.shape) if full else loss
+
+
+def likelihood_gradients(preds: Any, target: Any, log_sigma: Any) -> tuple[Array, Array]:
+    """The gradients of `likelihood_loss` in `log_sigma` and `preds`."""
+    residual, log_sigma = _residuals(preds, target, log_sigma)
+    xp = backend_of(residual).xp
+    scaled = residual * xp.exp(-2 * log_sigma)
+    return xp.sum(1 - scaled * residual), -scaled
+
+
+class Elbo(NamedTuple):
+    """The negative evidence lower bound for one row, and its two terms: ``loss = nll + kl``."""
+
+    loss: Array
+    nll: Array
+    kl: Array
+
+
+def negative_elbo(nll: Any, kl: Any, *, batch_size: int, dataset_size: int) -> Elbo:
+    """The loss of one mini-batch, whose expectation is the negative ELBO over `dataset_size`.
+
+    `nll` is **summed** over the batch's `batch_size` rows, and `kl` is the whole model's.
+
+    >>> negative_elbo(64.0, 500.0, batch_size=32, dataset_size=1000)
+    Elbo(loss=2.5, nll=2.0, kl=0.5)
+    """
+    rows = whole("batch_size", batch_size)
+    if getattr(nll, "ndim", 0):
+        raise ShapeError(f"nll must be summed to one number, but has shape {tuple(nll.shape)}.")
+    nll, kl = nll / rows, kl / whole("dataset_size", dataset_size, rows)
+    return Elbo(nll + kl, nll, kl)
