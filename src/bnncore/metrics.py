@@ -13,6 +13,17 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.inputs import accept, same_shape, whole
 from bnncore.prediction import Prediction, sum_by_row
 
+__all__ = [
+    "Entropy",
+    "Reliability",
+    "brier_score",
+    "calibration_error",
+    "entropy_parts",
+    "interval_coverage",
+    "log_loss",
+    "reliability",
+]
+
 
 class Entropy(NamedTuple):
     """Each row's predictive entropy in nats: ``total = data + model``."""

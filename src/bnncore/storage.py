@@ -27,6 +27,10 @@ def _digest(tree: str, arrays: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
+def _one_float_dtype(arrays: dict[str, Array]) -> bool:
+    return {x.dtype.name for x in arrays.values()} in ({"float32"}, {"float64"})
+
+
 def save(path: str | os.PathLike[str], obj: Any) -> None:
     """Write a posterior, summary, curvature or fitted estimator, from any backend.
 
@@ -46,6 +50,8 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     host = get_backend("numpy").xp
     # safetensors would silently scramble a Fortran-ordered array, such as LAPACK's factors.
     arrays = {name: host.asarray(backend_of(x).to_host(x), order="C") for name, x in arrays.items()}
+    if not _one_float_dtype(arrays):
+        raise InvalidValueError("The arrays in obj must be all float32 or all float64.")
     text = json.dumps(tree)
     metadata = {
         "format": "bnncore",
@@ -94,6 +100,8 @@ def _read(path: Path) -> tuple[Any, dict[str, Array]]:
     tree = metadata.get("tree", "")
     if metadata.get("sha256") != _digest(tree, arrays):
         raise FormatError(f"{path} is damaged: its contents do not match its checksum.")
+    if not _one_float_dtype(arrays):
+        raise FormatError(f"{path} is inconsistent: its arrays are not of one floating dtype.")
     return tree, arrays
 
 

@@ -1,22 +1,12 @@
 """What the estimators for tables share: reading ``x`` and ``y``, and standardising them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from bnncore.backend import Array, backend_of, get_backend
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, NotFittedError, ShapeError
 from bnncore.inputs import Call, accept
-
-T = TypeVar("T")
-
-
-def progress_bar(items: Iterable[T], label: str, shown: bool) -> Iterable[T]:
-    """A progress bar that appears once a loop has taken two seconds."""
-    from tqdm import tqdm  # slow to import
-
-    return tqdm(items, desc=label, delay=2, leave=False, disable=not shown)
 
 
 def host_generator(seed: int, stream: int) -> Any:

@@ -36,10 +36,14 @@ def bnncore_layers() -> Mapping[str, type]:
 def bnncore_transforms() -> Transforms:
     import jax
 
+    def grad(function: Callable[..., Any]) -> Callable[..., Any]:
+        # One compilation, where eager differentiation would compile each operation apart.
+        return lambda *arrays: jax.jit(jax.grad(lambda args: function(*args)))(arrays)
+
     return Transforms(
-        grad=lambda function: lambda *arrays: jax.grad(lambda args: function(*args))(arrays),
+        grad=grad,
         jit=jax.jit,
-        vmap=jax.vmap,
+        vmap=lambda function: jax.jit(jax.vmap(function)),
         prepare=lambda device: jax.config.update("jax_enable_x64", True),
     )
 

@@ -16,7 +16,7 @@ from bnncore.laplace.passes import labelled_runs, row_count
 from bnncore.laplace.prior import read_prior
 from bnncore.laplace.summary import COUPLED, Summary, gather
 from bnncore.laplace.tap import Tap, split_batch
-from bnncore.tables import progress_bar
+from bnncore.progress import progress_bar
 
 STRUCTURES = ("kron", "diag", *COUPLED)
 

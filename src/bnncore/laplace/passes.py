@@ -23,6 +23,10 @@ def _budget(tap: Tap) -> int:
     return max(4 * CHUNK, 4 * sum(part.size for part in tap.parts))
 
 
+def _signs(x: Array) -> Array:
+    return 2 * backend_of(x).xp.astype(x > 0, x.dtype) - 1
+
+
 @dataclass(frozen=True)
 class Run:
     """Some rows of a batch, linearised."""
@@ -85,7 +89,7 @@ class Run:
             return
         runs = list(self._some(samples))
         for some, stream in zip(runs, ops.streams(rng, len(runs), self.outputs), strict=True):
-            signs = ops.xp.sign(
+            signs = _signs(
                 ops.normal(stream, (n, some.stop - some.start, *shape), self.outputs)
             )
             yield self._pull(hessian.directions(signs / math.sqrt(samples))), weights

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
+from bnncore.errors import ShapeError
 from bnncore.laplace.factors import Factor
 from bnncore.laplace.jacobian import Dense, Jacobian
 from bnncore.linalg import as_matrix, project
@@ -122,6 +123,11 @@ class SpectralFactor(Factor):
     @property
     def draw_size(self) -> int:
         return int(self.variances.shape[0])
+
+    def check_consistent(self) -> None:
+        """Raise if the parts disagree in size, as those from a damaged file may."""
+        if self.variances.shape != self.basis.eigenvalues().shape:
+            raise ShapeError("The variances do not fit their basis.")
 
     def log_det(self) -> Array:
         xp = backend_of(self.variances).xp

@@ -17,7 +17,8 @@ from bnncore.pbp import network
 from bnncore.pbp.prior import WeightPrior, refine
 from bnncore.pbp.step import Belief, update
 from bnncore.prediction import Prediction
-from bnncore.tables import FittedState, Scaling, TableModel, host_generator, progress_bar
+from bnncore.progress import progress_bar
+from bnncore.tables import FittedState, Scaling, TableModel, host_generator
 from bnncore.transfer import move_like
 
 _LARGEST_BATCH = 128

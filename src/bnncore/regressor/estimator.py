@@ -10,8 +10,9 @@ from bnncore.errors import ShapeError
 from bnncore.inputs import whole
 from bnncore.memory import reserve
 from bnncore.prediction import MixturePrediction
+from bnncore.progress import progress_bar
 from bnncore.regressor.member import Member, Trainer, initial_network
-from bnncore.tables import FittedState, Scaling, TableModel, host_generator, progress_bar
+from bnncore.tables import FittedState, Scaling, TableModel, host_generator
 
 
 @record(static=("hidden", "steps", "seed"), relevance="d")

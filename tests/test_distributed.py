@@ -1,0 +1,52 @@
+"""Real processes over gloo on the loopback interface."""
+
+import datetime
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch_models import batches, make
+
+import bnncore
+from bnn_adapters.torch import fit_laplace
+
+SHARDS = [slice(0, 0), slice(0, 1), slice(1, 40)]
+
+
+def rank_main(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group(
+        "gloo", f"file://{store}", datetime.timedelta(seconds=60), len(SHARDS), rank
+    )
+    model, x = make("residual sequence", rows=40)
+    y = torch.randn(40, 3).double()
+    own = batches(8, x[SHARDS[rank]], y[SHARDS[rank]]) if rank else []
+    settings = {"likelihood": "regression", "subset": "all", "noise_variance": [0.5, 1, 2]}
+    for structure in ("full", "diag", "kron"):
+        shared = fit_laplace(model, own, structure=structure, group=dist.group.WORLD, **settings)
+        alone = fit_laplace(model, [(x, y)], structure=structure, **settings)
+        torch.testing.assert_close(
+            shared.predict(x).total_variance, alone.predict(x).total_variance, rtol=1e-11, atol=0
+        )
+        torch.testing.assert_close(
+            shared.log_marginal_likelihood(), alone.log_marginal_likelihood(), rtol=1e-12, atol=0
+        )
+
+    # Every rank raises, and none waits for another.
+    for loader, changes, words in (
+        ([(x * (torch.nan if rank == 1 else 1), y)], {}, "NaN"),
+        ([(x, y)], {"structure": "diag" if rank else "kron"}, "differ"),
+        ([(x, y)], {"structure": "lowrank"}, "no plain sum"),
+        ([], {}, "empty"),
+    ):
+        with pytest.raises(bnncore.BnnError, match=words):
+            fit_laplace(model, loader, group=dist.group.WORLD, **settings | changes)
+    model.head.bias.data += rank
+    with pytest.raises(bnncore.InvalidValueError, match="differ in the model"):
+        fit_laplace(model, own, group=dist.group.WORLD, **settings)
+    dist.destroy_process_group()
+
+
+def test_uneven_and_empty_shards_equal_one_process(tmp_path):
+    torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), len(SHARDS))

@@ -1,0 +1,145 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from saved_objects import OBJECTS, X, observe, torch_model
+
+import bnncore
+from bnn_adapters.torch import attach
+from bnncore import storage
+
+BACKENDS = ["numpy", "torch", "jax"]
+VERSION_1 = Path(__file__).parent / "saved" / "version-1"
+
+
+def to(backend):
+    return (lambda x: x) if backend == "numpy" else (lambda x: bnncore.to_backend(x, backend))
+
+
+@pytest.fixture
+def path(tmp_path):
+    bnncore.save(tmp_path / "file", OBJECTS["kron"](to("numpy")))
+    return tmp_path / "file"
+
+
+@pytest.mark.parametrize("source", BACKENDS)
+@pytest.mark.parametrize("name", OBJECTS)
+def test_all_nine_pairs(jax, tmp_path, name, source):
+    obj = OBJECTS[name](to(source))
+    bnncore.save(tmp_path / "file", obj)
+    for target in BACKENDS:
+        loaded = bnncore.load(tmp_path / "file", backend=target)
+        np.testing.assert_allclose(
+            observe(loaded, to(target)), observe(obj, to(source)), rtol=1e-12, atol=1e-13
+        )
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_version_1_opens_for_ever(name):
+    found = observe(bnncore.load(VERSION_1 / f"{name}.safetensors"), to("numpy"))
+    np.testing.assert_allclose(
+        found, np.load(VERSION_1 / "expected.npz")[name], rtol=1e-10, atol=1e-12
+    )
+
+
+def test_a_version_1_network_attaches_only_to_its_model():
+    saved, model = (
+        bnncore.load(VERSION_1 / "network.safetensors"),
+        torch_model().requires_grad_(False),
+    )
+    np.testing.assert_allclose(
+        attach(saved, model).predict(X).probs,
+        np.load(VERSION_1 / "expected.npz")["network"],
+        rtol=1e-10,
+    )
+    with pytest.raises(bnncore.InvalidValueError, match=r"'2\.weight' is missing"):
+        attach(saved, model[:2])
+    model[1].bias[0] += 1e-9
+    with pytest.raises(bnncore.InvalidValueError, match=r"does not match.*'1\.bias'"):
+        attach(saved, model)
+
+
+def test_another_device_and_a_dtype_that_would_narrow(path):
+    assert bnncore.load(path, backend="torch", device="meta").mean.is_meta
+    with pytest.raises(bnncore.BackendError, match="jax_enable_x64"):
+        bnncore.load(path, backend="jax")
+
+
+def test_every_cut_and_flipped_bit_is_noticed(path):
+    whole = path.read_bytes()
+    flipped = [whole[:k] + bytes([whole[k] ^ 1]) + whole[k + 1 :] for k in range(0, len(whole), 7)]
+    for damaged in [*(whole[:k] for k in range(0, len(whole), 101)), *flipped, b"not a model"]:
+        path.write_bytes(damaged)
+        with pytest.raises(bnncore.FormatError):
+            bnncore.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda meta, arrays: meta.pop("format"), "did not write it"),
+        (lambda meta, arrays: meta.update(version="2"), "Upgrade"),
+        (lambda meta, arrays: arrays.pop("root.mean"), "inconsistent"),
+        (lambda meta, arrays: arrays.update({"root.mean": np.ones(3)}), "inconsistent"),
+        (
+            lambda meta, arrays: arrays.update({"root.factors.0.variances": np.ones(3)}),
+            "inconsistent",
+        ),
+        (
+            lambda meta, arrays: arrays.update({"root.mean": np.ones(21, np.float32)}),
+            "inconsistent",
+        ),
+        (
+            lambda meta, arrays: arrays.update(
+                {"root.summary.curvature.0.inputs": np.ones((3, 2))}
+            ),
+            "inconsistent",
+        ),
+        (
+            lambda meta, arrays: meta.update(tree=meta["tree"].replace("Categorical", "Popen")),
+            "inconsistent",
+        ),
+        (lambda meta, arrays: meta.update(tree=json.dumps("root.mean")), "inconsistent"),
+    ],
+)
+def test_foreign_newer_and_inconsistent_files(path, change, words):
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    arrays = safetensors.numpy.load_file(path)
+    change(metadata, arrays)
+    metadata["sha256"] = storage._digest(metadata["tree"], arrays)
+    safetensors.numpy.save_file(arrays, path.with_name("changed"), metadata)
+    with pytest.raises(bnncore.FormatError, match=words):
+        bnncore.load(path.with_name("changed"))
+
+
+def test_a_failure_or_a_kill_leaves_the_old_file(path, monkeypatch):
+    before = path.read_bytes()
+
+    def full_disk(descriptor):
+        raise OSError("no space left")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        bnncore.save(path, OBJECTS["mlp"](to("numpy")))
+    assert list(path.parent.iterdir()) == [path]
+    code = (
+        "import os, sys, bnncore; os.fsync = lambda _: os.kill(os.getpid(), 9);"
+        "bnncore.save(sys.argv[1], bnncore.CholeskyFactor.of([[1]]))"
+    )
+    assert subprocess.run([sys.executable, "-c", code, path]).returncode == -signal.SIGKILL
+    assert path.read_bytes() == before
+
+
+def test_what_cannot_be_saved_or_found(tmp_path):
+    with pytest.raises(bnncore.NotFittedError):
+        bnncore.save(tmp_path / "file", bnncore.LaplaceRegressor())
+    with pytest.raises(bnncore.InvalidValueError, match="not list"):
+        bnncore.save(tmp_path / "file", [1])
+    with pytest.raises(FileNotFoundError):
+        bnncore.load(tmp_path / "file")
