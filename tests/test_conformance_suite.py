@@ -13,7 +13,8 @@ BROKEN = {
         "return the lower factor",
     ),
     "a transposed solve": (
-        "def solve_triangular(self, lower, b, transpose=False): return super().solve_triangular(lower, b, not transpose)",
+        "def solve_triangular(self, lower, b, transpose=False): return "
+        "super().solve_triangular(lower, b, not transpose)",
         "only if transpose is true",
     ),
     "float32 inside float64": (
@@ -25,7 +26,8 @@ BROKEN = {
         "changed its input",
     ),
     "a swallowed failure": (
-        "def cholesky(self, a, shift=None): return numpy.nan_to_num(super().cholesky(a, shift), nan=1.0)",
+        "def cholesky(self, a, shift=None): return numpy.nan_to_num(super().cholesky(a, "
+        "shift), nan=1.0)",
         "swallowed a failure",
     ),
     "an ignored seed": (

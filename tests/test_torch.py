@@ -74,7 +74,8 @@ def test_a_seed_leaves_the_global_generator_alone():
 
 def test_the_first_call_of_a_process_may_be_compiled():
     code = (
-        "import torch, bnncore; f = torch.compile(bnncore.cholesky_log_det, fullgraph=True, backend='eager');"
+        "import torch, bnncore; f = torch.compile(bnncore.cholesky_log_det, fullgraph=True, "
+        "backend='eager');"
         "assert f(torch.eye(2)) == 0"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,4 @@
-"""``python -m bnn_conformance --backend NAME [--backend NAME ...] [--device D] [--report FILE]``."""
+"""The command line: ``python -m bnn_conformance --backend NAME``."""
 
 import argparse
 import sys
@@ -11,7 +11,7 @@ from bnn_conformance.runner import run
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m bnn_conformance",
-        description="Hold backends to the same answers. Other arguments, such as -k or -x, go to pytest.",
+        description="Hold backends to the same answers. Other arguments go to pytest.",
         allow_abbrev=False,
     )
     parser.add_argument(

@@ -66,7 +66,7 @@ def expected(case: Case, dtype: str) -> list[Any]:
 
 @functools.cache
 def expected_slope(case: Case, dtype: str) -> tuple[list[Any], list[Any], float]:
-    """Weights for the outputs, a direction for the inputs, and the weighted sum's slope along it."""
+    """Weights for the outputs, a direction for the inputs, and the sum's slope along it."""
     rng, step = np.random.default_rng(0), exact.mp.mpf(10) ** -25
     weights = [
         rng.uniform(0.5, 1.5, x.shape).astype(dtype).astype(float) for x in expected(case, dtype)

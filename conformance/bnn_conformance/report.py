@@ -37,7 +37,8 @@ def verdict(run: Run) -> str:
         return f"{run.backend}: NOT RUN. {run.problem}"
     reasons = "".join(f"; {count} not run: {reason}" for reason, count in run.not_run.items())
     outcome = "passed" if run.ok else f"FAILED {run.problem}".strip()
-    return f"{run.backend} on {run.device}: {outcome} ({run.passed} passed, {len(run.failures)} failed{reasons})"
+    counts = f"{run.passed} passed, {len(run.failures)} failed{reasons}"
+    return f"{run.backend} on {run.device}: {outcome} ({counts})"
 
 
 def table(runs: Sequence[Run]) -> str:

@@ -161,7 +161,7 @@ class GaussianLikelihood(Layer):
 
 
 class ProbLinear(Layer):
-    """The means `m` and variances `v` of a layer's weights, ``(out, in + 1)`` with the bias last."""
+    """The weights' means `m` and variances `v`, ``(out, in + 1)`` with the bias last."""
 
     parameter_names = ("m", "v")
 

@@ -121,7 +121,8 @@ def entropy_parts(prediction: ClassPrediction) -> Entropy:
     """Split each row's entropy into the data's part and the model's (the mutual information)."""
     if not isinstance(prediction, ClassPrediction) or prediction.data_entropy is None:
         raise InvalidValueError(
-            "entropy_parts needs class probabilities by Monte Carlo: predict with samples= and rng=."
+            "entropy_parts needs class probabilities by Monte Carlo: predict with samples= "
+            "and rng=."
         )
     total, data = sum_by_row(entropy(prediction.log_probs)), sum_by_row(prediction.data_entropy)
     return Entropy(total, data, total - data)

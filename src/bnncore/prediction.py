@@ -70,7 +70,7 @@ class Prediction:
 
     @staticmethod
     def from_draws(draws: Any, noise_variance: Any = 0.0, *, check: bool = True) -> "Prediction":
-        """The Gaussian with the mean and unbiased variance of Monte Carlo `draws` ``(s, n, ...)``."""
+        """The Gaussian with the mean and unbiased variance of `draws` ``(s, n, ...)``."""
         call, (draws, noise) = accept(draws=draws, noise_variance=noise_variance, check=check)
         if draws.ndim < 2 or draws.shape[0] < 2:
             raise ShapeError(
@@ -99,7 +99,7 @@ class Prediction:
         return sum_by_row(log_density(y - self.mean, variance))
 
     def sample(self, count: int, *, rng: Any) -> Array:
-        """Draws of the function, without noise, as ``(count, *mean.shape)``. Needs ``joint=True``."""
+        """Function draws without noise, ``(count, *mean.shape)``. Needs ``joint=True``."""
         if self.covariance is None:
             raise InvalidValueError("Function draws need a covariance: predict with joint=True.")
         ops, shape = backend_of(self.mean), (whole("count", count, 0), self.covariance.shape[0])

@@ -5,8 +5,6 @@ import math
 from bnncore.backend import Array, backend_of
 
 LOG_2PI = math.log(2 * math.pi)
-SOFTPLUS_TAIL = -40.0
-"""Below this, ``softplus(x)`` is ``exp(x)`` to the last bit of float64."""
 
 
 def normal_cdf(z: Array) -> Array:

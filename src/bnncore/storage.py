@@ -44,7 +44,8 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         obj = obj.detach()
     if type(obj) not in RECORDS:
         raise InvalidValueError(
-            f"obj must be a posterior, summary, curvature or fitted estimator, not {type(obj).__name__}."
+            "obj must be a posterior, summary, curvature or fitted estimator, not "
+            f"{type(obj).__name__}."
         )
     tree, arrays = encode(obj)
     host = get_backend("numpy").xp
@@ -90,7 +91,8 @@ def _read(path: Path) -> tuple[Any, dict[str, Array]]:
                     "Upgrade bnncore." if version.isdecimal() and int(version) else "It is damaged."
                 )
                 raise FormatError(
-                    f"{path} has format version {version!r}, and this bnncore reads up to {FORMAT_VERSION}. {advice}"
+                    f"{path} has format version {version!r}, and this bnncore reads up to "
+                    f"{FORMAT_VERSION}. {advice}"
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, TypeError) as error:

@@ -105,6 +105,8 @@ class Scaling:
 class FittedState(ABC):
     """The record that holds all of a fitted estimator, which is what `save` writes."""
 
+    scaling: Scaling
+
     @abstractmethod
     def estimator(self) -> "TableModel[Any]":
         """An estimator in this state."""
@@ -124,3 +126,8 @@ class TableModel(Generic[State]):
         if self._state is None:
             raise NotFittedError(f"This {type(self).__name__} is not fitted; call fit(x, y) first.")
         return self._state
+
+    @property
+    def scaling(self) -> Scaling:
+        """The standardisation, in whose units the weights work."""
+        return self.state.scaling

@@ -12,9 +12,12 @@ from bnncore.errors import ShapeError
 from bnncore.gaussian import negative_log_kernel, spread_divergence
 from bnncore.inputs import accept, same_shape, whole
 from bnncore.linalg import as_matrix, project
-from bnncore.special import LOG_2PI, SOFTPLUS_TAIL, safe_sqrt
+from bnncore.special import LOG_2PI, safe_sqrt
 
 INITIAL_RHO = -3.0
+# Below this, log softplus(rho) is rho to the last bit of float64. It is no round number, so that
+# no rho sits on the corner of a clip, where libraries disagree about the gradient.
+_TAIL = -40.318
 
 Affine = Callable[[Array, Array, Array | None], Array]
 
@@ -46,23 +49,25 @@ def standard_noise(like: Array, rng: Any, noise: Any) -> Array:
     return same_shape(call.xp, "noise", noise, "the layer's output", like.shape)
 
 
-def _sigma(rho: Array) -> tuple[Array, Array]:
-    """`rho` raised to where softplus does not underflow, and the softplus of that."""
+def _sigma(rho: Array) -> Array:
+    """The softplus of `rho`, held where it would underflow."""
     ops = backend_of(rho)
-    held = ops.xp.clip(rho, min=SOFTPLUS_TAIL)
-    return held, ops.softplus(held)
+    return ops.softplus(ops.xp.clip(rho, min=_TAIL))
 
 
 def weight_kl(mu: Array, rho: Array, prior_sigma: float) -> Array:
     """The summed KL divergence of the weights from ``N(0, prior_sigma^2)``."""
-    xp, (held, sigma) = backend_of(mu).xp, _sigma(rho)
-    log_ratio = xp.log(sigma / prior_sigma) + (rho - held)  # in the tail, log softplus is rho
-    return xp.sum(spread_divergence(log_ratio)) + xp.sum(mu * mu) * (0.5 / prior_sigma**2)
+    ops = backend_of(mu)
+    xp = ops.xp
+    log_ratio = xp.log(_sigma(rho) / prior_sigma) + xp.clip(rho - _TAIL, max=0.0)
+    return xp.sum(spread_divergence(log_ratio)) + xp.sum(ops.sum_squares(mu)) * (
+        0.5 / prior_sigma**2
+    )
 
 
 def weight_kl_gradients(mu: Array, rho: Array, prior_sigma: float) -> tuple[Array, Array]:
     """The gradients of `weight_kl` in `mu` and `rho`."""
-    _, sigma = _sigma(rho)
+    sigma = _sigma(rho)
     return mu / prior_sigma**2, _slope(sigma) * (sigma / prior_sigma**2 - 1 / sigma)
 
 

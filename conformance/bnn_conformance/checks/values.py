@@ -11,7 +11,7 @@ from bnn_conformance.cases import CASES
 from bnn_conformance.target import Target, tolerance
 
 
-def _cases(flag: str | None = None) -> Any:
+def _cases(flag: str | None = None) -> pytest.MarkDecorator:
     return pytest.mark.parametrize(
         "case", [c for c in CASES if not flag or getattr(c, flag)], ids=str
     )
@@ -40,7 +40,8 @@ class ValueChecks:
             zip(inputs, case.rounded(on.dtype_name), strict=True)
         ):
             assert np.array_equal(on.host(after), before), (
-                f"{case.function} changed its input {index}: copy it, and do not let LAPACK overwrite it."
+                f"{case.function} changed its input {index}: copy it, and do not let LAPACK "
+                "overwrite it."
             )
         _judge(on, case, outputs)
 
@@ -91,8 +92,10 @@ class ValueChecks:
             posterior = bnncore.LaplaceApproximation.fit(j[0, :], j, j[:, 0], noise_variance=0.25)
             return posterior, posterior.predict(j, j[:, 0])
 
+        def lift(x: Any) -> Any:
+            return x[None] if transform == "vmap" else x
+
         j = normal(1, 6, 3)
-        lift = (lambda x: x[None]) if transform == "vmap" else (lambda x: x)
         posterior, prediction = on.transform(transform)(fit)(on.array(lift(j)))
         on.close(posterior.mean, lift(j[0]))
         on.close(

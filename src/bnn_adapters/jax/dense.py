@@ -65,7 +65,7 @@ class Trace:
         return (leaf, add.outvars[0]) if alone and fits else (None, out)
 
     def _products(self, var: Any, flipped: bool) -> list[tuple[int, bool]] | None:
-        """Each product with the matrix `var`, and whether it is ``(in, out)``; None for any other use."""
+        """Each product with `var`, and whether `var` is ``(in, out)``; None for another use."""
         found = []
         for index in self.users[var]:
             eqn = self.eqns[index]

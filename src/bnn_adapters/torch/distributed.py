@@ -42,7 +42,7 @@ def all_reduce(summary: Summary | None, *, group: Any = None, device: Any = "cpu
     curvature can be reduced. The ranks first agree on the layout, so a mismatch raises on all of
     them and hangs none.
     """
-    layout, arrays = None, {}
+    layout, arrays = None, dict[str, torch.Tensor]()
     if summary is not None:
         blocks = tuple(
             FullCurvature(b.matrix()) if isinstance(b, RowCurvature) else b

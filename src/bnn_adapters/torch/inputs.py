@@ -51,6 +51,7 @@ def run_model(model: nn.Module, inputs: Any) -> Tensor:
     )
     if not isinstance(outputs, Tensor):
         raise InvalidValueError(
-            f"The model must return a tensor or an object with .logits, not {type(result).__name__}."
+            "The model must return a tensor or an object with .logits, not "
+            f"{type(result).__name__}."
         )
     return outputs

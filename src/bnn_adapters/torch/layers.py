@@ -86,7 +86,8 @@ class BayesianModule(nn.Module):
         return total
 
     def extra_repr(self) -> str:
-        return f"weight={tuple(self.w_mu.shape)}, bias={self.b_mu is not None}, prior_sigma={self.prior_sigma}"
+        shape, bias = tuple(self.w_mu.shape), self.b_mu is not None
+        return f"weight={shape}, bias={bias}, prior_sigma={self.prior_sigma}"
 
 
 class BayesianLinear(BayesianModule):

@@ -55,7 +55,11 @@ def set_sampling(model: M, sampling: bool) -> M:
 
 
 def _converted(layer: Any, prior_sigma: float, rho: float) -> BayesianModule:
-    shared = {"prior_sigma": prior_sigma, "bias": layer.bias is not None, "device": "meta"}
+    shared: dict[str, Any] = {
+        "prior_sigma": prior_sigma,
+        "bias": layer.bias is not None,
+        "device": "meta",
+    }
     new: BayesianModule
     if isinstance(layer, nn.Linear):
         new = BayesianLinear(layer.in_features, layer.out_features, **shared)

@@ -14,7 +14,7 @@ from bnncore.transfer import move_like
 
 
 class ProbLinear(nn.Module):
-    """The means `m` and variances `v` of a layer's weights, ``(out, in + 1)`` with the bias last."""
+    """The weights' means `m` and variances `v`, ``(out, in + 1)`` with the bias last."""
 
     def __init__(
         self,

@@ -60,7 +60,7 @@ class Use:
     def by_position(self, x: Tensor) -> Tensor:
         """Arrays like the output, stacked on a new first axis, as ``(k, positions, features)``."""
         x = x if self.channel == -1 else x.movedim(self.channel + 1, -1)
-        return widened(x.reshape(len(x), -1, self.features))
+        return widened(x.reshape(len(x), self.positions, self.features))
 
     @property
     def positions(self) -> int:
@@ -102,7 +102,7 @@ class Recorder(TorchFunctionMode):
         signature = _MAPS.get(func) or _NORMS.get(func)
         if signature is None:
             return func(*args, **(kwargs or {}))
-        arguments = dict(zip(signature, args, strict=False)) | (kwargs or {})
+        arguments: Any = dict(zip(signature, args, strict=False)) | (kwargs or {})
         x, weight, bias = arguments["input"], arguments.get("weight"), arguments.get("bias")
         if weight is not None and not (x.is_floating_point() or x.is_complex()):
             x = arguments["input"] = x.to(weight.dtype)  # a table of integers

@@ -83,8 +83,8 @@ def parts_of(
 def split_rows(x: Tensor, rows: int, interleaved: bool) -> Tensor:
     """``(k, positions, features)`` as ``(rows, k, positions / rows, features)``."""
     if interleaved:
-        return x.unflatten(1, (-1, rows)).permute(2, 0, 1, 3)
-    return x.unflatten(1, (rows, -1)).transpose(0, 1)
+        return torch.unflatten(x, 1, (len(x[0]) // rows, rows)).permute(2, 0, 1, 3)
+    return torch.unflatten(x, 1, (rows, len(x[0]) // rows)).transpose(0, 1)
 
 
 def find_layouts(outputs: Tensor, uses: list[Use]) -> dict[tuple[Any, Any], bool]:

@@ -138,7 +138,8 @@ class TorchTap(Tap):
             ).abs().max() > 0.02 * outputs.abs().max():
                 raise InvalidValueError(
                     "A row's outputs depend on the other rows in its batch, or on chance, even in "
-                    "eval mode (BatchNorm without running statistics, say), so it has no Jacobian of its own."
+                    "eval mode (BatchNorm without running statistics, say), so it has no "
+                    "Jacobian of its own."
                 )
 
     def _separable(self, uses: list[Use], rows: int) -> bool:

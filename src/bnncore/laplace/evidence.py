@@ -20,7 +20,7 @@ _RANGE = 300.0  # of a logarithm; a multiplier beyond it is running off to 0 or 
 
 
 class Share(NamedTuple):
-    """For the shares ``t`` that the data have in a group's precisions: ``sum t``, ``sum t (1 - t)``.
+    """``sum t`` and ``sum t (1 - t)``, for the data's shares ``t`` in a group's precisions.
 
     The first is MacKay's number of well-determined parameters.
     """

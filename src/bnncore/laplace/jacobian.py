@@ -103,7 +103,7 @@ class Dense(Jacobian):
 
 @dataclass(frozen=True)
 class Factored(Jacobian):
-    """``sum_t g_t a_t'`` over the positions of a layer: `a` is ``(n, t, in)``, `g` ``(n, c, t, out)``."""
+    """``sum_t g_t a_t'`` over positions: `a` is ``(n, t, in)``, `g` ``(n, c, t, out)``."""
 
     a: Array
     g: Array

@@ -32,7 +32,7 @@ def fingerprint(tap: Tap) -> tuple[tuple[str, str], ...]:
 
 @record(static=("parts", "fingerprint"))
 class DetachedLaplace:
-    """A network's posterior without its model, as `load` gives it. An adapter's ``attach`` joins them."""
+    """A network's posterior without its model, as `load` gives it. See ``attach``."""
 
     posterior: LaplaceApproximation
     parts: tuple[tuple[Any, ...], ...]
@@ -49,8 +49,10 @@ class DetachedLaplace:
         for name in saved | found:
             if saved.get(name) != found.get(name):
                 raise InvalidValueError(
-                    f"The model does not match the posterior: {name!r} is {found.get(name, 'missing')}, "
-                    f"but was {saved.get(name, 'missing')} (shape, dtype, digest). Load the weights "
+                    f"The model does not match the posterior: {name!r} is "
+                    f"{found.get(name, 'missing')}, "
+                    f"but was {saved.get(name, 'missing')} (shape, dtype, digest). Load the "
+                    "weights "
                     "that the posterior was fitted at."
                 )
         tap.parts = tuple(Part(*part) for part in self.parts)
@@ -119,7 +121,7 @@ class NetworkLaplace:
         return "\n".join(lines)
 
     def _named(self, flat: Array) -> dict[str, Array]:
-        parts, named = self._tap.parts, {}
+        parts, named = self._tap.parts, dict[str, Array]()
         for part, span in zip(parts, spans_of([part.size for part in parts]), strict=True):
             named |= part.unpack(flat[..., span])
         return {name: named[name] for name in self._tap.state() if name in named}

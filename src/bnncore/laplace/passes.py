@@ -74,7 +74,7 @@ class Run:
     def roots(
         self, hessian: OutputHessian, samples: int | None, rng: Any
     ) -> Iterator[tuple[dict[str, Jacobian], OutputHessian]]:
-        """Jacobians whose Gauss-Newton matrices, under the Hessian beside each, add up to the run's.
+        """Jacobians whose Gauss-Newton matrices, each under its Hessian, add up to the run's.
 
         With `samples`, that many random directions a row stand in for all outputs, without bias.
         """
@@ -89,9 +89,7 @@ class Run:
             return
         runs = list(self._some(samples))
         for some, stream in zip(runs, ops.streams(rng, len(runs), self.outputs), strict=True):
-            signs = _signs(
-                ops.normal(stream, (n, some.stop - some.start, *shape), self.outputs)
-            )
+            signs = _signs(ops.normal(stream, (n, some.stop - some.start, *shape), self.outputs))
             yield self._pull(hessian.directions(signs / math.sqrt(samples))), weights
 
 
@@ -129,7 +127,8 @@ def runs(
         call, (values,) = accept(outputs=linear.outputs)
         if values.ndim == 0 or values.shape[0] != rows.stop - rows.start:
             raise ShapeError(
-                f"The model gave outputs of shape {tuple(values.shape)} for {rows.stop - rows.start} "
+                f"The model gave outputs of shape {tuple(values.shape)} for "
+                f"{rows.stop - rows.start} "
                 "rows. Inputs and outputs must have the rows on their first axis."
             )
         explain(tap, inputs, "The model's output", values)

@@ -96,7 +96,7 @@ class LaplaceApproximation:
         solver: str = "cholesky",
         check: bool = True,
     ) -> "LaplaceApproximation":
-        """`fit`, from ``(jacobian, residuals)`` or ``(jacobian, residuals, sample_weight)`` batches.
+        """`fit`, from batches ``(jacobian, residuals)``, with or without a third ``sample_weight``.
 
         The batches are read once, in memory that does not grow with their number.
         """
@@ -112,7 +112,7 @@ class LaplaceApproximation:
                     summary = _next(summary, jacobian, residuals, weight, check)
             except BnnError as error:
                 raise in_batch(error, index) from None
-            index += 1
+            index += 1  # noqa: SIM113 (enumerate would hold on to the batch)
             del batch, jacobian, residuals, weight  # or they would outlive the making of the next
         if summary is None:
             raise ShapeError("batches is empty. An iterator can be read only once.")

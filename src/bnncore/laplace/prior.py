@@ -17,7 +17,8 @@ def read_prior(prior: Any, layers: Layers, mean: Array, check: bool) -> Prior:
     if isinstance(prior, Mapping):
         if set(prior) != set(dict(layers)):
             raise InvalidValueError(
-                f"prior_precision has the keys {list(prior)}, but the layers are {list(dict(layers))}."
+                f"prior_precision has the keys {list(prior)}, but the layers are "
+                f"{list(dict(layers))}."
             )
         named = {f"prior_precision[{name!r}]": prior[name] for name, _ in layers}
         call, values = accept(like=mean, check=check, **named)

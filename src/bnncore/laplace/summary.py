@@ -64,7 +64,7 @@ class Summary:
     layers
         The name and number of parameters of each layer.
     curvature
-        One block a layer, or one for all of them. It does not include the common scale of the noise.
+        One block a layer, or one for all of them, without the noise's common scale.
     """
 
     layers: Layers
@@ -200,7 +200,7 @@ def summarize(
     if list(structures) == ["lowrank"] and rank is not None:
         curvature: tuple[Curvature, ...] = (_sketch(batch, hessian, rank),)
     else:
-        curvature = gather(structures, onto and onto.curvature, batch.jacobians, hessian)
+        curvature = gather(structures, onto.curvature if onto else None, batch.jacobians, hessian)
     for block in curvature:
         batch.explain(block.witness())
     totals = likelihood.totals(outputs, targets, weight)

@@ -101,7 +101,7 @@ class Tap(ABC):
 
     @abstractmethod
     def prepare(self, inputs: Any) -> None:
-        """Look at the model with these inputs, if that has not been done, and `settle` its parts."""
+        """The first time, look at the model with these inputs and `settle` its parts."""
 
     @abstractmethod
     def linearize(self, inputs: Any, differentiable: bool) -> Linearization | None:

@@ -1,6 +1,6 @@
 """One assumed-density update from some rows, with closed-form gradients (sections 3.1 to 3.4)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
@@ -58,10 +58,10 @@ def gradients(
     belief: Belief, x: Array, y: Array, mask: Array
 ) -> tuple[list[Gradients], Array, Array]:
     """Each layer's gradients of ``log Z``, and the rows' residuals and predictive variances."""
-    ops, tape = backend_of(x), []
+    ops, tape = backend_of(x), list[Any]()
     xp, mean, variance = ops.xp, x, None
     for index, (m, v) in enumerate(belief.layers):
-        slopes = None
+        slopes: Any = None
         if index:  # the ReLU, and the slopes of its two moments in the two below
             deviation = xp.sqrt(variance)
             cdf, pdf, unit_mean, unit_variance = unit_relu(mean / deviation)

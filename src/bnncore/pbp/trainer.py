@@ -172,11 +172,6 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
         return Prediction(*scaling.restore(mean, variance, belief.noise_variance))
 
     @property
-    def scaling(self) -> Scaling:
-        """The standardisation, in whose units the weights and `to_net` work."""
-        return self.state.scaling
-
-    @property
     def noise_variance(self) -> Array:
         """The expected noise variance of each output, in the targets' units."""
         noise = self.state.belief.noise_variance

@@ -9,6 +9,7 @@ from bnncore.backend.records import record
 from bnncore.errors import ShapeError
 from bnncore.inputs import whole
 from bnncore.memory import reserve
+from bnncore.mlp import MLP
 from bnncore.prediction import MixturePrediction
 from bnncore.progress import progress_bar
 from bnncore.regressor.member import Member, Trainer, initial_network
@@ -133,3 +134,8 @@ class LaplaceRegressor(TableModel[RegressorState]):
         prior has switched off is near 0, and a constant one is 0.
         """
         return self.state.relevance
+
+    @property
+    def networks(self) -> list[MLP]:
+        """The members' networks, in the standardised units of `scaling`."""
+        return [member.network for member in self.state.members]

@@ -14,7 +14,7 @@ _POOLING = 0.1
 
 
 def _group_numbers(shapes: Sequence[tuple[int, int]]) -> Array:
-    """Each weight's group: the inputs, then each layer's biases and weights. The last bias is last."""
+    """Each weight's group: one an input, the first biases, then two a layer (weights, biases)."""
     host, (units, columns) = get_backend("numpy").xp, shapes[0]
     numbers = [host.tile(host.arange(columns), units)]
     for depth, (units, width) in enumerate(shapes[1:]):

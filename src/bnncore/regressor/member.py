@@ -98,7 +98,7 @@ class Trainer:
         except NotPositiveDefiniteError:
             if self.structure == "qr":
                 raise
-        # J'J has too few digits for so little noise, as is usual in float32. QR keeps twice as many.
+        # J'J has too few digits for so little noise, as in float32. QR keeps twice as many.
         self.structure = "qr"
         self._linearize()
         return self._factor(prior)

@@ -90,7 +90,8 @@ class KroneckerCurvature(Curvature):
     ) -> Curvature:
         if not isinstance(jacobian, Factored | Direct):
             raise InvalidValueError(
-                "Kronecker curvature needs a layer's activations and gradients: pass a LayerJacobian."
+                "Kronecker curvature needs a layer's activations and gradients: pass a "
+                "LayerJacobian."
             )
         ops, (n, t, width) = backend_of(jacobian.a), jacobian.a.shape
         side = max(width, jacobian.shape[2] // width)

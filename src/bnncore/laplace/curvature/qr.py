@@ -56,7 +56,9 @@ class QRCurvature(RootCurvature):
         upper = ops.qr_triangle(stacked)
         pivots = diagonal(upper)
         sound = xp.abs(pivots) > rounding_level(upper) * xp.sqrt(ops.sum_squares(stacked.mT))
-        return TriangularFactor(require_pivots(call, sound, xp.where(pivots < 0, -upper.mT, upper.mT)), noise)
+        return TriangularFactor(
+            require_pivots(call, sound, xp.where(pivots < 0, -upper.mT, upper.mT)), noise
+        )
 
     def _merge(self, other: Curvature) -> Curvature:
         assert isinstance(other, QRCurvature)

@@ -1,0 +1,199 @@
+"""Every check, benchmark and demo. ``python run.py`` installs nox and calls these."""
+
+import os
+import shutil
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).parent.resolve()
+TORCH = "torch==2.13.0"  # for development; users get any torch from 2.11
+DATA = ["matplotlib", "pandas", "scikit-learn"]
+# Installed without their dependencies, which would bring torchvision and more.
+PEERS = """
+laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 asdfghjkl backpack-for-pytorch unfoldNd
+torchmetrics lightning-utilities einops einconv linear_operator jaxtyping wadler_lindig opt_einsum
+bensemble==0.2.2 mlxtend
+""".split()  # noqa: SIM905
+BENCHMARKS = [
+    "dense",
+    "pbp",
+    "layer",
+    "networks",
+    "cluster",
+    "regressor",
+    "uci pbp",
+    "uci regressor",
+]
+BACKENDS = {
+    "numpy": [],
+    "strict": [],
+    "jax": ["jax"],
+    "torch": [TORCH],
+    "torch@cuda": [TORCH],
+    "cupy": [os.environ.get("BNNCORE_CUPY", "cupy-cuda12x[ctk]")],
+}
+NUMPY_TESTS = [f"tests/test_{name}.py" for name in ("inputs", "posterior", "properties")]
+PLAIN_BLAS = {"OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
+
+
+def install(session: nox.Session, *packages: str) -> None:
+    session.install("--no-compile", *packages)
+
+
+def install_all(session: nox.Session, *packages: str) -> None:
+    install(session, TORCH, "-e", ".[jax,dask,conformance]", *DATA, *packages)
+    install(session, "--no-deps", *PEERS)
+
+
+def build(session: nox.Session) -> tuple[Path, Path]:
+    """The wheel and the sdist, in the session's own temporary folder."""
+    folder = Path(session.create_tmp()).resolve() / "dist"
+    shutil.rmtree(folder, ignore_errors=True)
+    install(session, "hatchling")
+    session.run("hatchling", "build", "-d", str(folder), silent=True)
+    return next(folder.glob("*.whl")), next(folder.glob("*.tar.gz"))
+
+
+@nox.session(tags=["check"])
+@nox.parametrize("backend", list(BACKENDS), ids=list(BACKENDS))
+def conformance(session: nox.Session, backend: str) -> None:
+    """Hold one backend to the reference answers."""
+    if backend in ("torch@cuda", "cupy") and not shutil.which("nvidia-smi"):
+        asked = any(f"({backend})" in argument for argument in sys.argv)
+        (session.error if asked else session.skip)("not run: this machine has no NVIDIA GPU")
+    install(session, *BACKENDS[backend], "-e", ".[conformance]")
+    session.run("python", "-m", "bnn_conformance", "--backend", backend, *session.posargs)
+
+
+@nox.session(tags=["check"])
+def tests(session: nox.Session) -> None:
+    """All that is not per backend. ``-- --cov`` measures branch coverage."""
+    install_all(session, "flax", "optax", "pytest-cov")
+    # Most of JAX's time in these tests goes to compiling single small operations.
+    quick = {
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false",
+    }
+    session.run("pytest", "-q", *session.posargs, env=quick)
+
+
+@nox.session(tags=["check"])
+def types(session: nox.Session) -> None:
+    """mypy, strict, on the source."""
+    install(session, TORCH, "-e", ".[jax,dask,conformance]", "mypy", "types-tqdm")
+    session.run("mypy")
+
+
+@nox.session(tags=["check"])
+def docs(session: nox.Session) -> None:
+    """Build the manual into build/html, with warnings as errors."""
+    install(session, "-e", ".[conformance]", "sphinx", "myst-parser", "furo")
+    session.run("sphinx-build", "-q", "-W", "--keep-going", "docs", "build/html")
+
+
+@nox.session(tags=["check"])
+def lint(session: nox.Session) -> None:
+    """ruff, on all code."""
+    install(session, "ruff==0.17.8")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session(tags=["check"])
+def lowest(session: nox.Session) -> None:
+    """NumPy alone, with the lowest supported version of every dependency."""
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    install(
+        session, *(need.replace(">=", "==") for need in needs), "-e", ".[conformance]", "pandas"
+    )
+    session.run("python", "-m", "bnncore")
+    session.run("pytest", "-q", *NUMPY_TESTS)
+    session.run("python", "-m", "bnn_conformance", "--backend", "numpy")
+
+
+@nox.session(tags=["check"])
+def cupy_names(session: nox.Session) -> None:
+    """Check, without a GPU, that CuPy has the names and signatures that are called."""
+    install(session, "-e", ".", "pytest", "cupy-cuda12x", "nvidia-cublas-cu12")
+    session.run("python", "-c", "import cupy")  # so that the tests cannot skip
+    session.run("pytest", "-q", "tests/test_cupy_names.py")
+
+
+def clean_python(session: nox.Session, folder: str, *packages: str) -> Path:
+    """A new environment in `folder`, with these packages and nothing else."""
+    session.run("python", "-m", "venv", "--without-pip", folder)
+    python = Path(folder) / ("Scripts" if os.name == "nt" else "bin") / "python"
+    session.run(
+        "python",
+        "-m",
+        "pip",
+        "--python",
+        str(python),
+        "install",
+        "--no-compile",
+        *packages,
+        silent=True,
+    )
+    return python
+
+
+@nox.session(tags=["check"])
+def plugin(session: nox.Session) -> None:
+    """Install the wheel and the MLX plugin outside the checkout, and run conformance on MLX."""
+    wheel, _ = build(session)
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        python = clean_python(
+            session, folder, f"{wheel}[conformance]", str(ROOT / "examples/plugin")
+        )
+        session.run(python, "-m", "bnn_conformance", "--backend", "mlx", external=True)
+
+
+@nox.session(tags=["check"])
+def installs(session: nox.Session) -> None:
+    """Run the demo and conformance from the wheel, the sdist, and the last commit by git URL."""
+    for url in (*(path.as_uri() for path in build(session)), f"git+{ROOT.as_uri()}"):
+        with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+            python = clean_python(session, folder, f"bnncore[conformance,demo] @ {url}")
+            typed = "import bnncore; open(bnncore.__path__[0] + '/py.typed')"
+            session.run(python, "-c", typed, external=True)
+            session.run(python, shutil.copy(ROOT / "examples/demo.py", folder), external=True)
+            session.run(
+                python,
+                "-m",
+                "bnn_conformance",
+                "--backend",
+                "numpy",
+                "--report",
+                "report",
+                external=True,
+                silent=True,
+            )
+
+
+@nox.session(default=False)
+def demo(session: nox.Session) -> None:
+    """The main job, on NumPy, torch and JAX."""
+    install(session, TORCH, "-e", ".[jax,demo]")
+    session.run("python", "examples/demo.py", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """All benchmarks, or one with its arguments: ``-- networks lenet-kron``."""
+    install_all(session)
+    for name, *arguments in [session.posargs] if session.posargs else map(str.split, BENCHMARKS):
+        session.run("python", f"benchmarks/{name}.py", *arguments, env=PLAIN_BLAS)
+
+
+@nox.session(default=False)
+def pretrained(session: nox.Session) -> None:
+    """ResNet-50 and DistilBERT, from Hugging Face."""
+    install(session, TORCH, "-e", ".", "transformers", "peft")
+    session.run("python", "benchmarks/pretrained.py", env=PLAIN_BLAS)

@@ -1,0 +1,25 @@
+"""``python run.py demo``, ``python run.py test``, or any other nox session. Needs only Python."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+root = Path(__file__).parent.resolve()
+tools = root / ".nox" / "nox"
+python = tools / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
+if not python.exists():
+    venv.create(tools, with_pip=True)
+subprocess.run([python, "-m", "pip", "install", "--quiet", "nox>=2026.10"], check=True)
+
+name, *rest = sys.argv[1:]
+environment, selection = dict(os.environ), ["--session", name]
+if name == "test":
+    selection = ["--tags", "check", "--allow-parallel", "--parallel", "auto"]
+    environment["OMP_NUM_THREADS"] = "1"  # the sessions already fill the cores
+sys.exit(
+    subprocess.run([python, "-m", "nox", *selection, *rest], cwd=root, env=environment).returncode
+)
