@@ -40,7 +40,7 @@ def lenet():
 
 
 def head():
-    return nn.Sequential(nn.Linear(512, 100))
+    return nn.Sequential(nn.Identity(), nn.Linear(512, 100))  # laplace-torch needs two modules
 
 
 # The model, the structure, the subset, the rows that the peer predicts, and the targets.

@@ -72,7 +72,7 @@ if __name__ == "__main__":
                 "{:.3f} ± {:.3f}".format(*paper),
                 f"{mean[1]:.3f} ± {error[1]:.3f}",
             ]
-            print("", name, *cells, f"{mean[2]:.1%}", f"{mean[3]:.1f} |", sep=" | ", flush=True)
+            print(f"| {name}", *cells, f"{mean[2]:.1%}", f"{mean[3]:.1f} |", sep=" | ", flush=True)
     print(
         f"| mean | {np.mean(means):.3f} | "
         f"{np.mean([paper[0] for paper in PAPER.values()]):.3f} | | | |"

@@ -10,20 +10,24 @@ from bnncore.linalg import diagonal, factor_argument, identity
 from bnncore.special import LOG_2PI
 
 
-def spread_divergence(log_ratio: Array) -> Array:
-    """``KL(N(0, r^2) || N(0, 1))`` from ``log r``. Never negative, since ``expm1(u) >= u``."""
-    return 0.5 * backend_of(log_ratio).xp.expm1(2 * log_ratio) - log_ratio
+def spread_divergence(excess: Array, log_ratio: Array) -> Array:
+    """``KL(N(0, r^2) || N(0, 1))`` from ``r - 1`` and ``log r``. It is never negative."""
+    terms = excess * excess
+    terms *= 0.5  # in place: on a large layer, a new array costs more than the arithmetic
+    terms += excess
+    terms -= log_ratio
+    return terms
 
 
 def _exact_spread_divergence(excess: Array, log_ratio: Array) -> Array:
-    """`spread_divergence` with relative accuracy near ``r = 1``, given ``excess = r - 1`` too."""
+    """`spread_divergence` with relative accuracy near ``r = 1``."""
     xp = backend_of(excess).xp
     near = xp.abs(excess) < 0.25
     u = 2 * xp.log1p(xp.where(near, excess, xp.zeros_like(excess)))
     series = xp.ones_like(u)
     for k in range(16, 2, -1):
         series = 1 + series * u / k
-    return xp.where(near, 0.25 * u * u * series, spread_divergence(log_ratio))
+    return xp.where(near, 0.25 * u * u * series, spread_divergence(excess, log_ratio))
 
 
 def negative_log_kernel(residual: Array, std: Array, log_std: Array) -> Array:

@@ -40,7 +40,9 @@ class Call:
 
     def finite(self, name: str, x: Array) -> Array:
         """Refuse NaN and infinity."""
-        return self.require(name, x, self.xp.isfinite(x), "finite") if self.check else x
+        if not self.check or (self.ops.readable(x) and self.ops.all_finite(x)):
+            return x
+        return self.require(name, x, self.xp.isfinite(x), "finite")
 
     def positive(self, name: str, x: Array) -> Array:
         """Refuse all but finite numbers above 0."""

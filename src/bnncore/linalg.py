@@ -40,6 +40,8 @@ def with_ones(x: Array) -> Array:
 
 def as_matrix(x: Array) -> Array:
     """Merge all axes but the last."""
+    if x.ndim == 2:  # reshaping copies in some libraries
+        return x
     return backend_of(x).xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 

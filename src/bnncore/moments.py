@@ -67,8 +67,9 @@ def unit_relu(z: Array) -> tuple[Array, Array, Array, Array]:
 
     The error is absolute: far below zero, both moments cancel.
     """
-    cdf = normal_cdf(z)
-    pdf = _PEAK * backend_of(z).xp.exp(-0.5 * z * z)
+    xp = backend_of(z).xp
+    held = xp.clip(z, min=-9.0, max=9.0)  # beyond it both are under 1e-17, and underflow is slow
+    cdf, pdf = normal_cdf(held), _PEAK * xp.exp(-0.5 * held * held)
     mean = z * cdf + pdf
     return cdf, pdf, mean, cdf + mean * (z - mean)
 
@@ -131,5 +132,5 @@ def relu_moments(mean: Any, variance: Any, *, check: bool = True) -> tuple[Array
     variance = call.variance("variance", variance)
     if mean.ndim:
         variance = broadcastable(xp, "variance", variance, "mean", mean.shape)
-    mean, variance = propagate_relu(*xp.broadcast_arrays(mean, variance))
+    mean, variance = call.ops.fused(propagate_relu, *xp.broadcast_arrays(mean, variance))
     return call.result(mean), call.result(variance)

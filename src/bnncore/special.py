@@ -17,11 +17,6 @@ def log_sigmoid(x: Array) -> Array:
     return -backend_of(x).softplus(-x)
 
 
-def sigmoid(x: Array) -> Array:
-    """``1 / (1 + exp(-x))``, without overflow."""
-    return backend_of(x).xp.exp(log_sigmoid(x))
-
-
 def log_softmax(x: Array) -> Array:
     """Log-probabilities from logits on the last axis."""
     xp = backend_of(x).xp

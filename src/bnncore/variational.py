@@ -4,7 +4,7 @@ A weight is ``N(mu, softplus(rho)^2)``. Gradients are in closed form, for backen
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from bnncore.backend import Array, backend_of
@@ -49,31 +49,35 @@ def standard_noise(like: Array, rng: Any, noise: Any) -> Array:
     return same_shape(call.xp, "noise", noise, "the layer's output", like.shape)
 
 
-def _sigma(rho: Array) -> Array:
-    """The softplus of `rho`, held where it would underflow."""
+def spread(rho: Array, prior_sigma: float) -> tuple[Array, Array]:
+    """`rho`, held where softplus would underflow, and ``softplus(that) / prior_sigma``."""
     ops = backend_of(rho)
-    return ops.softplus(ops.xp.clip(rho, min=_TAIL))
+    held = ops.xp.clip(rho, min=_TAIL)
+    ratio = ops.softplus(held)
+    ratio /= prior_sigma
+    return held, ratio
 
 
-def weight_kl(mu: Array, rho: Array, prior_sigma: float) -> Array:
-    """The summed KL divergence of the weights from ``N(0, prior_sigma^2)``."""
-    ops = backend_of(mu)
+def weight_kl(mu: Array, rho: Array, prior_sigma: float, known: Sequence[Array] = ()) -> Array:
+    """The summed KL divergence of the weights from ``N(0, prior_sigma^2)``.
+
+    `known` is their `spread`, if it is at hand.
+    """
+    ops, (held, ratio) = backend_of(mu), known or spread(rho, prior_sigma)
     xp = ops.xp
-    log_ratio = xp.log(_sigma(rho) / prior_sigma) + xp.clip(rho - _TAIL, max=0.0)
-    return xp.sum(spread_divergence(log_ratio)) + xp.sum(ops.sum_squares(mu)) * (
-        0.5 / prior_sigma**2
-    )
+    total = xp.sum(spread_divergence(ratio - 1, xp.log(ratio))) + xp.sum(held - rho)
+    return total + xp.sum(ops.sum_squares(mu)) * (0.5 / prior_sigma**2)
 
 
-def weight_kl_gradients(mu: Array, rho: Array, prior_sigma: float) -> tuple[Array, Array]:
-    """The gradients of `weight_kl` in `mu` and `rho`."""
-    sigma = _sigma(rho)
-    return mu / prior_sigma**2, _slope(sigma) * (sigma / prior_sigma**2 - 1 / sigma)
-
-
-def _slope(sigma: Array) -> Array:
-    """The slope of softplus, from its value."""
-    return -backend_of(sigma).xp.expm1(-sigma)
+def weight_kl_gradients(
+    mu: Array, rho: Array, prior_sigma: float, known: Sequence[Array] = (), upstream: Any = 1.0
+) -> tuple[Array, Array]:
+    """The gradients of ``upstream * weight_kl`` in `mu` and `rho`."""
+    held, ratio = known or spread(rho, prior_sigma)
+    pull = ratio**-1
+    pull -= ratio
+    pull *= backend_of(mu).sigmoid(held)
+    return mu * (upstream / prior_sigma**2), pull * (-upstream / prior_sigma)
 
 
 def linear_gradients(
@@ -84,18 +88,18 @@ def linear_gradients(
     xp, x, noise, upstream = ops.xp, as_matrix(x), as_matrix(noise), as_matrix(upstream)
     deviation, sigma = output_deviation(x, w_rho, b_rho), ops.softplus(w_rho)
     # Twice the gradient in the output's variance; a deviation of 0 passes none on.
-    spread = (
+    twice = (
         upstream * noise / xp.where(deviation == 0, xp.full_like(deviation, math.inf), deviation)
     )
     gradients = {
         "w_mu": ops.matmul(upstream.mT, x),
-        "w_rho": ops.matmul(spread.mT, x * x) * sigma * _slope(sigma),
+        "w_rho": ops.matmul(twice.mT, x * x) * sigma * ops.sigmoid(w_rho),
     }
     if b_rho is not None:
         b_sigma = ops.softplus(b_rho)
         gradients["b_mu"] = xp.sum(upstream, axis=0)
-        gradients["b_rho"] = xp.sum(spread, axis=0) * b_sigma * _slope(b_sigma)
-    inputs = ops.matmul(upstream, w_mu) + x * ops.matmul(spread, sigma * sigma)
+        gradients["b_rho"] = xp.sum(twice, axis=0) * b_sigma * ops.sigmoid(b_rho)
+    inputs = ops.matmul(upstream, w_mu) + x * ops.matmul(twice, sigma * sigma)
     return gradients, xp.reshape(inputs, shape)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from bnncore.errors import BackendError
 from bnncore.inputs import seed
 
 _SEGMENT = 32
+_TILE = 400
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -34,10 +35,35 @@ def _segment(inputs: tuple[Array, ...], start: Array) -> tuple[Array, ...]:
     return tuple(jnp.take(x, start + jnp.arange(_SEGMENT), axis=0, mode="clip") for x in inputs)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _fused(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+@jax.jit
+def _all_finite(x: Array) -> Array:
+    return jnp.isfinite(x).all()
+
+
 @jax.jit
 def _gram(x: Array, plus: Array | None) -> Array:
-    product = jnp.matmul(x.mT, x, precision="highest")
-    return product if plus is None else product + plus
+    """XLA has no symmetric product on the CPU: multiply the tiles of the lower half alone."""
+    size, product = x.shape[1], functools.partial(jnp.matmul, precision="highest")
+    if size <= _TILE:
+        return product(x.mT, x) if plus is None else product(x.mT, x) + plus
+    tiles = -(-size // _TILE)
+    width = -(-size // tiles)
+
+    def fill(total: Array, corner: Array) -> tuple[Array, None]:
+        # A slice that would pass the edge is moved back, so the last tiles overlap and agree.
+        left, right = (jax.lax.dynamic_slice_in_dim(x, start, width, 1) for start in corner)
+        tile = product(left.mT, right)
+        total = jax.lax.dynamic_update_slice(total, tile, corner)
+        return jax.lax.dynamic_update_slice(total, tile.mT, corner[::-1]), None
+
+    corners = width * np.transpose(np.tril_indices(tiles))
+    total, _ = jax.lax.scan(fill, jnp.zeros((size, size), x.dtype), corners)
+    return total if plus is None else total + plus
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -45,6 +71,14 @@ def _cholesky(a: Array, shift: Array | None, symmetrize: bool) -> Array:
     if shift is not None:
         a = a + shift * jnp.eye(a.shape[-1], dtype=a.dtype)
     return jax.lax.linalg.cholesky(a, symmetrize_input=symmetrize)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _solve_triangular(lower: Array, b: Array, transpose: bool) -> Array:
+    # BLAS reads columns, so the transposed triangle is the one that needs no copy.
+    return jax.lax.linalg.triangular_solve(
+        lower.mT, b, left_side=True, lower=False, transpose_a=not transpose
+    )
 
 
 @jax.jit
@@ -96,6 +130,9 @@ class JaxPrimitives(Primitives):
     def readable(self, x: Array) -> bool:
         return not isinstance(x, jax.core.Tracer)
 
+    def all_finite(self, x: Array) -> bool:
+        return bool(_all_finite(x))
+
     def constant(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 
@@ -113,9 +150,7 @@ class JaxPrimitives(Primitives):
         return _cholesky(a, shift, not self.readable(a))
 
     def solve_triangular(self, lower: Array, b: Array, transpose: bool = False) -> Array:
-        return jax.lax.linalg.triangular_solve(
-            lower, b, left_side=True, lower=True, transpose_a=transpose
-        )
+        return _solve_triangular(lower, b, transpose)
 
     def qr_triangle(self, x: Array) -> Array:
         return jnp.linalg.qr(x, mode="r")
@@ -130,6 +165,9 @@ class JaxPrimitives(Primitives):
         draws = jax.random.normal(_key(rng), shape, like.dtype)
         device = self.device(like)
         return draws if device is None else jax.device_put(draws, device)
+
+    def fused(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return _fused(function, *arguments)
 
     def scan(self, step: Step, state: Any, inputs: tuple[Array, ...]) -> tuple[Any, Any]:
         count, outputs = inputs[0].shape[0], []

@@ -77,6 +77,9 @@ class NumPyPrimitives(Primitives):
     def to_host(self, x: Array) -> Array:
         return np.asarray(x)
 
+    def all_finite(self, x: Array) -> bool:
+        return bool(np.isfinite(x).all())
+
     def matmul(self, a: Array, b: Array) -> Array:
         if a.ndim != 2 or b.ndim != 2 or a.size * b.shape[1] < _THREADED:
             return a @ b
@@ -146,6 +149,9 @@ class NumPyPrimitives(Primitives):
 
     def erfc(self, x: Array) -> Array:
         return special.erfc(x)
+
+    def sigmoid(self, x: Array) -> Array:
+        return special.expit(x)
 
     def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
         if not isinstance(rng, np.random.Generator):

@@ -18,15 +18,16 @@ class _WeightKl(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, mu: Tensor, rho: Tensor, prior_sigma: float) -> Any:
-        ctx.save_for_backward(mu, rho)
+        known = variational.spread(rho, prior_sigma)
+        ctx.save_for_backward(mu, rho, *known)
         ctx.prior_sigma = prior_sigma
-        return variational.weight_kl(mu, rho, prior_sigma)
+        return variational.weight_kl(mu, rho, prior_sigma, known)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        mu, rho = ctx.saved_tensors
-        d_mu, d_rho = variational.weight_kl_gradients(mu, rho, ctx.prior_sigma)
-        return upstream * d_mu, upstream * d_rho, None
+        mu, rho, *known = ctx.saved_tensors
+        known = [] if torch.is_grad_enabled() else known  # a second derivative needs their graph
+        return *variational.weight_kl_gradients(mu, rho, ctx.prior_sigma, known, upstream), None
 
 
 class BayesianModule(nn.Module):

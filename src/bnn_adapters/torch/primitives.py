@@ -74,6 +74,10 @@ class TorchPrimitives(Primitives):
             return False
         return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
+    def all_finite(self, x: Array) -> bool:
+        # A finite sum proves it in one pass with no temporary. One that overflows does not.
+        return math.isfinite(x.sum().item()) or super().all_finite(x)
+
     def constant(self, x: Array) -> Array:
         return x.detach()
 
@@ -124,6 +128,9 @@ class TorchPrimitives(Primitives):
     def softplus(self, x: Array) -> Array:
         # The default threshold, 20, is an error of 2e-9 in float64.
         return torch.nn.functional.softplus(x, threshold=40.0)
+
+    def sigmoid(self, x: Array) -> Array:
+        return torch.sigmoid(x)
 
     def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
         if isinstance(rng, torch.Generator):

@@ -68,6 +68,10 @@ class Primitives:
         """Whether ``bool(x)`` may be taken: false under a tracer."""
         return True
 
+    def all_finite(self, x: Array) -> bool:
+        """Whether a readable `x` is free of NaN and infinity."""
+        return bool(self.xp.all(self.xp.isfinite(x)))
+
     def constant(self, x: Array) -> Array:
         """`x`, cut off from automatic differentiation."""
         return x
@@ -150,7 +154,11 @@ class Primitives:
         """``log(1 + exp(x))``, with relative accuracy and the gradient 1/2 at 0."""
         return self.xp.logaddexp(x, self.xp.zeros_like(x))
 
-    # Random numbers and loops
+    def sigmoid(self, x: Array) -> Array:
+        """``1 / (1 + exp(-x))``, with relative accuracy and no overflow."""
+        return self.xp.exp(-self.softplus(-x))
+
+    # Random numbers and compilation
 
     def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
         """`count` values of ``rng`` whose draws, taken in order, are independent."""
@@ -164,6 +172,13 @@ class Primitives:
         host = _host()
         draws = host.normal(rng, shape, host.xp.zeros(()))
         return self.from_host(draws, like.dtype, self.device(like))
+
+    def fused(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """``function(*arguments)``, which a compiler may turn into one program.
+
+        `function` is a module-level pure function of arrays and records.
+        """
+        return function(*arguments)
 
     def scan(self, step: Step, state: Any, inputs: tuple[Array, ...]) -> tuple[Any, Any]:
         """Run ``state, outputs = step(state, slices)`` along the first axis of `inputs`.

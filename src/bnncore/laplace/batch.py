@@ -84,7 +84,7 @@ def _dense(call: Call, label: str, x: Array, size: int | None) -> tuple[Jacobian
     if x is None or x.ndim not in (2, 3):
         found = None if x is None else tuple(x.shape)
         raise ShapeError(f"{label} must have shape (n, d) or (n, c, d), but has {found}.")
-    return Dense(x[:, None, :] if x.ndim == 2 else x), x.ndim == 2
+    return Dense(x), x.ndim == 2
 
 
 def _layer(label: str, a: Array, g: Array, bias: bool, outputs: Array) -> tuple[Jacobian, bool]:

@@ -7,7 +7,6 @@ from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
 from bnncore.laplace.jacobian import Dense, Direct, Jacobian
 from bnncore.linalg import (
-    as_matrix,
     identity,
     inverse_from_factor,
     log_det_from_factor,
@@ -54,15 +53,14 @@ class Factor(ABC):
         """``diag(J H^-1 J')`` as ``(n, c)``: a sum of squares, so never negative."""
         ops, results = backend_of(jacobian.like), []
         for _, piece in jacobian.pieces():
-            scale, parts = self.whiten(as_matrix(piece.dense()))
-            squares = scale * sum(ops.sum_squares(part) for part in parts)
+            squares = ops.fused(_whitened_squares, self, piece.matrix())
             results.append(ops.xp.reshape(squares, piece.shape[:2]))
         return ops.xp.concat(results, axis=0)
 
     def roots(self, jacobian: Jacobian, joint: bool) -> Iterator[Array]:
         """As `Jacobian.roots`, for ``J H^-1 J'``."""
         xp = backend_of(jacobian.like).xp
-        scale, parts = self.whiten(as_matrix(jacobian.dense()))
+        scale, parts = self.whiten(jacobian.matrix())
         for part in parts:
             yield xp.sqrt(scale) * xp.reshape(part, (*jacobian.shape[:2], part.shape[1]))
 
@@ -70,6 +68,11 @@ class Factor(ABC):
         """``H^-1``."""
         ops, eye = backend_of(like), Dense(identity(self.size, like)[None, ...])
         return sum(ops.gram(root[0, ...].mT) for root in self.roots(eye, joint=True))
+
+
+def _whitened_squares(factor: Factor, rows: Array) -> Array:
+    scale, parts = factor.whiten(rows)
+    return scale * sum(backend_of(rows).sum_squares(part) for part in parts)
 
 
 @record(lower="d d", noise="")

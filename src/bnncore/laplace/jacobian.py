@@ -35,21 +35,25 @@ class Jacobian(ABC):
     def dense(self) -> Array:
         """The array ``(n, c, d)``."""
 
+    def matrix(self) -> Array:
+        """The array ``(n c, d)``."""
+        return as_matrix(self.dense())
+
     def scaled(self, hessian: OutputHessian) -> "Jacobian":
         """``R J``, whose Gram matrix is the Gauss-Newton matrix."""
-        return Dense(hessian.apply(self.dense()))
+        return self if hessian.is_identity else Dense(hessian.apply(self.dense()))
 
     def pieces(self, entries: int = CHUNK) -> Iterator[tuple[slice, "Jacobian"]]:
         """Runs of rows that are small when dense."""
         n, c, d = self.shape
         for rows in chunks(n, c * d, entries):
-            yield rows, self.rows(rows)
+            yield rows, self if rows == slice(0, n) else self.rows(rows)
 
     def squares(self, hessian: OutputHessian) -> Array:
         """The diagonal of the Gauss-Newton matrix, ``(d,)``."""
         ops = backend_of(self.like)
         return sum(
-            ops.sum_squares(as_matrix(piece.scaled(hessian.rows(rows)).dense()).mT)
+            ops.sum_squares(piece.scaled(hessian.rows(rows)).matrix().mT)
             for rows, piece in self.pieces()
         )
 
@@ -74,21 +78,21 @@ class Jacobian(ABC):
         """``J'Z`` summed over the rows, for `z` ``(n, c, r)``: ``(d, r)``."""
         ops = backend_of(z)
         return sum(
-            ops.matmul(as_matrix(piece.dense()).mT, as_matrix(z[rows, ...]))
+            ops.matmul(piece.matrix().mT, as_matrix(z[rows, ...]))
             for rows, piece in self.pieces()
         )
 
 
 @dataclass(frozen=True)
 class Dense(Jacobian):
-    """An array ``(n, c, d)``."""
+    """An array ``(n, c, d)``, or ``(n, d)`` for one output: a new axis would be a copy in JAX."""
 
     array: Array
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        n, c, d = self.array.shape
-        return n, c, d
+        shape = self.array.shape
+        return shape[0], shape[1] if len(shape) == 3 else 1, shape[-1]
 
     @property
     def like(self) -> Array:
@@ -98,7 +102,10 @@ class Dense(Jacobian):
         return Dense(self.array[rows, ...])
 
     def dense(self) -> Array:
-        return self.array
+        return self.array if self.array.ndim == 3 else self.array[:, None, :]
+
+    def matrix(self) -> Array:
+        return as_matrix(self.array)
 
 
 @dataclass(frozen=True)

@@ -67,5 +67,5 @@ def forward_moments(layers: Sequence[Moments], x: Array) -> Moments:
     for m, v in layers:
         _, (m, v) = accept(m=m, v=v, like=x)
         checked.append((m, call.variance("v", v)))
-    mean, variance = propagate(checked, call.finite("x", x))
+    mean, variance = call.ops.fused(propagate, checked, call.finite("x", x))
     return call.result(mean), call.result(variance)

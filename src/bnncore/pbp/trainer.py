@@ -54,16 +54,26 @@ class PBPState(FittedState):
         return model
 
 
+def _power_of_four(most: int) -> int:
+    """Batches come in few sizes, since each size is compiled apart."""
+    return int(4 ** ((max(1, most).bit_length() - 1) // 2))
+
+
+def _default_batch(rows: int) -> int:
+    """The largest size that leaves a pass 16 steps, and at least 4 rows."""
+    return min(_LARGEST_BATCH, max(4, _power_of_four(rows // 16)))
+
+
 def _schedule(seen: int, rows: int, largest: int) -> Iterator[tuple[int, int, int]]:
     """``(start, stop, batch size)`` for the runs of one pass.
 
     A large batch diverges while the variances are large, so the size may grow by one for every
-    64 rows seen. It goes up in powers of four, since each size is compiled apart.
+    64 rows seen.
     """
     start = 0
     while start < rows:
         allowed = 1 + (seen + start) // _ROWS_PER_GROWTH
-        size = largest if allowed >= largest else 4 ** ((allowed.bit_length() - 1) // 2)
+        size = largest if allowed >= largest else _power_of_four(allowed)
         until = rows if size == largest else (min(4 * size, largest) - 1) * _ROWS_PER_GROWTH - seen
         stop = min(rows, start + size * math.ceil((until - start) / size))
         yield start, stop, size
@@ -122,8 +132,8 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
     def _train(
         self, state: PBPState, x: Any, y: Any, epochs: int, batch_size: int | None, progress: bool
     ) -> Self:
-        largest = _LARGEST_BATCH if batch_size is None else whole("batch_size", batch_size)
         x, y = state.scaling.data(x, y)
+        largest = _default_batch(x.shape[0]) if batch_size is None else whole("batch_size", batch_size)
         for _ in progress_bar(range(whole("epochs", epochs)), "PBP", progress):
             state = _one_pass(state, x, y, min(largest, x.shape[0]))
         call, _ = accept(like=x)
@@ -144,7 +154,8 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
     ) -> Self:
         """Train afresh on `x` ``(n, in)`` and `y` ``(n,)`` or ``(n, out)``.
 
-        `batch_size` is the most rows in a step: 1 is the paper's method, and the default is 128.
+        `batch_size` is the most rows in a step: 1 is the paper's method, and the default is from 4
+        to 128, by the size of the data.
         A progress bar appears after two seconds, unless `progress` is false.
         """
         return self._train(self._start(x, y), x, y, epochs, batch_size, progress)
@@ -167,7 +178,7 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
         x = scaling.inputs(x)
         xp = backend_of(x).xp
         runs = chunks(x.shape[0], max(self.layer_sizes), 2**16)
-        parts = [network.propagate(belief.layers, x[rows, :]) for rows in runs]
+        parts = [backend_of(x).fused(network.propagate, belief.layers, x[rows, :]) for rows in runs]
         mean, variance = (xp.concat(column, axis=0) for column in zip(*parts, strict=True))
         return Prediction(*scaling.restore(mean, variance, belief.noise_variance))
 

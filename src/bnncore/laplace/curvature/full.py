@@ -12,7 +12,7 @@ from bnncore.laplace.factors import Factor, RowFactor, TriangularFactor
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Dense, Jacobian
 from bnncore.laplace.spectral import Rotation, Spectrum
-from bnncore.linalg import as_matrix, diagonal, factor, semidefinite
+from bnncore.linalg import diagonal, factor, semidefinite
 from bnncore.memory import reserve
 
 _SINGULAR = singular('solver="qr", ')
@@ -40,15 +40,15 @@ class FullCurvature(Curvature):
         held = onto.rows.shape[0] if isinstance(onto, RowCurvature) else 0
         if not isinstance(onto, FullCurvature) and held + n * c < d:
             reserve("The Jacobian's rows", (held + n * c, d), jacobian.like, 'Use structure="diag"')
-            rows = as_matrix(jacobian.scaled(hessian).dense())
+            rows = jacobian.scaled(hessian).matrix()
             # The product copies: a caller may fill the same buffer with the next batch.
             return RowCurvature(rows * 1) if onto is None else onto + RowCurvature(rows)
         reserve_full(d, jacobian.like)
         gram = None if onto is None else onto.matrix()
         if isinstance(jacobian, Dense) and hessian.is_identity:
-            return cls(ops.gram(as_matrix(jacobian.array), gram))
+            return cls(ops.gram(jacobian.matrix(), gram))
         for part, piece in jacobian.pieces(max(2**20, d * d // 2)):
-            gram = ops.gram(as_matrix(piece.scaled(hessian.rows(part)).dense()), gram)
+            gram = ops.gram(piece.scaled(hessian.rows(part)).matrix(), gram)
         return cls(gram)
 
     @property

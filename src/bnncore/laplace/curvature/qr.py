@@ -11,7 +11,7 @@ from bnncore.laplace.factors import Factor, TriangularFactor
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Jacobian
 from bnncore.laplace.spectral import SpectralFactor
-from bnncore.linalg import as_matrix, diagonal, identity, rounding_level
+from bnncore.linalg import diagonal, identity, rounding_level
 from bnncore.memory import reserve
 
 
@@ -37,7 +37,7 @@ class QRCurvature(RootCurvature):
         count = min(d, n * c + sum(rows.shape[0] for rows in held))
         reserve("The QR triangle", (count, d), jacobian.like, 'Use structure="kron" or "diag"')
         for part, piece in jacobian.pieces(max(2**22, 2 * d * d)):
-            held = [cls._of(*held, as_matrix(piece.scaled(hessian.rows(part)).dense())).rows]
+            held = [cls._of(*held, piece.scaled(hessian.rows(part)).matrix()).rows]
         return cls(held[0])
 
     def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
