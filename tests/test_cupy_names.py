@@ -47,6 +47,7 @@ def test_the_adapters_calls_bind():
         "standard_normal(self, size=None, dtype=" in cupy.random.Generator.standard_normal.__doc__
     )
     assert callable(cupy.cuda.Stream.is_capturing)
+    assert hasattr(cupy.ndarray, "mT")
     assert issubclass(cupy.linalg.LinAlgError, ValueError), "the portable Cholesky catches this"
 
 

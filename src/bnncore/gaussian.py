@@ -12,11 +12,7 @@ from bnncore.special import LOG_2PI
 
 def spread_divergence(excess: Array, log_ratio: Array) -> Array:
     """``KL(N(0, r^2) || N(0, 1))`` from ``r - 1`` and ``log r``. It is never negative."""
-    terms = excess * excess
-    terms *= 0.5  # in place: on a large layer, a new array costs more than the arithmetic
-    terms += excess
-    terms -= log_ratio
-    return terms
+    return (excess - log_ratio) + 0.5 * excess * excess
 
 
 def _exact_spread_divergence(excess: Array, log_ratio: Array) -> Array:

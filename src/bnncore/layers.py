@@ -143,12 +143,12 @@ class GaussianLikelihood(Layer):
             "init_log_sigma", init_log_sigma
         )
 
-    def forward(self, preds: Any, target: Any) -> Array:
+    def forward(self, preds: Any, target: Any, *, check: bool = True) -> Array:
         """The sum of ``(target - preds)^2 / (2 sigma^2) + log sigma``."""
-        return variational.likelihood_loss(preds, target, self.log_sigma, self.full)
+        return variational.likelihood_loss(preds, target, self.log_sigma, self.full, check)
 
-    def __call__(self, preds: Any, target: Any) -> Array:
-        return self.forward(preds, target)
+    def __call__(self, preds: Any, target: Any, *, check: bool = True) -> Array:
+        return self.forward(preds, target, check=check)
 
     def backward(self, preds: Any, target: Any) -> tuple[dict[str, Array], Array]:
         """The loss's gradients in the parameters (by name) and in `preds`."""

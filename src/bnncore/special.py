@@ -33,7 +33,7 @@ def log_mean_exp(x: Array) -> Array:
 
 
 def safe_sqrt(x: Array) -> Array:
-    """The square root, with the gradient 0 at 0 in place of infinity."""
+    """The square root, with a finite gradient at 0."""
     xp = backend_of(x).xp
-    zero = x == 0
-    return xp.where(zero, xp.zeros_like(x), xp.sqrt(xp.where(zero, xp.ones_like(x), x)))
+    zero = xp.astype(x == 0, x.dtype)
+    return xp.sqrt(x + zero) - zero

@@ -53,9 +53,7 @@ def spread(rho: Array, prior_sigma: float) -> tuple[Array, Array]:
     """`rho`, held where softplus would underflow, and ``softplus(that) / prior_sigma``."""
     ops = backend_of(rho)
     held = ops.xp.clip(rho, min=_TAIL)
-    ratio = ops.softplus(held)
-    ratio /= prior_sigma
-    return held, ratio
+    return held, ops.softplus(held) / prior_sigma
 
 
 def weight_kl(mu: Array, rho: Array, prior_sigma: float, known: Sequence[Array] = ()) -> Array:
@@ -69,15 +67,20 @@ def weight_kl(mu: Array, rho: Array, prior_sigma: float, known: Sequence[Array] 
     return total + xp.sum(ops.sum_squares(mu)) * (0.5 / prior_sigma**2)
 
 
-def weight_kl_gradients(
-    mu: Array, rho: Array, prior_sigma: float, known: Sequence[Array] = (), upstream: Any = 1.0
-) -> tuple[Array, Array]:
-    """The gradients of ``upstream * weight_kl`` in `mu` and `rho`."""
-    held, ratio = known or spread(rho, prior_sigma)
-    pull = ratio**-1
-    pull -= ratio
-    pull *= backend_of(mu).sigmoid(held)
-    return mu * (upstream / prior_sigma**2), pull * (-upstream / prior_sigma)
+def mu_gradient(mu: Array, prior_sigma: float, upstream: Any = 1.0) -> Array:
+    """The gradient of ``upstream * weight_kl`` in `mu`."""
+    return mu * (upstream / prior_sigma**2)
+
+
+def rho_gradient(known: Sequence[Array], prior_sigma: float) -> Array:
+    """The gradient of `weight_kl` in ``rho``, from its `spread`."""
+    held, ratio = known
+    return backend_of(held).sigmoid(held) * (ratio - 1 / ratio) / prior_sigma
+
+
+def weight_kl_gradients(mu: Array, rho: Array, prior_sigma: float) -> tuple[Array, Array]:
+    """The gradients of `weight_kl` in `mu` and `rho`."""
+    return mu_gradient(mu, prior_sigma), rho_gradient(spread(rho, prior_sigma), prior_sigma)
 
 
 def linear_gradients(
@@ -103,16 +106,16 @@ def linear_gradients(
     return gradients, xp.reshape(inputs, shape)
 
 
-def _residuals(preds: Any, target: Any, log_sigma: Any) -> tuple[Array, Array]:
-    call, (preds, target) = accept(preds=preds, target=target)
+def _residuals(preds: Any, target: Any, log_sigma: Any, check: bool = True) -> tuple[Array, Array]:
+    call, (preds, target) = accept(preds=preds, target=target, check=check)
     _, (log_sigma,) = accept(log_sigma=log_sigma, like=preds)
     target = call.finite("target", target)
     return same_shape(call.xp, "target", target, "preds", preds.shape) - preds, log_sigma
 
 
-def likelihood_loss(preds: Any, target: Any, log_sigma: Any, full: bool) -> Array:
+def likelihood_loss(preds: Any, target: Any, log_sigma: Any, full: bool, check: bool) -> Array:
     """The sum of ``(target - preds)^2 / (2 sigma^2) + log sigma``, with the constant if `full`."""
-    residual, log_sigma = _residuals(preds, target, log_sigma)
+    residual, log_sigma = _residuals(preds, target, log_sigma, check)
     xp = backend_of(residual).xp
     loss = xp.sum(negative_log_kernel(residual, xp.exp(log_sigma), log_sigma))
     return loss + 0.5 * LOG_2PI * math.prod(residual.shape) if full else loss

@@ -181,7 +181,15 @@ CASES = [
         )
         for low, high in ((2, 10), (10, 27))
     ),
-    _case("sigmoid", "-80 to 800", lambda x: 1 / (1 + exact.exp(-x)), [[-80, -20, -1, 0, 2, 30, 800]], "keep its relative accuracy", 4, elementwise=True),
+    _case(
+        "sigmoid",
+        "-80 to 800",
+        lambda x: 1 / (1 + exact.exp(-x)),
+        [[-80, -20, -1, 0, 2, 30, 800]],
+        "keep its relative accuracy",
+        4,
+        elementwise=True,
+    ),
     _case(
         "softplus",
         "-80 to 800",

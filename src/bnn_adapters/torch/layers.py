@@ -12,22 +12,32 @@ from bnncore import variational
 from bnncore.errors import BackendError, ShapeError
 from bnncore.inputs import number, whole
 
+_PIECE = 2**18
+
 
 class _WeightKl(torch.autograd.Function):
-    """The core's KL with its closed-form gradient, which takes half the passes of autograd's."""
+    """The core's KL with its closed-form gradient, which is faster than autograd's."""
 
     @staticmethod
     def forward(ctx: Any, mu: Tensor, rho: Tensor, prior_sigma: float) -> Any:
-        known = variational.spread(rho, prior_sigma)
-        ctx.save_for_backward(mu, rho, *known)
+        # On the CPU, fresh pages cost more than the arithmetic: small pieces reuse theirs.
+        rows = len(mu) if mu.is_cuda else max(1, _PIECE * len(mu) // mu.numel())
+        total, d_rho = 0.0, torch.empty_like(rho)
+        for own_mu, own_rho, out in zip(*(x.split(rows) for x in (mu, rho, d_rho)), strict=True):
+            known = variational.spread(own_rho, prior_sigma)
+            total = total + variational.weight_kl(own_mu, own_rho, prior_sigma, known)
+            if ctx.needs_input_grad[1]:
+                out.copy_(variational.rho_gradient(known, prior_sigma))
+        ctx.save_for_backward(mu, rho, d_rho)
         ctx.prior_sigma = prior_sigma
-        return variational.weight_kl(mu, rho, prior_sigma, known)
+        return total
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        mu, rho, *known = ctx.saved_tensors
-        known = [] if torch.is_grad_enabled() else known  # a second derivative needs their graph
-        return *variational.weight_kl_gradients(mu, rho, ctx.prior_sigma, known, upstream), None
+        (mu, rho, d_rho), prior_sigma = ctx.saved_tensors, ctx.prior_sigma
+        if torch.is_grad_enabled():  # a second derivative needs its graph
+            d_rho = variational.rho_gradient(variational.spread(rho, prior_sigma), prior_sigma)
+        return variational.mu_gradient(mu, prior_sigma, upstream), upstream * d_rho, None
 
 
 class BayesianModule(nn.Module):
@@ -175,9 +185,9 @@ class GaussianLikelihood(nn.Module):
         value = number("init_log_sigma", init_log_sigma)
         self.log_sigma = nn.Parameter(torch.tensor(value, dtype=dtype, device=device))
 
-    def forward(self, preds: Tensor, target: Tensor) -> Tensor:
+    def forward(self, preds: Tensor, target: Tensor, *, check: bool = True) -> Tensor:
         """The sum of ``(target - preds)^2 / (2 sigma^2) + log sigma``."""
-        loss: Tensor = variational.likelihood_loss(preds, target, self.log_sigma, self.full)
+        loss: Tensor = variational.likelihood_loss(preds, target, self.log_sigma, self.full, check)
         return loss
 
     def get_noise_sigma(self) -> float:

@@ -122,6 +122,18 @@ class TorchPrimitives(Primitives):
     def qr_triangle(self, x: Array) -> Array:
         return torch.linalg.qr(x, mode="r" if _untracked(x) else "reduced").R  # gradients need Q
 
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        if a.dtype != torch.float32 or not self.readable(a):
+            return super().eigh(a)
+        # The float32 solver can fail to converge on a Gram matrix with many zero columns, as dead
+        # units give. The same matrix then goes through in float64.
+        with contextlib.suppress(RuntimeError):
+            values, vectors = super().eigh(a)
+            if self.all_finite(vectors):
+                return values, vectors
+        values, vectors = super().eigh(a.double())
+        return values.float(), vectors.float()
+
     def erfc(self, x: Array) -> Array:
         return torch.special.erfc(x)
 

@@ -111,10 +111,11 @@ class TriangularFactor(Factor):
             return super().variance(jacobian)
         # An output depends on its own row of the weight alone: c times less work than a solve.
         ops, width = backend_of(self.lower), d // c
-        root = ops.invert_triangular(self.lower)
-        columns = []
+        units, columns = identity(d, self.lower)[:, :width], []
         for start in range(0, d, width):
-            block = ops.qr_triangle(root[start:, start : start + width])
+            block = ops.qr_triangle(
+                ops.solve_triangular(self.lower[start:, start:], units[: d - start, :])
+            )
             columns.append(ops.sum_squares(ops.matmul(jacobian.a[:, 0, :], block.mT)))
         return self.noise * ops.xp.stack(columns, axis=1)
 

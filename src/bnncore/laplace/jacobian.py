@@ -78,8 +78,7 @@ class Jacobian(ABC):
         """``J'Z`` summed over the rows, for `z` ``(n, c, r)``: ``(d, r)``."""
         ops = backend_of(z)
         return sum(
-            ops.matmul(piece.matrix().mT, as_matrix(z[rows, ...]))
-            for rows, piece in self.pieces()
+            ops.matmul(piece.matrix().mT, as_matrix(z[rows, ...])) for rows, piece in self.pieces()
         )
 
 

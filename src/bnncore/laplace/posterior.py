@@ -16,7 +16,7 @@ from bnncore.laplace.factors import Factor
 from bnncore.laplace.heldout import HeldOut
 from bnncore.laplace.jacobian import spans_of
 from bnncore.laplace.likelihoods import Gaussian, make_likelihood
-from bnncore.laplace.summary import Summary, summarize
+from bnncore.laplace.summary import Summary, read_settings, summarize
 from bnncore.linalg import epsilon, nan_unless
 from bnncore.memory import reserve
 from bnncore.prediction import Prediction
@@ -401,12 +401,8 @@ def _first(
         residuals=residuals,
         check=check,
     )
-    # Settings follow the data's dtype, and never widen it.
-    call, (noise, weight) = accept(
-        noise_variance=noise, sample_weight=weight, like=batch.outputs, check=check
-    )
-    likelihood = make_likelihood(call, Gaussian.name, noise)
-    zeros = call.xp.zeros_like(batch.outputs)
+    likelihood, weight = read_settings(batch, Gaussian.name, noise, weight)
+    zeros = batch.call.xp.zeros_like(batch.outputs)
     return arrays["weights"], summarize(batch, likelihood, [structure], "residuals", zeros, weight)
 
 

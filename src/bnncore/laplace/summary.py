@@ -102,21 +102,14 @@ class Summary:
             not add). With ``"kron"``, a layer that is given as an array gets a diagonal block.
         """
         batch, arrays = read_batch(
-            jacobian,
-            "outputs",
-            outputs=outputs,
-            targets=targets,
-            noise_variance=noise_variance,
-            sample_weight=sample_weight,
-            check=check,
+            jacobian, "outputs", outputs=outputs, targets=targets, check=check
         )
-        chosen = make_likelihood(batch.call, likelihood, arrays["noise_variance"])
+        chosen, weight = read_settings(batch, likelihood, noise_variance, sample_weight)
         option("structure", structure, (*_GATHER, "lowrank"))
         dense = [isinstance(part, Dense) for part in batch.jacobians.values()]
         structures = [structure] * (1 if structure in COUPLED else len(dense))
         if structure == "kron" and not all(dense):
             structures = ["diag" if is_dense else "kron" for is_dense in dense]
-        weight = arrays["sample_weight"]
         return summarize(batch, chosen, structures, "targets", arrays["targets"], weight, rank=rank)
 
     def add(
@@ -176,6 +169,18 @@ class Summary:
             call.require("The second noise_variance", b, same, "that of the first summary")
         curvature = tuple(a + b for a, b in zip(self.curvature, other.curvature, strict=True))
         return replace(self, curvature=curvature, totals=self.totals + other.totals)
+
+
+def read_settings(
+    batch: Batch, likelihood: str, noise: Any, weight: Any
+) -> tuple[Likelihood, Array]:
+    """The likelihood and the sample weight. They follow the data's dtype, and never widen it."""
+    call, (noise, weight) = accept(
+        noise_variance=noise, sample_weight=weight, like=batch.outputs, check=batch.call.check
+    )
+    if noise is None:
+        raise InvalidValueError("noise_variance must be a number or an array, not None.")
+    return make_likelihood(call, likelihood, noise), weight
 
 
 def summarize(

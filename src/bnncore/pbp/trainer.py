@@ -133,7 +133,9 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
         self, state: PBPState, x: Any, y: Any, epochs: int, batch_size: int | None, progress: bool
     ) -> Self:
         x, y = state.scaling.data(x, y)
-        largest = _default_batch(x.shape[0]) if batch_size is None else whole("batch_size", batch_size)
+        largest = (
+            _default_batch(x.shape[0]) if batch_size is None else whole("batch_size", batch_size)
+        )
         for _ in progress_bar(range(whole("epochs", epochs)), "PBP", progress):
             state = _one_pass(state, x, y, min(largest, x.shape[0]))
         call, _ = accept(like=x)

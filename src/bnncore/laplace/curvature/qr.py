@@ -47,7 +47,7 @@ class QRCurvature(RootCurvature):
             basis = self.spectrum(prior, None).basis
             precisions = basis.eigenvalues() / noise + 1
             # What lies outside the rows' span is found to rounding, and must stay below the rest.
-            sound = precisions * rounding_level(prior[None] if prior.ndim == 0 else prior) ** 2 < 1
+            sound = precisions * rounding_level(self.rows) ** 2 < 1
             return SpectralFactor(basis, require_pivots(call, sound, 1 / precisions))
         reserve_full(self.size, self.rows)
         stacked = xp.concat(

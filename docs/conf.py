@@ -1,0 +1,12 @@
+"""Sphinx settings."""
+
+project = "bnncore"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+html_theme = "furo"
+default_role = "code"
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 2
+napoleon_use_ivar = True
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+autodoc_mock_imports = ["dask", "jax", "torch"]
