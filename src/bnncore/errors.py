@@ -46,3 +46,9 @@ class TooLargeError(BnnError, MemoryError):
 
 class FormatError(BnnError, ValueError):
     """A saved file is damaged, foreign or from a newer version."""
+
+
+def located(error: BnnError, place: str) -> BnnError:
+    """The error, with the batch or chunk that it came from in its message."""
+    error.args = (f"In {place}: {error.args[0]}", *error.args[1:])
+    return error

@@ -17,8 +17,9 @@ from bnncore import (
     ShapeError,
     Summary,
 )
+from bnncore.errors import located
 from bnncore.inputs import option
-from bnncore.laplace.posterior import SOLVERS
+from bnncore.laplace.regression import SOLVERS
 
 _FAN_IN = 4
 
@@ -50,8 +51,7 @@ def _summarize_chunk(layout: Any, settings: dict[str, Any], start: int, *chunks:
             _filled(layout, iter(arrays)), outputs, targets, sample_weight=weight, **settings
         )
     except BnnError as error:
-        error.args = (f"In the chunk that starts at row {start}: {error.args[0]}", *error.args[1:])
-        raise
+        raise located(error, f"the chunk that starts at row {start}") from None
 
 
 def _total(*summaries: Summary) -> Summary:

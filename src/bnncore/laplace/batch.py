@@ -54,6 +54,11 @@ class Batch:
     def layers(self) -> Layers:
         return tuple((name, jacobian.shape[2]) for name, jacobian in self.jacobians.items())
 
+    def require_finite(self) -> None:
+        """Refuse NaN and infinity in the Jacobians."""
+        for name, source in self.sources.items():
+            self.call.finite(name, source)
+
     def explain(self, result: Array) -> None:
         """Find the NaN or infinity that a non-finite `result` came from.
 
@@ -62,8 +67,7 @@ class Batch:
         call = self.call
         finite = call.xp.isfinite(result)
         if call.reads(finite) and not bool(call.xp.all(finite)):
-            for name, x in self.sources.items():
-                call.finite(name, x)
+            self.require_finite()
             rule = "finite (it overflowed: rescale the Jacobian, or use float64)"
             call.require("The result", result, finite, rule)
 
@@ -181,3 +185,13 @@ def read_batch(
     outputs = call.xp.reshape(call.finite(outputs_name, outputs), (n, c))
     given = {name: arrays[name] for name in sources if arrays[name] is not None}
     return Batch(call, jacobians, outputs, (n,) if flat else (n, c), given), arrays
+
+
+def unpack(batch: Any, *names: str) -> list[Any]:
+    """The named items of a batch, and its sample weight or None."""
+    if not isinstance(batch, tuple | list) or len(batch) - len(names) not in (0, 1):
+        raise ShapeError(
+            f"Each batch must be a tuple ({', '.join(names)}), with or without a last "
+            f"sample_weight; got {type(batch).__name__}. Put a single batch in a list."
+        )
+    return [*batch, None][: len(names) + 1]

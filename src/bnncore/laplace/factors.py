@@ -12,6 +12,7 @@ from bnncore.linalg import (
     log_det_from_factor,
     solve_from_factor,
 )
+from bnncore.memory import CHUNK
 
 
 class Factor(ABC):
@@ -52,7 +53,8 @@ class Factor(ABC):
     def variance(self, jacobian: Jacobian) -> Array:
         """``diag(J H^-1 J')`` as ``(n, c)``: a sum of squares, so never negative."""
         ops, results = backend_of(jacobian.like), []
-        for _, piece in jacobian.pieces():
+        # A few hundred rows keep BLAS at full speed, and their temporaries well below the factor.
+        for _, piece in jacobian.pieces(min(CHUNK, max(CHUNK // 8, 256 * self.size))):
             squares = ops.fused(_whitened_squares, self, piece.matrix())
             results.append(ops.xp.reshape(squares, piece.shape[:2]))
         return ops.xp.concat(results, axis=0)

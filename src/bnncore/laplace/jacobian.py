@@ -239,11 +239,6 @@ class Direct(Jacobian):
     def roots(self, variances: Array, joint: bool) -> Iterator[Array]:
         return self._factored().roots(variances, joint)
 
-    def times(self, vectors: Array) -> Array:
-        ops, c = backend_of(vectors), self.outputs
-        blocks = ops.xp.reshape(vectors, (c, self.a.shape[2], vectors.shape[1]))
-        return ops.xp.permute_dims(ops.matmul(self.a[:, 0, :], blocks), (1, 0, 2))
-
 
 @dataclass(frozen=True)
 class Joined(Jacobian):

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from bnncore.backend import Array, backend_of
-from bnncore.errors import BnnError, ShapeError
+from bnncore.errors import BnnError, ShapeError, located
 from bnncore.inputs import accept, same_shape
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Jacobian
 from bnncore.laplace.likelihoods import Likelihood
-from bnncore.laplace.posterior import in_batch
 from bnncore.laplace.tap import Linearization, Tap, split_batch
 from bnncore.memory import CHUNK, chunks
 
@@ -145,7 +144,7 @@ def labelled_runs(
         try:
             yield from _labelled(tap, batch, likelihood, outputs)
         except BnnError as error:
-            raise in_batch(error, index) from None
+            raise located(error, f"batch {index}") from None
 
 
 def _labelled(

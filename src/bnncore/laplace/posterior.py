@@ -7,22 +7,21 @@ from typing import Any
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
-from bnncore.errors import BnnError, InvalidValueError, ShapeError
-from bnncore.inputs import accept, option, whole
+from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
+from bnncore.inputs import accept, whole
 from bnncore.laplace import predictive, tuning
 from bnncore.laplace import prior as priors
-from bnncore.laplace.batch import ONLY_LAYER, Batch, Layers, read_batch
+from bnncore.laplace.batch import Batch, Layers, read_batch, unpack
 from bnncore.laplace.factors import Factor
 from bnncore.laplace.heldout import HeldOut
 from bnncore.laplace.jacobian import spans_of
 from bnncore.laplace.likelihoods import Gaussian, make_likelihood
-from bnncore.laplace.summary import Summary, read_settings, summarize
+from bnncore.laplace.regression import summarize_first, summarize_next
+from bnncore.laplace.summary import Summary
 from bnncore.linalg import epsilon, nan_unless
 from bnncore.memory import reserve
 from bnncore.prediction import Prediction
 from bnncore.special import LOG_2PI
-
-SOLVERS = {"cholesky": "full", "qr": "qr"}
 
 
 @record(mean="d")
@@ -80,7 +79,7 @@ class LaplaceApproximation:
         check
             False skips the checks that read values, and a failure then comes out as NaN.
         """
-        weights, summary = _first(
+        weights, summary = summarize_first(
             weights, jacobian, residuals, sample_weight, noise_variance, solver, check
         )
         return cls.from_summary(weights, summary, prior_precision=prior_precision, check=check)
@@ -105,13 +104,13 @@ class LaplaceApproximation:
             try:
                 jacobian, residuals, weight = unpack(batch, "jacobian", "residuals")
                 if summary is None:
-                    weights, summary = _first(
+                    weights, summary = summarize_first(
                         weights, jacobian, residuals, weight, noise_variance, solver, check
                     )
                 else:
-                    summary = _next(summary, jacobian, residuals, weight, check)
+                    summary = summarize_next(summary, jacobian, residuals, weight, check)
             except BnnError as error:
-                raise in_batch(error, index) from None
+                raise located(error, f"batch {index}") from None
             index += 1  # noqa: SIM113 (enumerate would hold on to the batch)
             del batch, jacobian, residuals, weight  # or they would outlive the making of the next
         if summary is None:
@@ -192,8 +191,7 @@ class LaplaceApproximation:
         )
         if joint:
             predictive.reserve_joint(mean)
-        for name, source in batch.sources.items():
-            batch.call.finite(name, source)
+        batch.require_finite()
         variance = predictive.variances(self.factors, batch.jacobians)
         covariance = predictive.joint_covariance(self.factors, batch.jacobians) if joint else None
         draws = None
@@ -290,7 +288,7 @@ class LaplaceApproximation:
             raise InvalidValueError(
                 "update takes residuals, so it is for regression. Use summary.add and from_summary."
             )
-        summary = _next(self.summary, jacobian, residuals, sample_weight, check)
+        summary = summarize_next(self.summary, jacobian, residuals, sample_weight, check)
         return self._factored(self.mean, self.prior_precision, summary, None, check)
 
     def tune(
@@ -325,8 +323,7 @@ class LaplaceApproximation:
             batch, arrays = self._read(
                 jacobian, True, outputs=outputs, targets=targets, sample_weight=weight
             )
-            for name, source in batch.sources.items():
-                batch.call.finite(name, source)
+            batch.require_finite()
             likelihood, shape = self.summary.likelihood, batch.outputs.shape
             targets = likelihood.check_targets(batch.call, "targets", arrays["targets"], shape)
             yield HeldOut(
@@ -344,22 +341,6 @@ class LaplaceApproximation:
         draws = ops.normal(rng, (count, sum(sizes)), self.mean)
         pairs = zip(self.factors, spans_of(sizes), strict=True)
         return self.mean + ops.xp.concat([f.color(draws[:, span]) for f, span in pairs], axis=1)
-
-
-def unpack(batch: Any, *names: str) -> list[Any]:
-    """The named items of a batch, and its sample weight or None."""
-    if not isinstance(batch, tuple | list) or len(batch) - len(names) not in (0, 1):
-        raise ShapeError(
-            f"Each batch must be a tuple ({', '.join(names)}), with or without a last "
-            f"sample_weight; got {type(batch).__name__}. Put a single batch in a list."
-        )
-    return [*batch, None][: len(names) + 1]
-
-
-def in_batch(error: BnnError, index: int) -> BnnError:
-    """The error, with the batch that it came from in its message."""
-    error.args = (f"In batch {index}: {error.args[0]}", *error.args[1:])
-    return error
 
 
 def _flat_weights(weights: Any, layers: Layers, like: Array, check: bool) -> Array:
@@ -381,40 +362,3 @@ def _flat_weights(weights: Any, layers: Layers, like: Array, check: bool) -> Arr
         call.xp.reshape(call.finite(name, x), (-1,)) for name, x in zip(named, arrays, strict=True)
     ]
     return call.xp.concat(parts)
-
-
-def _first(
-    weights: Any, jacobian: Any, residuals: Any, weight: Any, noise: Any, solver: str, check: bool
-) -> tuple[Array, Summary]:
-    """The weights as an array, and the summary of a regression's first batch."""
-    structure = SOLVERS[option("solver", solver, SOLVERS)]
-    shape = accept(weights=weights)[1][0].shape
-    if len(shape) > 2 or (len(shape) == 2 and 1 not in shape) or 0 in shape:
-        raise ShapeError(
-            f"weights must be a vector of at least one parameter, not of shape {tuple(shape)}."
-        )
-    batch, arrays = read_batch(
-        jacobian,
-        "residuals",
-        layers=None if isinstance(jacobian, Mapping) else ((ONLY_LAYER, math.prod(shape)),),
-        weights=weights,
-        residuals=residuals,
-        check=check,
-    )
-    likelihood, weight = read_settings(batch, Gaussian.name, noise, weight)
-    zeros = batch.call.xp.zeros_like(batch.outputs)
-    return arrays["weights"], summarize(batch, likelihood, [structure], "residuals", zeros, weight)
-
-
-def _next(summary: Summary, jacobian: Any, residuals: Any, weight: Any, check: bool) -> Summary:
-    batch, arrays = read_batch(
-        jacobian,
-        "residuals",
-        layers=summary.layers,
-        like=summary.totals,
-        residuals=residuals,
-        sample_weight=weight,
-        check=check,
-    )
-    zeros = batch.call.xp.zeros_like(batch.outputs)
-    return summary.extended(batch, "residuals", zeros, arrays["sample_weight"])

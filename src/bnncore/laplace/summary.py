@@ -200,8 +200,7 @@ def summarize(
     targets = likelihood.check_targets(batch.call, name, targets, outputs.shape)
     hessian = likelihood.hessian(outputs, weight)
     if not hessian.is_identity:  # scaling would turn an infinity into NaN, and NumPy would warn
-        for label, source in batch.sources.items():
-            batch.call.finite(label, source)
+        batch.require_finite()
     if list(structures) == ["lowrank"] and rank is not None:
         curvature: tuple[Curvature, ...] = (_sketch(batch, hessian, rank),)
     else:
@@ -215,8 +214,7 @@ def summarize(
 
 
 def _sketch(batch: Batch, hessian: OutputHessian, rank: int) -> Curvature:
-    for label, source in batch.sources.items():
-        batch.call.finite(label, source)
+    batch.require_finite()
     ops, root = batch.call.ops, join(list(batch.jacobians.values())).scaled(hessian)
     like = ops.xp.zeros(root.shape[2], dtype=root.like.dtype, device=ops.device(root.like))
     return LowRankCurvature.from_products(

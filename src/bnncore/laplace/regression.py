@@ -1,0 +1,54 @@
+"""Summaries of a regression that is given as weights, a Jacobian and residuals."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from bnncore.backend import Array
+from bnncore.errors import ShapeError
+from bnncore.inputs import accept, option
+from bnncore.laplace.batch import ONLY_LAYER, read_batch
+from bnncore.laplace.likelihoods import Gaussian
+from bnncore.laplace.summary import Summary, read_settings, summarize
+
+SOLVERS = {"cholesky": "full", "qr": "qr"}
+
+
+def summarize_first(
+    weights: Any, jacobian: Any, residuals: Any, weight: Any, noise: Any, solver: str, check: bool
+) -> tuple[Array, Summary]:
+    """The weights as an array, and the summary of a regression's first batch."""
+    structure = SOLVERS[option("solver", solver, SOLVERS)]
+    shape = accept(weights=weights)[1][0].shape
+    if len(shape) > 2 or (len(shape) == 2 and 1 not in shape) or 0 in shape:
+        raise ShapeError(
+            f"weights must be a vector of at least one parameter, not of shape {tuple(shape)}."
+        )
+    batch, arrays = read_batch(
+        jacobian,
+        "residuals",
+        layers=None if isinstance(jacobian, Mapping) else ((ONLY_LAYER, math.prod(shape)),),
+        weights=weights,
+        residuals=residuals,
+        check=check,
+    )
+    likelihood, weight = read_settings(batch, Gaussian.name, noise, weight)
+    zeros = batch.call.xp.zeros_like(batch.outputs)
+    return arrays["weights"], summarize(batch, likelihood, [structure], "residuals", zeros, weight)
+
+
+def summarize_next(
+    summary: Summary, jacobian: Any, residuals: Any, weight: Any, check: bool
+) -> Summary:
+    """The summary with a further batch in it."""
+    batch, arrays = read_batch(
+        jacobian,
+        "residuals",
+        layers=summary.layers,
+        like=summary.totals,
+        residuals=residuals,
+        sample_weight=weight,
+        check=check,
+    )
+    zeros = batch.call.xp.zeros_like(batch.outputs)
+    return summary.extended(batch, "residuals", zeros, arrays["sample_weight"])
