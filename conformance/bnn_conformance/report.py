@@ -13,14 +13,14 @@ from typing import Any
 import jinja2
 from tabulate import tabulate
 
-from bnn_conformance.runner import Run, share_of_tolerance
+from bnn_conformance.runner import Run, within
 
 _DECADES = (-18, 0)
 
 
 def _rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     rows = [
-        {**row, "backend": run.backend, "run": index, "ok": share_of_tolerance(row) <= 1}
+        {**row, "backend": run.backend, "run": index, "ok": within(row)}
         for index, run in enumerate(runs)
         for row in run.worst
     ]

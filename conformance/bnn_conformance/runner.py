@@ -52,18 +52,20 @@ class Run:
             self._keep({**properties["error"], "dtype": properties["dtype"]})
 
     def _keep(self, new: dict[str, Any]) -> None:
-        """Keep, for each function and dtype, the case that comes nearest to its tolerance."""
+        """Keep, for each function and dtype, the largest error; a failing one comes first."""
         new["error"] = new["error"] if math.isfinite(new["error"]) else None  # JSON has no infinity
         for index, old in enumerate(self.worst):
             if (old["function"], old["dtype"]) == (new["function"], new["dtype"]):
-                self.worst[index] = max(old, new, key=share_of_tolerance)
+                self.worst[index] = max(
+                    old, new, key=lambda row: (not within(row), row["error"] or 0)
+                )
                 return
         self.worst.append(new)
 
 
-def share_of_tolerance(row: dict[str, Any]) -> float:
-    """An error over its tolerance; above 1 is a failure."""
-    return math.inf if row["error"] is None else float(row["error"] / row["tolerance"])
+def within(row: dict[str, Any]) -> bool:
+    """Whether an error is finite and within its tolerance."""
+    return row["error"] is not None and bool(row["error"] <= row["tolerance"])
 
 
 def run(backend: str, device: str | None, pytest_arguments: Sequence[str]) -> Run:
