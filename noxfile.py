@@ -62,6 +62,13 @@ def build(session: nox.Session) -> tuple[Path, Path]:
 
 
 @nox.session(tags=["check"])
+def tests(session: nox.Session) -> None:
+    """All that is not per backend. ``-- --cov`` measures branch coverage."""
+    install_all(session, "flax", "optax", "pytest-cov")
+    session.run("pytest", "-q", *session.posargs)
+
+
+@nox.session(tags=["check"])
 @nox.parametrize("backend", list(BACKENDS), ids=list(BACKENDS))
 def conformance(session: nox.Session, backend: str) -> None:
     """Hold one backend to the reference answers."""
@@ -70,18 +77,6 @@ def conformance(session: nox.Session, backend: str) -> None:
         (session.error if asked else session.skip)("not run: this machine has no NVIDIA GPU")
     install(session, *BACKENDS[backend], "-e", ".[conformance]")
     session.run("python", "-m", "bnn_conformance", "--backend", backend, *session.posargs)
-
-
-@nox.session(tags=["check"])
-def tests(session: nox.Session) -> None:
-    """All that is not per backend. ``-- --cov`` measures branch coverage."""
-    install_all(session, "flax", "optax", "pytest-cov")
-    # Most of JAX's time in these tests goes to compiling single small operations.
-    quick = {
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false",
-    }
-    session.run("pytest", "-q", *session.posargs, env=quick)
 
 
 @nox.session(tags=["check"])

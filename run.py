@@ -20,6 +20,9 @@ environment, selection = dict(os.environ), ["--session", name]
 if name == "test":
     selection = ["--tags", "check", "--allow-parallel", "--parallel", "auto"]
     environment["OMP_NUM_THREADS"] = "1"  # the sessions already fill the cores
+    # Most of JAX's time here goes to compiling single small operations; this cuts it to a third.
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    environment["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 sys.exit(
     subprocess.run([python, "-m", "nox", *selection, *rest], cwd=root, env=environment).returncode
 )

@@ -209,3 +209,9 @@ def test_the_progress_bar_can_be_turned_off(monkeypatch, capsys, shown):
     monkeypatch.setattr("bnncore.progress.DELAY", 0)
     PBP([3, 1]).fit(*data(20), 2, progress=shown)
     assert ("PBP" in capsys.readouterr().err) == shown
+
+
+def test_one_gross_outlier_adds_no_more_noise_than_it_has():
+    x, y = data(2000)
+    y[0] += 100
+    assert PBP([3, 10, 1]).fit(x, y, 10).noise_variance == pytest.approx(100**2 / 2000, rel=0.5)

@@ -127,6 +127,8 @@ def test_noise_by_output_and_by_row():
     )
     with pytest.raises(bnn.InvalidValueError, match="multiple of the fitted"):
         posterior.with_prior(1, noise_variance=[1, 1])
+    with pytest.raises(bnn.ShapeError, match="each of the 1 outputs"):
+        posterior.predict(j[:2, 0], r[:2, 0])
     with pytest.raises(bnn.ShapeError, match="sample_weight"):
         Laplace.fit(np.ones(3), j, r, noise_variance=np.ones(5))
 
@@ -236,3 +238,17 @@ def test_unlike_summaries_do_not_add(other):
     _, j, r = problem(0, 5, 3)
     with pytest.raises(bnn.BnnError, match=r"Cannot add|noise_variance"):
         bnn.Summary.of(j, r, r > 0) + bnn.Summary.of(j, r, r > 0, **other)
+
+
+@pytest.mark.parametrize("solver", ["cholesky", "qr"])
+def test_a_wide_fit_that_rounding_would_ruin_is_refused(solver):
+    for j, prior in ((np.vander(np.arange(1, 6), 12), 1), (1e4 * problem(0, 5, 12)[1], 1e-6)):
+        single = j.astype(np.float32)
+        with pytest.raises(bnn.NotPositiveDefiniteError, match="float64"):
+            Laplace.fit(single[0], single, single[:, 0], prior_precision=prior, solver=solver)
+        variance = (
+            Laplace.fit(j[0], j, j[:, 0], prior_precision=prior, solver=solver)
+            .predict(j, j[:, 0])
+            .variance
+        )
+        assert ((variance > 0.5) & (variance < 1 + 1e-6)).all()

@@ -237,7 +237,7 @@ def test_held_out_tuning_reads_once_and_reaches_no_correction():
 
 
 def test_errors_name_their_cause():
-    laplace, model, x, y = fitted("mlp")
+    _, model, x, y = fitted("mlp")
     holed = x.index_put((torch.tensor(2), torch.tensor(1)), torch.tensor(np.nan).double())
     for loader, settings, words in (
         ([], {}, "loader is empty"),
@@ -262,9 +262,26 @@ def test_errors_name_their_cause():
     mixing = nn.Sequential(nn.Linear(4, 3), Custom(lambda m, h: h - h.mean(0))).double()
     with pytest.raises(bnncore.InvalidValueError, match="other rows"):
         fit_laplace(mixing, [(x, y)], likelihood="classification")
-    nn.init.zeros_(model[2].weight)
-    with pytest.raises(bnncore.InvalidValueError, match="changed since the fit"):
-        laplace.predict(x)
+    with pytest.raises(bnncore.ShapeError, match="not one a parameter"):
+        fitted("mlp", structure="diag")[0].with_prior(torch.ones(15).double())
+    unstable = nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 3)).double()
+    with pytest.raises(bnncore.InvalidValueError, match="other rows"):
+        fit_laplace(unstable, [(x, y)], likelihood="classification")
+
+
+def test_changed_weights_are_noticed_and_equal_ones_are_not(tmp_path):
+    laplace, model, x, _ = fitted("mlp")
+    wanted, state = laplace.predict(x).variance, copy.deepcopy(model.state_dict())
+    for change, use in (
+        (lambda: nn.init.zeros_(model[0].weight), lambda: laplace.predict(x)),
+        (lambda: model[2].weight.data.mul_(1.1), lambda: laplace.predict(x)),
+        (lambda: model[0].weight.data.mul_(1.1), lambda: bnncore.save(tmp_path / "file", laplace)),
+    ):
+        change()
+        with pytest.raises(bnncore.InvalidValueError, match="changed since the fit"):
+            use()
+        model.load_state_dict(copy.deepcopy(state), assign=True)
+        close(laplace.predict(x).variance, wanted)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -44,7 +44,14 @@ def routed(m, x):
     return m.head(h.tanh() + x)
 
 
+def reordered(m, x):
+    """Sorted rows stay in place, so the first three of a batch can look harmless."""
+    order = (x[:, 0] < 0).int().argsort(stable=True) if len(x) > 3 else torch.arange(len(x))
+    return m.a(x[order])[order.argsort()]
+
+
 MODELS = {
+    "reordered": (lambda: Custom(reordered, a=nn.Linear(4, 3)), (4,)),
     "mlp": (
         lambda: nn.Sequential(nn.Linear(4, 5), nn.ReLU(inplace=True), nn.Linear(5, 3, bias=False)),
         (4,),

@@ -100,6 +100,7 @@ def make_bayesian(
         for name, layer in root["model"].named_modules(remove_duplicate=False)
         if type(layer) in (nn.Linear, nn.Conv2d)
         and getattr(layer, "padding_mode", "zeros") == "zeros"
+        and isinstance(layer.weight, nn.Parameter)
         and layer not in closed
     }
     if not found:

@@ -67,6 +67,30 @@ class Use:
         return self.term.numel() // self.features
 
 
+_BY_INDEX = (
+    "index",
+    "gather",
+    "scatter",
+    "take",
+    "sort",
+    "topk",
+    "masked_s",
+    "repeat_interleave",
+    "_pack",
+    "_pad_packed",
+)
+
+
+def _rearranges(name: str, arguments: Any) -> bool:
+    if name in ("__getitem__", "__setitem__"):
+        index = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
+        if not any(isinstance(item, Tensor | list) for item in index):
+            return False
+    elif not name.startswith(_BY_INDEX):
+        return False
+    return any(isinstance(item, Tensor) and item.requires_grad for item in arguments)
+
+
 def _per_axis(value: Any, count: int) -> tuple[int, ...]:
     values = (value,) if isinstance(value, int) else tuple(value)
     return values * (count // len(values))
@@ -91,16 +115,22 @@ def _patches(x: Tensor, kernel: tuple[int, ...], arguments: Mapping[str, Any]) -
 
 
 class Recorder(TorchFunctionMode):
-    """While it is active, `uses` collects the calls that use the `watched` parameters."""
+    """While it is active, `uses` collects the calls that use the `watched` parameters.
+
+    `rearranged` says that their outputs were then indexed by data, which may reorder the rows.
+    """
 
     def __init__(self, watched: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.names = {id(parameter): name for name, parameter in watched.items()}
         self.uses: list[Use] = []
+        self.rearranged = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature = _MAPS.get(func) or _NORMS.get(func)
         if signature is None:
+            if self.uses and not self.rearranged:
+                self.rearranged = _rearranges(getattr(func, "__name__", ""), args)
             return func(*args, **(kwargs or {}))
         arguments: Any = dict(zip(signature, args, strict=False)) | (kwargs or {})
         x, weight, bias = arguments["input"], arguments.get("weight"), arguments.get("bias")
@@ -180,6 +210,8 @@ def gradients(
         for direction in directions.to(outputs.dtype).unbind(1)
     ]
     return [
-        x.new_zeros(len(passes), *x.shape) if column[0] is None else torch.stack(column)
+        x.new_zeros(len(passes), *x.shape)
+        if column[0] is None
+        else torch.stack([g.to_dense() for g in column])
         for x, column in zip(variables, zip(*passes, strict=True), strict=True)
     ]

@@ -90,27 +90,28 @@ def split_rows(x: Tensor, rows: int, interleaved: bool) -> Tensor:
 def find_layouts(outputs: Tensor, uses: list[Use]) -> dict[tuple[Any, Any], bool]:
     """For each layer whose positions can be sorted into rows, whether the rows are interleaved.
 
-    Shapes cannot tell ``(time, batch)`` from ``(batch, time)``. So one row's outputs at a time
-    are propagated backwards, and a layout is right if no gradient lands on another row.
+    Shapes cannot tell ``(time, batch)`` from ``(batch, time)``. So the outputs of some rows at a
+    time are propagated backwards, and a layout is right if no gradient lands on another row.
     """
-    generator = torch.Generator().manual_seed(0)
-    directions = torch.randn(
-        PROBE_ROWS, PROBE_ROWS, outputs[0].numel(), generator=generator, device="cpu"
-    )
-    own = torch.eye(PROBE_ROWS, dtype=torch.bool, device=outputs.device)
+    rows, generator = len(outputs), torch.Generator().manual_seed(0)
+    index = torch.arange(rows, device=outputs.device)
+    # One pass for each bit of the row numbers tells any two rows apart.
+    bits = index[:, None] >> index[: (rows - 1).bit_length()] & 1
+    own = index[:, None] == index if rows <= PROBE_ROWS else bits.bool()
+    directions = torch.randn(*own.shape, outputs[0].numel(), generator=generator, device="cpu")
     directions = (directions.to(outputs.device) * own[..., None]).reshape(
-        PROBE_ROWS, *outputs.shape
+        *own.shape, *outputs.shape[1:]
     )
     possible: dict[tuple[Any, Any], list[bool]] = {}
     for use, g in zip(
         uses, gradients(outputs, [use.term for use in uses], directions, False), strict=True
     ):
-        by_shape = use.term.ndim > 2 and len(use.term) != PROBE_ROWS == use.term.shape[1]
+        by_shape = use.term.ndim > 2 and len(use.term) != rows == use.term.shape[1]
         options = possible.setdefault((use.weight, use.bias), [by_shape, not by_shape])
         options[:] = [
             interleaved
             for interleaved in options
-            if use.positions % PROBE_ROWS == 0
-            and not (split_rows(use.by_position(g), PROBE_ROWS, interleaved)[~own].abs() > 0).any()
+            if use.positions % rows == 0
+            and not (split_rows(use.by_position(g), rows, interleaved)[~own].abs() > 0).any()
         ]
     return {key: options[0] for key, options in possible.items() if options}

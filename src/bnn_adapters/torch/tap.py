@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bnn_adapters.torch import survey
+from bnn_adapters.torch.guard import Guard
 from bnn_adapters.torch.inputs import map_tensors, named_tensors, run_model
 from bnn_adapters.torch.models import switched
 from bnn_adapters.torch.primitives import widened
@@ -34,6 +35,7 @@ class TorchTap(Tap):
             raise InvalidValueError("model has no parameters.")
         self._model, self._subset, self._like = model, subset, next(iter(parameters.values()))
         self._trainable = trainable or [name for name, p in parameters.items() if p.requires_grad]
+        self._guard = Guard(model)
         self._chosen: dict[str, Tensor] = {}
         self._watched: dict[str, Tensor] = {}
         self._layouts: dict[tuple[Any, Any], bool] = {}
@@ -42,11 +44,18 @@ class TorchTap(Tap):
         items = (*self._model.named_parameters(), *self._model.named_buffers())
         return {name: x.detach() for name, x in items}
 
-    def stamp(self) -> object:
-        return [(p._version, p.data_ptr()) for p in self._model.parameters()]
+    def require_unchanged(self, thorough: bool = False) -> None:
+        self._guard.check(
+            None if thorough else {name for part in self.parts for name in part.parameters}
+        )
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        # Loading a state_dict may have put new objects in the parameters' places.
+        current = dict(self._model.named_parameters())
+        self._like = next(iter(current.values()))
+        self._chosen = {name: current[name] for name in self._chosen}
+        self._watched = {name: current[name] for name in self._watched}
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -70,7 +79,7 @@ class TorchTap(Tap):
         if (
             isinstance(value, tuple | list)
             and value
-            and all(isinstance(item, Tensor) for item in value)
+            and all(_is_argument(item, value) for item in value)
         ):
             return tuple(self.convert(item, name) for item in value)
         if not isinstance(value, Tensor):
@@ -86,7 +95,7 @@ class TorchTap(Tap):
         count = _count(inputs)
         return map_tensors(lambda x: x[rows] if x.ndim and len(x) == count else x, inputs)
 
-    def _run(self, inputs: Any, watched: Mapping[str, Tensor]) -> tuple[Tensor, list[Use]]:
+    def _run(self, inputs: Any, watched: Mapping[str, Tensor]) -> tuple[Tensor, Recorder]:
         chosen = {id(p) for p in self._chosen.values()}
         others = [p for p in self._model.parameters() if id(p) not in chosen]
         inputs = map_tensors(torch.clone, inputs)  # a first activation may work in place
@@ -95,7 +104,7 @@ class TorchTap(Tap):
             switched(self._chosen.values(), "requires_grad", True),
             Recorder(watched) as recorder,
         ):
-            return run_model(self._model, inputs), recorder.uses
+            return run_model(self._model, inputs), recorder
 
     def prepare(self, inputs: Any) -> None:
         if self._chosen:
@@ -117,35 +126,31 @@ class TorchTap(Tap):
             raise
 
     def _survey(self, probe: Any) -> None:
-        outputs, uses = self._run(probe, self._chosen)
-        elsewhere = reached(outputs, self._chosen)
+        outputs, recorder = self._run(probe, self._chosen)
+        uses, elsewhere = recorder.uses, reached(outputs, self._chosen)
         self.settle(survey.parts_of(self._chosen, uses, elsewhere))
         self._watched = {name: p for name, p in self._chosen.items() if name not in elsewhere}
-        if not elsewhere and self._direct(outputs, uses) is not None:
-            return
-        if elsewhere:
-            outputs, uses = self._run(probe, self._watched)
         if outputs.shape[:1] != (survey.PROBE_ROWS,):
             return  # the core reports it
+        fewer, _ = self._run(self.take(probe, slice(0, -1)), {})
+        if (
+            fewer.shape == outputs[:-1].shape
+            and (fewer - outputs[:-1]).abs().max() > 0.02 * outputs.abs().max()
+        ):
+            raise InvalidValueError(
+                "A row's outputs depend on the other rows in its batch, or on chance, even in eval "
+                "mode (BatchNorm without running statistics, say), so it has no Jacobian of "
+                "its own."
+            )
+        if elsewhere:
+            outputs, recorder = self._run(probe, self._watched)
+            uses = recorder.uses
+        elif self._direct(outputs, uses) is not None:
+            return
         self._layouts = survey.find_layouts(outputs, uses)
         self.row_cost = sum(use.inputs().numel() for use in uses) // survey.PROBE_ROWS
         self.output_cost = sum(use.term.numel() for use in uses) // survey.PROBE_ROWS
         self.output_cost += sum(part.size for part in self.parts if part.kind == "other")
-        if elsewhere or not self._separable(uses, survey.PROBE_ROWS):
-            alone, _ = self._run(self.take(probe, slice(0, 1)), {})
-            if (
-                alone.reshape(-1) - outputs[0].reshape(-1)
-            ).abs().max() > 0.02 * outputs.abs().max():
-                raise InvalidValueError(
-                    "A row's outputs depend on the other rows in its batch, or on chance, even in "
-                    "eval mode (BatchNorm without running statistics, say), so it has no "
-                    "Jacobian of its own."
-                )
-
-    def _separable(self, uses: list[Use], rows: int) -> bool:
-        return rows == 1 or all(
-            (u.weight, u.bias) in self._layouts and u.positions % rows == 0 for u in uses
-        )
 
     def _direct(self, outputs: Tensor, uses: list[Use]) -> Direct | None:
         """The Jacobian, if the outputs are those of the only layer, untouched."""
@@ -160,16 +165,21 @@ class TorchTap(Tap):
 
     def linearize(self, inputs: Any, differentiable: bool) -> Linearization | None:
         inputs = inputs if differentiable else map_tensors(Tensor.detach, inputs)
-        outputs, uses = self._run(inputs, self._watched)
-        elsewhere, rows = reached(outputs, self._chosen), _count(inputs)
-        direct = None if elsewhere else self._direct(outputs, uses)
-        if direct is None and not self._separable(uses, rows):
-            return None
+        outputs, recorder = self._run(inputs, self._watched)
+        uses, elsewhere, rows = recorder.uses, reached(outputs, self._chosen), _count(inputs)
+        direct, layouts = None if elsewhere else self._direct(outputs, uses), self._layouts
+        if direct is None and rows > 1:
+            if recorder.rearranged and outputs.shape[:1] == (
+                rows,
+            ):  # the probe's order may not hold
+                layouts = survey.find_layouts(outputs, uses)
+            if any((use.weight, use.bias) not in layouts or use.positions % rows for use in uses):
+                return None
         by_row = [part for part in self.parts if not set(part.parameters).isdisjoint(elsewhere)]
 
         def split(index: int, x: Tensor) -> Tensor:
             return survey.split_rows(
-                x, rows, self._layouts.get((uses[index].weight, uses[index].bias), False)
+                x, rows, layouts.get((uses[index].weight, uses[index].bias), False)
             )
 
         @functools.cache
@@ -218,6 +228,13 @@ class TorchTap(Tap):
                         widened(part.pack([named[name] for name in part.parameters]))
                     )
         return {name: Dense(torch.stack(own)) for name, own in rows.items()}
+
+
+def _is_argument(item: Any, container: Any) -> bool:
+    """Whether an item is one of the model's arguments, and not a row of a table."""
+    return isinstance(item, Tensor) or (
+        isinstance(container, tuple) and getattr(item, "ndim", 0) > 0
+    )
 
 
 def _count(inputs: Any) -> int:

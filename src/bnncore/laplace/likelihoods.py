@@ -67,13 +67,17 @@ class Gaussian(Likelihood):
             return precision
         return precision * xp.reshape(weight, (outputs.shape[0], *[1] * (outputs.ndim - 1)))
 
-    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
-        if self.noise_variance.ndim and tuple(self.noise_variance.shape) != (shape[-1],):
+    def check_outputs(self, count: int) -> None:
+        """Refuse a noise by output for another number of outputs."""
+        if self.noise_variance.ndim and tuple(self.noise_variance.shape) != (count,):
             raise ShapeError(
                 f"noise_variance has shape {tuple(self.noise_variance.shape)}, but must be one "
-                f"number or one for each of the {shape[-1]} outputs. For a noise that differs "
+                f"number or one for each of the {count} outputs. For a noise that differs "
                 "by row, use sample_weight."
             )
+
+    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+        self.check_outputs(shape[-1])
         return same_shape(call.xp, name, call.finite(name, targets), "the outputs", shape)
 
     def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:

@@ -73,9 +73,14 @@ class NetworkLaplace:
         The `LaplaceApproximation`, in which a layer's bias is the last column of its weight.
     """
 
-    def __init__(self, posterior: LaplaceApproximation, tap: Tap, stamp: object = None) -> None:
+    def __init__(self, posterior: LaplaceApproximation, tap: Tap) -> None:
+        prior = posterior.prior_precision
+        if not isinstance(prior, dict) and prior.ndim:
+            raise ShapeError(
+                "A model's prior_precision is one number, or a dict with one for each of "
+                f"{[part.name for part in tap.parts]}; not one a parameter."
+            )
         self.posterior, self._tap = posterior, tap
-        self._stamp = tap.stamp() if stamp is None else stamp
 
     @classmethod
     def from_summary(
@@ -157,7 +162,7 @@ class NetworkLaplace:
     def with_prior(self, prior_precision: Any, *, noise_variance: Any = None) -> "NetworkLaplace":
         """A posterior with another prior (a number, or a dict by layer) and, if given, noise."""
         posterior = self.posterior.with_prior(prior_precision, noise_variance=noise_variance)
-        return NetworkLaplace(posterior, self._tap, self._stamp)
+        return NetworkLaplace(posterior, self._tap)
 
     def tune(
         self,
@@ -170,26 +175,18 @@ class NetworkLaplace:
         if validation is None:
             posterior = self.posterior.tune(per_layer=per_layer, noise=noise)
         else:
-            self._require_same_weights()
+            self._tap.require_unchanged()
             with self._tap.evaluating():
                 posterior = tuning.by_validation(
                     self.posterior, self._held_out(validation), per_layer, noise
                 )
-        return NetworkLaplace(posterior, self._tap, self._stamp)
+        return NetworkLaplace(posterior, self._tap)
 
     def _held_out(self, validation: Iterable[Any]) -> Iterator[HeldOut]:
         for run, targets, weight in labelled_runs(
             self._tap, validation, self.posterior.summary.likelihood
         ):
             yield HeldOut(run.jacobians(), run.outputs, targets, weight)
-
-    def _require_same_weights(self) -> None:
-        if self._tap.stamp() == self._stamp:
-            return
-        call, (weights,) = accept(weights=self._tap.weights(), like=self.posterior.mean)
-        if not bool(call.xp.all(weights == self.posterior.mean)):
-            raise InvalidValueError("The model's parameters have changed since the fit; fit again.")
-        self._stamp = self._tap.stamp()
 
     def predict(
         self,
@@ -209,7 +206,7 @@ class NetworkLaplace:
             self.posterior.factors,
             self.posterior.summary.likelihood,
         )
-        self._require_same_weights()
+        self._tap.require_unchanged()
         binary = samples is not None and predictive.check_monte_carlo(likelihood, samples, rng)
         call, (noise,) = accept(noise_variance=noise_variance, like=self.posterior.mean)
         xp, tracked = call.xp, tap.tracks(x)
@@ -241,7 +238,7 @@ class NetworkLaplace:
 
     def detach(self) -> DetachedLaplace:
         """The posterior with a fingerprint in place of the model: what `save` writes."""
-        self._require_same_weights()
+        self._tap.require_unchanged(thorough=True)
         return DetachedLaplace(
             self.posterior, tuple(map(tuple, self._tap.parts)), fingerprint(self._tap)
         )

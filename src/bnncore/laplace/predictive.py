@@ -108,6 +108,8 @@ def prediction(
     """Put the moments of the outputs through the likelihood."""
     variance = call.xp.reshape(variance, mean.shape)
     if isinstance(likelihood, Gaussian):
+        if noise is None:
+            likelihood.check_outputs(mean.shape[-1] if mean.ndim > 1 else 1)
         noise = likelihood.noise_variance if noise is None else noise * 1
         return Prediction(mean, variance, noise_for_rows(call, noise, mean.shape), covariance)
     assert isinstance(likelihood, Classes)

@@ -115,9 +115,9 @@ class Tap(ABC):
         """Whether a prediction must be differentiable in these inputs."""
         return False
 
-    def stamp(self) -> object:
-        """Something cheap that changes whenever the parameters may have."""
-        return None
+    def require_unchanged(self, thorough: bool = False) -> None:
+        """Raise if a mutable model has changed since it was tapped. It is called often."""
+        return
 
     def settle(self, parts: Sequence[Part]) -> None:
         """Set the parts, or confirm those of a saved posterior."""

@@ -47,11 +47,17 @@ def gamma_change(
         logs.append(0.5 * xp.log1p(relative) - half_square * relative / (lower + drop))
     first, second = logs[0], logs[1] - logs[0]
     zero = xp.zeros_like(first)
-    tame = (first > -30) & (second < 1)
+    # For a gross outlier the paper's Gaussian stand-in for Student's t grows the rate
+    # exponentially in r^2. Such a row gets the conjugate update, which is exact as r grows.
+    outlier = first < -1
+    tame = ~outlier & (second < 1)
     excess = (shape + 1) * xp.expm1(xp.where(tame, second, zero))
     valid = tame & (excess > -1) & (excess < shape - 1)
     excess, first = xp.where(valid, excess, zero), xp.where(valid, first, zero)
-    return -shape * excess / (1 + excess), rate * xp.expm1(-first - xp.log1p(excess))
+    return (
+        xp.where(outlier, zero + 0.5, -shape * excess / (1 + excess)),
+        xp.where(outlier, half_square, rate * xp.expm1(-first - xp.log1p(excess))),
+    )
 
 
 def gradients(

@@ -63,17 +63,17 @@ class Curvature(ABC):
 def singular(advice: str) -> Callable[[str], str]:
     """The message for a failed pivot of a posterior precision."""
     return lambda place: (
-        f"The posterior precision is singular to working precision at {place}: the data leave a "
-        f"direction undetermined, and the prior is too weak to settle it. Use {advice}float64 "
-        "or a larger prior_precision."
+        f"The posterior precision is singular to working precision at {place}: in some direction, "
+        f"curvature and prior together are lost in rounding. Use {advice}float64 or a larger "
+        "prior_precision."
     )
 
 
-def require_pivots(call: Call, sound: Array, x: Array) -> Array:
+def require_pivots(call: Call, sound: Array, x: Array, advice: str = "") -> Array:
     """Raise at the first pivot that is not sound; under a tracer, make all of `x` NaN."""
     if not call.reads(sound):
         return nan_unless(call.xp.all(sound), x)
     if not bool(call.xp.all(sound)):
         (index,) = first_false(call.ops, sound)
-        raise NotPositiveDefiniteError(singular("")(f"pivot {index}"), index)
+        raise NotPositiveDefiniteError(singular(advice)(f"pivot {index}"), index)
     return x

@@ -7,12 +7,12 @@ from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
 from bnncore.errors import NotPositiveDefiniteError, TooLargeError
 from bnncore.inputs import Call
-from bnncore.laplace.curvature.base import Curvature, singular
+from bnncore.laplace.curvature.base import Curvature, require_pivots, singular
 from bnncore.laplace.factors import Factor, RowFactor, TriangularFactor
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Dense, Jacobian
 from bnncore.laplace.spectral import Rotation, Spectrum
-from bnncore.linalg import diagonal, factor, semidefinite
+from bnncore.linalg import diagonal, epsilon, factor, semidefinite
 from bnncore.memory import reserve
 
 _SINGULAR = singular('solver="qr", ')
@@ -110,8 +110,15 @@ class RootCurvature(Curvature):
             rows = self.rows / xp.sqrt(prior) if prior.ndim else self.rows
             ridge = noise if prior.ndim else noise * prior
             try:
-                lower = factor(call, ops.gram(rows.mT), _SINGULAR, ridge)
-                return RowFactor(rows, lower, prior, noise)
+                kernel = ops.gram(rows.mT)
+                lower = factor(call, kernel, _SINGULAR, ridge)
+                # The part of a row outside the others' span is found only to rounding, and is
+                # divided by the ridge. This estimates the relative error that it leaves.
+                squares = diagonal(kernel)
+                error = (epsilon(lower) ** 2 * xp.max(squares) / ridge) * (
+                    squares / diagonal(lower) ** 2
+                )
+                return RowFactor(rows, require_pivots(call, error < 1e-3, lower), prior, noise)
             except NotPositiveDefiniteError:
                 with contextlib.suppress(TooLargeError):
                     return FullCurvature(self.matrix()).factor(call, prior, noise, None)

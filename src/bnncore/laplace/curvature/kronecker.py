@@ -138,7 +138,8 @@ class KroneckerCurvature(Curvature):
         # An eigenvalue is known only to rounding of the largest: one that small needs a prior.
         rounding = epsilon(values) * call.xp.max(values)
         sound = (values > 16 * rounding) | (prior > rounding / 16)
-        return SpectralFactor(basis, 1 / require_pivots(call, sound, precisions))
+        advice = 'standardised inputs, structure="full", '
+        return SpectralFactor(basis, 1 / require_pivots(call, sound, precisions, advice))
 
     def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
         assert isinstance(factor, SpectralFactor)
