@@ -73,7 +73,8 @@ def tests(session: nox.Session) -> None:
 def conformance(session: nox.Session, backend: str) -> None:
     """Hold one backend to the reference answers."""
     if backend in ("torch@cuda", "cupy") and not shutil.which("nvidia-smi"):
-        asked = any(f"({backend})" in argument for argument in sys.argv)
+        # Asked for by name, it must fail: nox exits 0 when every session skips.
+        asked = f"conformance({backend})" in sys.argv and "BNNCORE_ALL_CHECKS" not in os.environ
         (session.error if asked else session.skip)("not run: this machine has no NVIDIA GPU")
     install(session, *BACKENDS[backend], "-e", ".[conformance]")
     session.run("python", "-m", "bnn_conformance", "--backend", backend, *session.posargs)
@@ -89,7 +90,7 @@ def types(session: nox.Session) -> None:
 @nox.session(tags=["check"])
 def docs(session: nox.Session) -> None:
     """Build the manual into build/html, with warnings as errors."""
-    install(session, "-e", ".[conformance]", "sphinx", "myst-parser", "furo")
+    install(session, TORCH, "-e", ".[jax,dask,conformance]", "sphinx", "myst-parser", "furo")
     session.run("sphinx-build", "-q", "-W", "--keep-going", "docs", "build/html")
 
 
@@ -153,7 +154,10 @@ def plugin(session: nox.Session) -> None:
 @nox.session(tags=["check"])
 def installs(session: nox.Session) -> None:
     """Run the demo and conformance from the wheel, the sdist, and the last commit by git URL."""
-    for url in (*(path.as_uri() for path in build(session)), f"git+{ROOT.as_uri()}"):
+    for url in (
+        *(path.as_uri() for path in build(session)),
+        f"git+{ROOT.as_uri().replace('//', '//localhost', 1)}",
+    ):
         with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
             python = clean_python(session, folder, f"bnncore[conformance,demo] @ {url}")
             typed = "import bnncore; open(bnncore.__path__[0] + '/py.typed')"

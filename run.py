@@ -19,6 +19,7 @@ name, *rest = sys.argv[1:]
 environment, selection = dict(os.environ), ["--session", name]
 if name == "test":
     selection = ["--tags", "check", "--allow-parallel", "--parallel", "auto"]
+    environment["BNNCORE_ALL_CHECKS"] = "1"  # without a GPU, its sessions then skip
     environment["OMP_NUM_THREADS"] = "1"  # the sessions already fill the cores
     # Most of JAX's time here goes to compiling single small operations; this cuts it to a third.
     environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"

@@ -9,4 +9,3 @@ myst_heading_anchors = 2
 napoleon_use_ivar = True
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-autodoc_mock_imports = ["dask", "jax", "torch"]

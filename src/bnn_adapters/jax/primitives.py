@@ -131,7 +131,8 @@ class JaxPrimitives(Primitives):
         return not isinstance(x, jax.core.Tracer)
 
     def all_finite(self, x: Array) -> bool:
-        return bool(_all_finite(x))
+        with jax.ensure_compile_time_eval():  # a jitted function may close over a concrete array
+            return bool(_all_finite(x))
 
     def constant(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)

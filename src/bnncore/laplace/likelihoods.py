@@ -160,6 +160,7 @@ def make_likelihood(call: Call, name: str, noise: Array) -> Likelihood:
         # The product copies, so that the caller may go on to change their array.
         noise = call.positive("noise_variance", noise) * 1
         return Gaussian(xp.reshape(noise, ()) if tuple(noise.shape) == (1,) else noise)
-    if call.reads(noise) and not bool(xp.all(noise == 1)):
+    unit = xp.all(noise == 1)
+    if call.reads(unit) and not bool(unit):
         raise InvalidValueError(f'noise_variance is for "regression", not for "{name}".')
     return Bernoulli() if name == Bernoulli.name else Categorical()
