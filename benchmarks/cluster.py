@@ -1,5 +1,6 @@
 """Two one-thread workers against one, a 20 GB Jacobian on Dask, and the bytes that are sent."""
 
+import argparse
 import math
 import os
 import statistics
@@ -21,18 +22,17 @@ def torch_rank(rank, size, store, results):
     model, x, y = mlp(), torch.rand(60_000, 784), torch.randint(10, (60_000,))
     shard = list(zip(x.split(500), y.split(500), strict=True))[rank::size]
 
-    def fit():
+    def fit(group):
         fit_laplace(
             model,
             shard,
             likelihood="classification",
             subset="all",
-            group=dist.group.WORLD,
+            group=group,
             progress=False,
         )
 
-    (seconds,) = race(fit, rounds=3)
-    results.put(seconds)
+    results.put(race(lambda: fit(dist.group.WORLD), lambda: (fit(None), dist.barrier()), rounds=3))
     dist.destroy_process_group()
 
 
@@ -87,24 +87,26 @@ def summary_bytes():
         show(f"784-256-128-10, {structure}, {subset}: one float32 summary", f"{size / 1e6:.2f} MB")
 
 
-if __name__ == "__main__":
-    os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    one, two = torch_seconds(1), torch_seconds(2)
-    show(
-        "torch.distributed, Kronecker, 60,000 rows: two ranks over one",
-        f"{one / two:.2f} times ({one:.1f} s, {two:.1f} s)",
-        "1.6",
-    )
+def torch_scaling():
+    (one, alone), (two, apart) = torch_seconds(1), torch_seconds(2)
+    figures = f"{one / two:.2f} times ({one:.1f} s, {two:.1f} s)"
+    show("torch.distributed, Kronecker, 60,000 rows: two ranks over one", figures, "1.6")
+    show("The floor: the same shards with nothing sent", f"{alone / apart:.2f} times")
+
+
+def dask_scaling():
     (one, _), (two, _) = dask_seconds(1, 240_000, 3), dask_seconds(2, 240_000, 3)
-    show(
-        "Dask, full, 240,000 x 1,000: two workers over one",
-        f"{one / two:.2f} times ({one:.1f} s, {two:.1f} s)",
-        "1.6",
-    )
+    figures = f"{one / two:.2f} times ({one:.1f} s, {two:.1f} s)"
+    show("Dask, full, 240,000 x 1,000: two workers over one", figures, "1.6")
     seconds, peak = dask_seconds(2, 2_500_000, 1)
-    show(
-        "Dask, 20 GB (2,500,000 x 1,000): a worker's peak",
-        f"{peak / 1e9:.2f} GB ({seconds:.0f} s)",
-        "2 GB",
-    )
-    summary_bytes()
+    figures = f"{peak / 1e9:.2f} GB ({seconds:.0f} s)"
+    show("Dask, 20 GB (2,500,000 x 1,000): a worker's peak", figures, "2 GB")
+
+
+if __name__ == "__main__":
+    parts = {"torch": torch_scaling, "dask": dask_scaling, "bytes": summary_bytes}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    for part in parser.parse_args().parts:
+        parts[part]()

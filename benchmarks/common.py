@@ -71,7 +71,7 @@ def open_backend(label):
 
 def show(what, value, target=""):
     """One figure."""
-    print(f"{what:<66}{value:<46}{target and f'target: {target}'}", flush=True)
+    print(f"{what:<65} {value:<45} {target and f'target: {target}'}", flush=True)
 
 
 def uci_splits(folder, name, count=20):

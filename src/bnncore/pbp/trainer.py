@@ -83,6 +83,11 @@ def _schedule(seen: int, rows: int, largest: int) -> Iterator[tuple[int, int, in
 def _one_pass(state: PBPState, x: Array, y: Array, largest: int) -> PBPState:
     ops, host = backend_of(x), get_backend("numpy").xp
     xp, device, belief, rows = ops.xp, ops.device(x), state.belief, x.shape[0]
+    if state.passes == 1 and largest > 1:
+        # The residuals of an untrained network would stay in the noise for ever, and batches make
+        # them larger. Keep the estimate at half its weight: with much less, a batch can diverge.
+        shape = (belief.noise_shape + network.GAMMA_PRIOR) / 2
+        belief = replace(belief, noise_shape=shape, noise_rate=(shape - 1) * belief.noise_variance)
     order = host_generator(state.seed, state.passes + 1).permutation(rows)
     for start, stop, size in _schedule(state.rows_seen, rows, largest):
         # Spread the padding over the run: a last batch of a few rows would waste its step.
