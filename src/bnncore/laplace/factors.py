@@ -50,11 +50,13 @@ class Factor(ABC):
         scale, parts = self.whiten(b[None, :])
         return xp.sqrt(scale) * self.color(xp.concat(parts, axis=1))[0, :]
 
+    def _piece_entries(self) -> int:
+        return CHUNK
+
     def variance(self, jacobian: Jacobian) -> Array:
         """``diag(J H^-1 J')`` as ``(n, c)``: a sum of squares, so never negative."""
         ops, results = backend_of(jacobian.like), []
-        # A few hundred rows keep BLAS at full speed, and their temporaries well below the factor.
-        for _, piece in jacobian.pieces(min(CHUNK, max(CHUNK // 8, 256 * self.size))):
+        for _, piece in jacobian.pieces(self._piece_entries()):
             squares = ops.fused(_whitened_squares, self, piece.matrix())
             results.append(ops.xp.reshape(squares, piece.shape[:2]))
         return ops.xp.concat(results, axis=0)
@@ -106,6 +108,10 @@ class TriangularFactor(Factor):
         """The diagonal of ``H^-1``."""
         ops = backend_of(self.lower)
         return self.noise * ops.sum_squares(ops.invert_triangular(self.lower).mT)
+
+    def _piece_entries(self) -> int:
+        # A few hundred rows keep BLAS at full speed, and their temporaries well below the factor.
+        return min(CHUNK, max(CHUNK // 8, 256 * self.size))
 
     def variance(self, jacobian: Jacobian) -> Array:
         n, c, d = jacobian.shape
