@@ -1,4 +1,7 @@
-"""Every error that bnncore raises. Each is a `BnnError` and the fitting built-in."""
+"""bnncore's errors and its warning. Each error is a `BnnError` and the fitting built-in."""
+
+import inspect
+import warnings
 
 
 class BnnError(Exception):
@@ -46,6 +49,18 @@ class TooLargeError(BnnError, MemoryError):
 
 class FormatError(BnnError, ValueError):
     """A saved file is damaged, foreign or from a newer version."""
+
+
+class BnnWarning(UserWarning):
+    """A result is what was asked for, but probably not what was meant."""
+
+
+def warn(message: str) -> None:
+    """Issue a `BnnWarning` at the line that called into the library."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("bnncore.", "bnn_adapters.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, BnnWarning, stacklevel=level)
 
 
 def located(error: BnnError, place: str) -> BnnError:
