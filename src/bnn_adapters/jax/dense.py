@@ -1,145 +1,202 @@
-"""Finding the dense layers in a traced function, and exposing their inputs and outputs."""
+"""Finding the dense layers in a traced function, however their products are written."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import jax
-from jax.extend import core
+import jax.numpy as jnp
 
-_RESHAPES = ("reshape", "broadcast_in_dim")
-_PRODUCTS = ("dot_general", "conv_general_dilated")
+from bnn_adapters.jax.graph import Graph, Node, Value
+from bnn_adapters.jax.products import Product, Weight, as_product, product_output
+from bnn_adapters.jax.views import SUMS, View, moved, onward
+from bnncore.backend import Array
 
 
 class DenseLayer(NamedTuple):
-    """A weight that is used only as ``x @ w`` or ``x @ w.T``, by its index among the leaves."""
+    """A weight that only its `products` use, all in one way, and the bias that only they have."""
 
-    weight: int
-    bias: int | None
-    transposed: bool
-    products: tuple[int, ...]
-    """The equations that multiply by it."""
-    is_output: bool
+    weight: Weight
+    bias: Weight | None
+    products: list[Product]
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the weight is stored as ``(in, out)``."""
+        first = self.products[0]
+        return self.weight.shape == (first.width, first.features) and first.summed != 1
 
 
-class Trace:
-    """The jaxpr of ``function(leaves, row)``, with every inner ``jit`` inlined."""
+class Survey:
+    """How a graph uses those of its `leaves` that are `free`. The other inputs are the data."""
 
-    def __init__(self, function: Callable[..., Any], leaves: Sequence[Any], row: Any) -> None:
-        with jax.disable_jit():
-            self.closed = jax.make_jaxpr(lambda *args: function(*args))(list(leaves), row)
-        self.eqns = self.closed.jaxpr.eqns
-        self.leaves = {
-            var: index for index, var in enumerate(self.closed.jaxpr.invars[: len(leaves)])
-        }
-        self.maker = {var: eqn for eqn in self.eqns for var in eqn.outvars}
-        self.users: dict[Any, list[int]] = defaultdict(list)
-        for index, eqn in enumerate(self.eqns):
-            for var in eqn.invars:
-                if isinstance(var, core.Var):
-                    self.users[var].append(index)
+    def __init__(self, graph: Graph, leaves: Mapping[str, Array], free: Collection[str]) -> None:
+        self._graph = graph
+        # For each value that does not depend on the data, the free leaves that it depends on.
+        self._sources: dict[Value, frozenset[str]] = {}
+        self._weights: dict[Value, Weight] = {}
+        self._known: dict[Value, Array] = {}
+        self._aliases: dict[Value, Value] = {}
+        self._uses: dict[str, list[Node | None]] = defaultdict(list)
+        self._products: dict[str, list[Product]] = defaultdict(list)
+        # The products of the data with anything made of leaves, in the order in which they run.
+        self._with_data: list[tuple[frozenset[str], Value]] = []
+        self._differentiates = False
+        for (name, leaf), value in zip(leaves.items(), graph.inputs, strict=False):
+            self._known[value], self._sources[value] = leaf, frozenset({name} & set(free))
+            if name in free:
+                self._weights[value] = Weight(name, value.shape, View.of(value.shape))
+        self._visit(graph, (), True)
 
-    def _source(self, var: Any, through: Sequence[str]) -> int | None:
-        """The leaf that `var` is, apart from some operations of one argument."""
-        while (
-            isinstance(var, core.Var)
-            and var in self.maker
-            and self.maker[var].primitive.name in through
-        ):
-            var = self.maker[var].invars[0]
-        return self.leaves.get(var) if isinstance(var, core.Var) else None
+    def _source(self, value: Value) -> frozenset[str] | None:
+        return frozenset() if value.constant is not None else self._sources.get(value)
 
-    def _bias_after(self, product: int) -> tuple[int | None, Any]:
-        """The vector that is added to a product along its last axis, and the layer's output."""
-        out = self.eqns[product].outvars[0]
-        if len(self.users[out]) != 1 or self.eqns[self.users[out][0]].primitive.name != "add":
-            return None, out
-        add = self.eqns[self.users[out][0]]
-        other = next(var for var in add.invars if var is not out)
-        leaf = self._source(other, _RESHAPES)
-        if leaf is None or self.closed.in_avals[leaf].ndim != 1:
-            return None, out
-        size = self.closed.in_avals[leaf].size
-        alone = len(self.users[other]) == 1 or other in self.leaves
-        fits = other.aval.size == size and other.aval.shape[-1] == size == out.aval.shape[-1]
-        return (leaf, add.outvars[0]) if alone and fits else (None, out)
+    def _evaluate(self, value: Value) -> Array:
+        """A value that does not depend on the data; None if it differs from step to step."""
+        value = self._aliases.get(value, value)
+        if value not in self._known:
+            self._known[value] = value.constant
+            if node := value.maker:
+                inputs = [self._evaluate(x) for x in node.inputs]
+                if all(x is not None for x in inputs):
+                    self._known |= dict(zip(node.outputs, node.bind(inputs), strict=True))
+        return self._known[value]
 
-    def _products(self, var: Any, flipped: bool) -> list[tuple[int, bool]] | None:
-        """Each product with `var`, and whether `var` is ``(in, out)``; None for another use."""
-        found = []
-        for index in self.users[var]:
-            eqn = self.eqns[index]
-            if eqn.primitive.name == "transpose" and tuple(eqn.params["permutation"]) == (1, 0):
-                inner = self._products(eqn.outvars[0], not flipped)
-                if inner is None:
-                    return None
-                found += inner
-                continue
-            if eqn.primitive.name != "dot_general" or eqn.invars[0] is var:
-                return None
-            (left, right), batch = eqn.params["dimension_numbers"]
-            if any(batch) or tuple(left) != (eqn.invars[0].aval.ndim - 1,):
-                return None
-            found.append((index, (right[0] == 0) != flipped))
-        return found
+    def _number(self, value: Value) -> float | None:
+        if math.prod(value.shape) != 1 or self._source(value) is None:
+            return None
+        with jax.ensure_compile_time_eval():
+            found = self._evaluate(value)
+            unknown = found is None or isinstance(found, jax.core.Tracer)
+            return None if unknown else float(jnp.reshape(found, ()))
 
-    def dense_layers(self) -> list[DenseLayer]:
-        """All dense layers."""
-        layers, leaf_vars = [], list(self.leaves)
-        for var, leaf in self.leaves.items():
-            products = self._products(var, False) if var.aval.ndim == 2 else None
-            if not products or len({transposed for _, transposed in products}) > 1:
-                continue
-            after = [self._bias_after(index) for index, _ in products]
-            bias = after[0][0]
-            if bias is not None and (
-                any(own != bias for own, _ in after)
-                or len(self.users[leaf_vars[bias]]) != len(after)
-            ):
-                bias = None
-            output = after[0][1] if bias is not None else self.eqns[products[0][0]].outvars[0]
-            is_output = len(products) == 1 and output is self.closed.jaxpr.outvars[0]
-            layers.append(
-                DenseLayer(leaf, bias, products[0][1], tuple(i for i, _ in products), is_output)
+    def _visit(self, graph: Graph, scans: tuple[Node, ...], exposable: bool) -> None:
+        products = []
+        for node in graph.nodes:
+            self._trace_sources(node)
+            read = [value for value in node.inputs if value in self._weights]
+            # Of two leaves in one operation, the one with more axes is the weight.
+            read.sort(key=lambda x: (-len(self._weights[x].shape), x is node.inputs[0]))
+            if node.bodies:
+                read = self._enter(node, scans, exposable)
+            elif read:
+                weight = self._weights[read[0]]
+                if view := moved(node, read[0], weight.view, self._number):
+                    self._weights[node.outputs[0]], read = weight._replace(view=view), read[1:]
+                elif (
+                    node.live and exposable and (found := as_product(node, read[0], weight, scans))
+                ):
+                    products.append(found)
+            for value in read if node.live else ():
+                self._uses[self._weights[value].name].append(node)
+        for value in (value for value in graph.outputs if value in self._weights):
+            self._uses[self._weights[value].name].append(None)
+        taken: set[Node] = set()
+        for product in reversed(products):  # of several products in one sum, the last has the bias
+            self._products[product.weight.name].insert(0, product)
+            self._find_bias(product, taken)
+
+    def _trace_sources(self, node: Node) -> None:
+        sources = [self._source(value) for value in node.inputs]
+        leaves = frozenset[str]().union(*filter(None, sources))
+        self._differentiates |= node.backward
+        if None not in sources:
+            own = frozenset() if node.name == "stop_gradient" else leaves
+            self._sources |= dict.fromkeys(node.outputs, own)
+        elif leaves and not node.backward and (output := product_output(node)):
+            self._with_data.append((leaves, output))
+
+    def _enter(self, node: Node, scans: tuple[Node, ...], exposable: bool) -> list[Value]:
+        """Visit a node's bodies, and give the weights that it uses out of their sight."""
+        is_scan, followed = node.name == "scan", set()
+        fixed, carried = (node.params.get(key, 0) for key in ("num_consts", "num_carry"))
+        for body in node.bodies:
+            # A branch's index and a loop's condition come first, and are not the body's.
+            pairs = zip(
+                node.inputs[len(node.inputs) - len(body.inputs) :], body.inputs, strict=False
             )
+            for k, (outer, inner) in enumerate(pairs):
+                source, is_carry = self._source(outer), is_scan and 0 <= k - fixed < carried
+                if source is None or is_carry:
+                    continue
+                self._sources[inner], weight = source, self._weights.get(outer)
+                if is_scan and k < fixed:
+                    self._aliases[inner] = outer
+                elif weight is not None:
+                    weight = _sliced(weight, node) if is_scan else None
+                if weight is not None:
+                    self._weights[inner] = weight
+                    followed.add(k)
+            if node.live:
+                self._visit(body, (*scans, node), exposable and is_scan)
+        return [x for k, x in enumerate(node.inputs) if x in self._weights and k not in followed]
+
+    def _find_bias(self, product: Product, taken: set[Node]) -> None:
+        axes = tuple(0 if k == product.feature else None for k in range(len(product.output.shape)))
+        for node, other, view in onward(product.output, View(axes), self._number):
+            bias = self._weights.get(other) if node.name in SUMS else None
+            if bias is None or node in taken:
+                continue
+            along = [k for k, axis in enumerate(bias.view.axes) if axis is not None]
+            if (
+                along == [k for k, axis in enumerate(view.axes) if axis is not None]
+                and math.prod(bias.shape) == product.features
+                and bias.stack is product.weight.stack
+            ):
+                sign = -1 if node.name == "sub" and other is node.inputs[1] else 1
+                product.bias = bias, node, sign * bias.view.scale / view.scale
+                taken.add(node)
+                return
+
+    def dense_layers(self) -> dict[str, DenseLayer]:
+        """The dense layers, by the name of their weight."""
+        layers = {}
+        for name, products in self._products.items():
+            ways = {(product.summed, product.weight.stack is None) for product in products}
+            if len(ways) > 1 or len(self._uses[name]) != len(products):
+                continue
+            biases = [product.bias[0] for product in products if product.bias]
+            own = {bias.name for bias in biases}
+            shared = len(own) == 1 and len(self._uses[own.pop()]) == len(biases) == len(products)
+            layers[name] = DenseLayer(products[0].weight, biases[0] if shared else None, products)
         return layers
 
-    def last_layer(self) -> list[int]:
-        """The weight and bias of the last product with a leaf that reaches the output."""
-        live = {var for var in self.closed.jaxpr.outvars if isinstance(var, core.Var)}
-        for index, eqn in reversed(list(enumerate(self.eqns))):
-            if live.isdisjoint(eqn.outvars):
-                continue
-            live.update(var for var in eqn.invars if isinstance(var, core.Var))
-            if eqn.primitive.name in _PRODUCTS:
-                through = (*_RESHAPES, "transpose", "convert_element_type")
-                for weight in (self._source(var, through) for var in eqn.invars[::-1]):
-                    if weight is not None:
-                        bias = self._bias_after(index)[0]
-                        return [weight] if bias is None else [weight, bias]
-        return []
+    def last_layer(self) -> set[str]:
+        """The leaves in the last product with the data whose weight reaches the output."""
+        for leaves, output in reversed(self._with_data):
+            # A model that returns a derivative needs the weight, but not the product itself.
+            if output.users or (self._differentiates and any(self._uses[k] for k in leaves)):
+                steps = onward(output, View((None,) * len(output.shape)), self._number)
+                added = (self._source(other) for node, other, _ in steps if node.name in SUMS)
+                return {*leaves, *next(filter(None, added), ())}
+        return set()
 
-    def exposed(self, products: Sequence[int]) -> tuple[Callable[..., Any], list[Any]]:
-        """The function with a term added to each of these products, and those terms as zeros.
-
-        It maps ``(*leaves, *row, *terms)`` to the output and then each product's input.
-        """
-        jaxpr, eqns, terms = self.closed.jaxpr, [], {}
-        for index, eqn in enumerate(self.eqns):
-            if index not in products:
-                eqns.append(eqn)
-                continue
-            like = jax.ShapeDtypeStruct(eqn.outvars[0].aval.shape, eqn.outvars[0].aval.dtype)
-            (add,) = jax.make_jaxpr(lambda a, b: jax.lax.add(a, b))(like, like).jaxpr.eqns
-            eqns += [eqn.replace(outvars=add.invars[:1]), add.replace(outvars=eqn.outvars)]
-            terms[index] = add.invars[1]
-        changed = jaxpr.replace(
-            eqns=eqns,
-            invars=[*jaxpr.invars, *(terms[index] for index in products)],
-            outvars=[*jaxpr.outvars, *(self.eqns[index].invars[0] for index in products)],
-            debug_info=jaxpr.debug_info.with_unknown_names(),
+    def is_output(self, layer: DenseLayer) -> bool:
+        """Whether the graph's output is the layer's own, with the features on the last axis."""
+        (product, *more), result = layer.products, self._graph.outputs[0]
+        value, view = product.output, View.of(product.output.shape)
+        wanted = [axis for axis in view.axes if axis not in (None, product.feature)]
+        wanted += [] if product.feature is None else [product.feature]
+        if steps := list(onward(value, view, self._number)):
+            value, view = steps[-1][0].outputs[0], steps[-1][2]
+        size = math.prod(result.shape)
+        return (
+            not (more or product.scans)
+            and value is result
+            and view.scale == 1
+            and [axis for axis in view.axes if axis is not None] == wanted
+            and size == math.prod(product.output.shape)
+            and product.features == (result.shape[-1] if len(result.shape) > 1 else size)
         )
-        zeros = [
-            jax.numpy.zeros(terms[index].aval.shape, terms[index].aval.dtype) for index in products
-        ]
-        return core.jaxpr_as_fun(core.ClosedJaxpr(changed, self.closed.consts)), zeros
+
+
+def _sliced(weight: Weight, scan: Node) -> Weight | None:
+    """What a scan's body gets of a leaf that it runs along."""
+    first, *rest = weight.view.axes
+    if weight.stack is not None or first != (None if weight.shape[:1] == (1,) else 0):
+        return None
+    if not weight.shape or weight.shape[0] != scan.params["length"]:
+        return None
+    axes = tuple(None if axis is None else axis - 1 for axis in rest)
+    return Weight(weight.name, weight.shape[1:], weight.view._replace(axes=axes), scan)

@@ -5,7 +5,7 @@ from typing import Any
 
 from bnn_adapters.jax.tap import JaxTap
 from bnncore.laplace.fitting import Settings, summarize_model
-from bnncore.laplace.network import DetachedLaplace, NetworkLaplace
+from bnncore.laplace.network import DetachedLaplace, NetworkLaplace, require_detached
 
 
 def fit_laplace(
@@ -40,4 +40,5 @@ def fit_laplace(
 
 def attach(saved: DetachedLaplace, apply: Callable[..., Any], params: Any) -> NetworkLaplace:
     """Join a loaded posterior to its model again. Other `params` than it had are refused."""
-    return saved.attached(JaxTap(apply, params, saved.parameter_names))
+    names = require_detached(saved).parameter_names
+    return saved.attached(JaxTap(apply, params, names))

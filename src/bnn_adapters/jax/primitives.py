@@ -98,6 +98,18 @@ def _key(rng: Any) -> Array:
 class JaxPrimitives(Primitives):
     """XLA's linear algebra at full precision, keys, and ``lax.scan``."""
 
+    def plain(self, x: Any, name: str) -> Array:
+        # Under an explicit mesh, JAX refuses to guess how a sum over split rows is to be split.
+        sharding = jax.typeof(x).sharding
+        if not any(sharding.spec):
+            return x
+        return jax.sharding.reshard(
+            x,
+            sharding.update(spec=jax.P())
+            if isinstance(x, jax.core.Tracer)
+            else jax.NamedSharding(x.sharding.mesh, jax.P()),
+        )
+
     def device(self, x: Array) -> Any:
         # JAX places new arrays by itself beside a tracer, an uncommitted or a sharded array.
         if isinstance(x, jax.core.Tracer) or not x.committed or len(x.devices()) > 1:

@@ -3,43 +3,72 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from bnn_adapters.jax.dense import DenseLayer, Trace
+from bnn_adapters.jax.dense import Survey
+from bnn_adapters.jax.graph import Graph
+from bnn_adapters.jax.program import Program, layer_parts, widened
+from bnn_adapters.jax.trees import named_leaves, trained
 from bnncore.backend import Array, backend_of
-from bnncore.errors import InvalidValueError
-from bnncore.laplace.jacobian import Dense, Direct, Factored, Jacobian
-from bnncore.laplace.tap import Linearization, Part, Tap, select
-from bnncore.linalg import with_ones
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.laplace import checks
+from bnncore.laplace.jacobian import Jacobian
+from bnncore.laplace.tap import Linearization, Part, Tap, require_arguments, select, with_row_axis
+
+_CHECKED_ROWS = 4
 
 
-def _named(tree: Any) -> dict[str, Any]:
-    pairs = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in pairs}
+def _as_array(value: Any, name: str) -> Array:
+    """A JAX array. It may share a NumPy array's memory, and read it later: give it a copy."""
+    ops = backend_of(value)
+    value = ops.plain(value, name)
+    return value if ops.name == "jax" else jnp.asarray(np.array(ops.to_host(value)))
 
 
-def _wide(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+def _concrete(*trees: Any) -> bool:
+    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
+
+
+@dataclass
+class _Traced:
+    """The model for rows of one shape, and what the checks have shown of it."""
+
+    graph: Graph
+    program: Program | None = None
+    slow: set[str] = field(default_factory=set)
+    independent: set[int] = field(default_factory=set)
+    explained: bool = False
 
 
 class JaxTap(Tap):
-    """Each row goes through `apply` alone, under ``vmap``, so any layout inside it is right."""
+    """Each row goes through `apply` alone, under ``vmap``, so any layout inside it is right.
+
+    The outputs and the Jacobians are checked against `apply` itself on a batch.
+    """
 
     def __init__(self, apply: Callable[..., Any], params: Any, subset: Any) -> None:
+        if not callable(apply):
+            raise InvalidValueError(
+                f"apply must be a function apply(params, inputs), not {type(apply).__name__}."
+            )
         self._apply, self._subset, self._tree = apply, subset, jax.tree.structure(params)
-        self._all = _named(params)
-        self._state = {k: jnp.asarray(v) for k, v in self._all.items() if hasattr(v, "dtype")}
+        self._all = named_leaves(params)
+        self._state = {
+            name: _as_array(jnp.asarray(x) if np.isscalar(x) else x, name)
+            for name, x in self._all.items()
+            if hasattr(x, "dtype")
+        }
         self._floats = {
             k: v for k, v in self._state.items() if jnp.issubdtype(v.dtype, jnp.floating)
         }
         if not self._floats:
             raise InvalidValueError("params holds no floating-point array.")
-        self._names, self._prepared, self._direct = list(self._floats), False, False
-        self._forward = jax.jit(jax.vmap(self._row_forward, (None, 0)))
-        self._backward = jax.jit(jax.vmap(self._row_backward, (None, 0, 0)))
+        self._traced: dict[Any, _Traced] = {}
 
     def state(self) -> Mapping[str, Array]:
         return {
@@ -54,127 +83,168 @@ class JaxTap(Tap):
             return {key: self.convert(item, f"{name}[{key!r}]") for key, item in value.items()}
         if isinstance(value, tuple) and all(hasattr(item, "shape") for item in value):
             return tuple(self.convert(item, name) for item in value)
-        ops = backend_of(value)
-        value = jnp.asarray(value if ops.name == "jax" else ops.to_host(ops.plain(value, name)))
+        value = _as_array(value, name)
         floating = jnp.issubdtype(value.dtype, jnp.floating) and name in ("x", "inputs")
-        return value.astype(self._floats[self._names[-1]].dtype) if floating else value
+        return value.astype([*self._floats.values()][-1].dtype) if floating else value
 
     def leaves(self, inputs: Any) -> Mapping[str, Array]:
-        return {f"inputs {name}".strip(): leaf for name, leaf in _named(inputs).items()}
+        return {f"inputs {name}".strip(): leaf for name, leaf in named_leaves(inputs).items()}
 
-    def take(self, inputs: Any, rows: slice) -> Any:
-        return jax.tree.map(lambda x: x[rows], inputs)
+    def count_rows(self, inputs: Any) -> int:
+        shapes = {name: x.shape for name, x in self.leaves(inputs).items()}
+        if len({shape[:1] for shape in shapes.values()}) > 1:
+            raise ShapeError(
+                f"Every input needs the rows on its first axis, but the shapes are {shapes}. Let "
+                "apply close over what all rows share."
+            )
+        return super().count_rows(inputs)
 
-    def _one(self, leaves: list[Array], row: Any) -> Array:
-        """The outputs for a batch of one row."""
-        named = self._all | dict(zip(self._names, leaves, strict=True))
-        params = jax.tree.unflatten(self._tree, list(named.values()))
-        outputs = self._apply(params, jax.tree.map(lambda x: x[None], row))
-        return (
-            outputs["logits"]
-            if isinstance(outputs, Mapping)
-            else getattr(outputs, "logits", outputs)
-        )
+    def take(self, inputs: Any, rows: slice | list[int]) -> Any:
+        index = rows if isinstance(rows, slice) else np.array(rows)
+        return jax.tree.map(lambda x: x[index], inputs)
+
+    def _call(self, floats: dict[str, Array], inputs: Any) -> Array:
+        params = jax.tree.unflatten(self._tree, [*(self._all | self._state | floats).values()])
+        try:
+            result = self._apply(params, inputs)
+        except TypeError:
+            require_arguments(self._apply, params, inputs)
+            raise
+        outputs = result.get("logits") if isinstance(result, Mapping) else result
+        outputs = getattr(outputs, "logits", outputs)
+        if not isinstance(outputs, jax.Array):
+            raise InvalidValueError(
+                "apply must return an array or an object with .logits, not "
+                f"{type(result).__name__}. If it also returns new state, it is in training mode."
+            )
+        return with_row_axis(outputs, self.count_rows(inputs))
+
+    def outputs(self, inputs: Any) -> Array:
+        return widened(self._call({}, inputs))
+
+    def _trace(self, inputs: Any) -> _Traced:
+        row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), inputs)
+        key = jax.tree.structure(row), *jax.tree.leaves(row)
+        if key not in self._traced:
+            names = list(self._floats)
+            program = jax.make_jaxpr(
+                lambda leaves, row: self._call(dict(zip(names, leaves, strict=True)), row)
+            )(list(self._floats.values()), row)
+            self._traced[key] = _Traced(Graph(program))
+        return self._traced[key]
+
+    def _program(self, traced: _Traced) -> Program:
+        if traced.program is None or traced.program.parts != self.parts:
+            traced.program = Program(traced.graph, self._floats, self.parts, traced.slow)
+        return traced.program
+
+    def _choose(self, graph: Graph) -> list[str]:
+        names = list(self._floats)
+        if not isinstance(self._subset, str) or self._subset not in ("all", "last_layer"):
+            return select(self._subset, names, "/")
+        names = trained(jax.tree.unflatten(self._tree, self._all.values()), names)
+        if self._subset == "last_layer":
+            last = Survey(graph, self._floats, names).last_layer()
+            names = [name for name in names if name in last]
+        if not names:
+            raise InvalidValueError(
+                f"No leaf of params fits subset={self._subset!r}; give the leaves' names as subset."
+            )
+        return names
 
     def prepare(self, inputs: Any) -> None:
-        if self._prepared:
+        if self._traced:
             return
-        names = self._names
-        trace = Trace(self._one, list(self._floats.values()), jax.tree.map(lambda x: x[0], inputs))
-        if isinstance(self._subset, str) and self._subset in ("all", "last_layer"):
-            chosen = names if self._subset == "all" else [names[i] for i in trace.last_layer()]
-            if not chosen:
-                raise InvalidValueError(
-                    "No last layer was found; give its leaves' names as subset."
+        traced = self._trace(inputs)
+        if not self.parts:
+            chosen = self._choose(traced.graph)
+            layers = Survey(traced.graph, self._floats, chosen).dense_layers()
+            biases = {layer.bias.name for layer in layers.values() if layer.bias}
+            self.parts = tuple(
+                part
+                for name in chosen
+                if name not in biases
+                for part in (
+                    layer_parts(layers[name])
+                    if name in layers
+                    else [Part.other(name, self._floats[name])]
                 )
-        else:
-            chosen = select(self._subset, names, "/")
-        parts, cost = {}, [0, 0]
-        for layer in trace.dense_layers():
-            own = [
-                names[i] for i in (layer.weight, layer.bias) if i is not None and names[i] in chosen
-            ]
-            if names[layer.weight] in own:
-                shapes = tuple(self._floats[name].shape for name in own)
-                kind = "transposed" if layer.transposed else "matrix"
-                parts[own[0]] = Part(own[0], kind, tuple(own), shapes)
-                self._direct = layer.is_output and len(chosen) == len(own)
-                for index in layer.products:
-                    cost[0] += trace.eqns[index].invars[0].aval.size
-                    cost[1] += trace.eqns[index].outvars[0].aval.size
-        for name in set(chosen) - {name for part in parts.values() for name in part.parameters}:
-            parts[name] = Part(name, "other", (name,), (self._floats[name].shape,))
-            cost[1] += parts[name].size
-        self.settle([parts[name] for name in names if name in parts])
-        self.row_cost, self.output_cost = (cost[0], 0) if self._direct else cost
-        self._prepared = True
+            )
+        self.row_cost, self.output_cost = self._program(traced).costs()
 
-    def _exposed(self, leaves: list[Array], row: Any) -> tuple[Callable[..., Any], Any]:
-        """A function of the parts' variables that gives the outputs and each layer's inputs."""
-        trace = Trace(self._one, leaves, row)
-        found = {self._names[layer.weight]: layer for layer in trace.dense_layers()}
-        layers: dict[str, DenseLayer] = {
-            p.name: found[p.name] for p in self.parts if p.kind != "other"
-        }
-        owners = [name for name, layer in layers.items() for _ in layer.products]
-        function, zeros = trace.exposed(
-            [index for layer in layers.values() for index in layer.products]
+    def _require_independent(self, traced: _Traced, inputs: Any, alone: Array) -> None:
+        """Compare each row's outputs with those in the batch, once for each batch size."""
+        count = len(alone)
+        if count in traced.independent:
+            return
+        rows = list(range(count)) if count > 1 else [0, 0]
+        inputs, alone = self.take(inputs, rows), widened(self.take(alone, rows))
+        outputs = self.outputs(inputs)
+        if outputs.shape != alone.shape:
+            raise ShapeError(
+                f"The model gave outputs of shape {alone.shape[1:]} for one row, but "
+                f"{outputs.shape} for {len(rows)} rows."
+            )
+        epsilon = self._program(traced).epsilon
+        numbers = range(len(rows))
+        if checks.require_independent(self, inputs, outputs, numbers, alone, epsilon) or count == 1:
+            traced.independent.add(count)
+
+    def _unexplained(
+        self, inputs: Any, directions: Array, jacobians: dict[str, Jacobian], epsilon: float
+    ) -> list[str]:
+        """The parts whose `jacobians` differ from autodiff on `apply` itself, for the first rows.
+
+        The rows cannot be confused under ``vmap``, so a few of them show all that can be wrong.
+        """
+        rows = slice(_CHECKED_ROWS)
+        directions = directions[rows]
+        draws = np.random.default_rng(0).standard_normal(directions.shape[:2])
+        least = math.sqrt(float(np.finfo(directions.dtype).tiny))
+        weights = checks.random_weights(directions, jnp.asarray(draws, directions.dtype), least)
+        chosen = {name: self._floats[name] for name in self.parameter_names}
+        outputs, pull = jax.vjp(lambda free: self._call(free, self.take(inputs, rows)), chosen)
+        (named,) = pull(checks.combine(weights, directions)[:, 0].astype(outputs.dtype))
+        return checks.unexplained(
+            {name: checks.combine_outputs(weights, x.rows(rows)) for name, x in jacobians.items()},
+            {part.name: widened(part.pack(named)) for part in self.parts},
+            epsilon**0.25,  # the two passes round apart, and a ReLU near 0 may then switch
         )
-        named = dict(zip(self._names, leaves, strict=True))
-
-        def by_layer(arrays: list[Array]) -> dict[str, list[Array]]:
-            return {
-                n: [x for x, owner in zip(arrays, owners, strict=True) if owner == n]
-                for n in layers
-            }
-
-        def run(terms: dict[str, list[Array]], others: dict[str, Array]) -> Any:
-            added = [term for name in layers for term in terms[name]]
-            outputs, *inputs = function(*(named | others).values(), *jax.tree.leaves(row), *added)
-            return outputs[0], by_layer(inputs)
-
-        return run, (
-            by_layer(zeros),
-            {p.name: named[p.name] for p in self.parts if p.kind == "other"},
-        )
-
-    def _row_forward(self, leaves: list[Array], row: Any) -> Any:
-        run, variables = self._exposed(leaves, row)
-        outputs, inputs = run(*variables)
-        return outputs, {name: _positions(arrays) for name, arrays in inputs.items()}
-
-    def _row_backward(self, leaves: list[Array], row: Any, directions: Array) -> Any:
-        run, variables = self._exposed(leaves, row)
-        outputs, pull, _ = jax.vjp(run, *variables, has_aux=True)
-
-        def one(direction: Array) -> dict[str, Array]:
-            terms, others = pull(direction.astype(outputs.dtype))
-            gradients = {name: _positions(arrays) for name, arrays in terms.items()}
-            return gradients | {name: _wide(x).reshape(-1) for name, x in others.items()}
-
-        return jax.vmap(one)(directions)
 
     def linearize(self, inputs: Any, differentiable: bool) -> Linearization:
-        leaves = list(self._floats.values())
-        outputs, a = self._forward(leaves, inputs)
-        a |= {
-            part.name: with_ones(a[part.name]) for part in self.parts if len(part.parameters) == 2
-        }
+        traced = self._trace(inputs)
+        program = self._program(traced)
+        outputs, a = program.forward(inputs)
+        readable = _concrete(outputs)
+        if readable:
+            self._require_independent(traced, inputs, outputs)
 
         def pullback(directions: Array) -> dict[str, Jacobian]:
-            g = self._backward(leaves, inputs, directions)
-            return {
-                p.name: Dense(g[p.name]) if p.kind == "other" else Factored(a[p.name], g[p.name])
-                for p in self.parts
-            }
+            own = self._program(traced)
+            try:
+                jacobians = own.jacobians(
+                    inputs, a if own is program else own.forward(inputs)[1], directions
+                )
+            except (ValueError, NotImplementedError) as error:
+                raise InvalidValueError(
+                    f"JAX cannot differentiate the outputs in {self.parameter_names}: {error}"
+                ) from error
+            if traced.explained or not readable:
+                return jacobians
+            failed = set(self._unexplained(inputs, directions, jacobians, own.epsilon))
+            if failed & traced.slow:
+                raise InvalidValueError(
+                    f"The gradient of a batch in {sorted(failed & traced.slow)} is not the sum of "
+                    "its rows' gradients, so the rows affect each other and have no Jacobians of "
+                    "their own."
+                )
+            if failed:
+                shared = {p.parameters for p in self.parts if p.name in failed}
+                traced.slow |= {part.name for part in self.parts if part.parameters in shared}
+                traced.program = None
+                return pullback(directions)
+            traced.explained = True
+            return jacobians
 
-        if not self._direct:
-            return Linearization(outputs, pullback)
-        (own,) = a.values()
-        rows = own.reshape(-1, 1, own.shape[-1])
-        return Linearization(outputs, pullback, Direct(rows, math.prod(outputs.shape) // len(rows)))
-
-
-def _positions(arrays: list[Array]) -> Array:
-    """All uses of a layer as ``(positions, features)``."""
-    return _wide(jnp.concat([x.reshape(-1, x.shape[-1]) for x in arrays]))
+        direct = program.direct(outputs, a)
+        return Linearization(outputs, pullback, direct, program.epsilon, program.squashed)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from bnncore.encoding import decode, encode
 from bnncore.errors import InvalidValueError, ShapeError
@@ -77,6 +78,18 @@ def all_reduce(summary: Summary | None, *, group: Any = None, device: Any = "cpu
     return total
 
 
+def share_buffers(model: Any) -> None:
+    """Give each rank the buffers of the first, as ``DistributedDataParallel``'s forward would.
+
+    After training, each rank's BatchNorm has seen its own last batch.
+    """
+    if isinstance(model, nn.Module):
+        for module in model.modules():
+            if isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers:
+                for buffer in module.modules_buffers:
+                    dist.broadcast(buffer, group=module.process_group, group_src=0)
+
+
 def summarize_shards(tap: Tap, batches: Iterable[Any], settings: Settings, group: Any) -> Summary:
     """Summarise this rank's batches, and add those of all the others."""
     summary, failure = None, None
@@ -91,5 +104,5 @@ def summarize_shards(tap: Tap, batches: Iterable[Any], settings: Settings, group
         if message:
             raise InvalidValueError(f"The fit failed on rank {rank}. {message}")
     _agreed(fingerprint(tap), "the model's parameters or buffers", group)
-    tap.settle(_agreed(tap.parts or None, "how the model uses its parameters", group))
+    tap.parts = _agreed(tap.parts or None, "how the model uses its parameters", group)
     return all_reduce(summary, group=group, device=tap.weights().device)

@@ -1,47 +1,103 @@
-"""Noticing that a model's weights are no longer those that a posterior was fitted at."""
+"""Noticing that a model is no longer the one that a posterior was fitted at."""
 
+import functools
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bnncore.errors import InvalidValueError
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16}
+_CHUNK = 2**16
+_SMALL_MODEL, _SAMPLE = 2**20, 2**10
 
 
-def _checksum(x: Tensor) -> int:
-    """The wrapped sum of the bits, which is the same for any device and order of summing."""
-    bits = x.detach().reshape(-1).view(_INTEGERS[x.element_size()])
-    return int(bits.sum(dtype=bits.dtype))
+@functools.cache
+def _multipliers(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return (torch.randint(2**62, (_CHUNK,), generator=generator, device="cpu") * 2 + 1).to(device)
+
+
+def _digest(x: Tensor, most: int | None = None) -> Any:
+    """The shape, the dtype and a hash of all entries, or of about `most` that are spread evenly.
+
+    Each word has a random multiplier for its place, and integers add up alike on any device.
+    """
+    flat = x.detach().to_dense().reshape(-1)
+    if most is not None and len(flat) > most:
+        flat = flat[:: len(flat) // most | 1]  # an odd step does not stay in one column
+    words = flat.clone(memory_format=torch.contiguous_format) if flat.stride() != (1,) else flat
+    words, multipliers = (
+        words.view(_INTEGERS.get(x.element_size(), torch.int32)),
+        _multipliers(x.device),
+    )
+    sums = [(chunk * multipliers[: len(chunk)]).sum() for chunk in words.split(_CHUNK)]
+    return x.shape, x.dtype, torch.stack(sums).tolist()
 
 
 def _version(x: Tensor) -> object:
-    return x.data_ptr(), x.is_inference() or x._version
+    return x.is_sparse or x.data_ptr(), x.is_inference() or x._version
+
+
+def _readable(x: object) -> bool:
+    return isinstance(x, Tensor) and not (x.is_quantized or x.is_meta)
 
 
 class Guard:
-    """The checksums of a model's floating-point state."""
+    """Hashes of a model's saved state, and a record of its other settings."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, state = model, self._state(model)
-        self._checksums = {name: _checksum(x) for name, x in state.items()}
+        self._model = model
+        state = self._state()
+        self._most = _SAMPLE if sum(x.numel() for x in state.values()) > _SMALL_MODEL else None
+        self._digests = {name: _digest(x) for name, x in state.items()}
+        self._samples = {name: _digest(x, self._most) for name, x in state.items()}
         self._versions = {name: _version(x) for name, x in state.items()}
+        self.settings = self.read_settings()
 
-    @staticmethod
-    def _state(model: nn.Module) -> dict[str, Tensor]:
-        items = model.state_dict(keep_vars=True).items()
-        return {name: x for name, x in items if isinstance(x, Tensor) and x.is_floating_point()}
+    def _state(self) -> dict[str, Tensor]:
+        return {k: x for k, x in self._model.state_dict(keep_vars=True).items() if _readable(x)}
 
-    def check(self, always: Collection[str] | None) -> None:
-        """Read the arrays named in `always` (None is all), and those that torch says were written.
+    def read_settings(self) -> dict[str, Any]:
+        """The modules' types, plain attributes and unsaved buffers.
 
-        A fused optimiser or a write through ``.data`` leaves torch's own counter as it was.
+        A change here may or may not change the outputs, since some of these are caches.
         """
-        for name, x in self._state(self._model).items():
-            if always is None or name in always or _version(x) != self._versions.get(name):
-                if _checksum(x) != self._checksums.get(name):
-                    raise InvalidValueError(
-                        f"The model's {name!r} has changed since the fit; fit again."
-                    )
-                self._versions[name] = _version(x)
+        settings: dict[str, Any] = {}
+        for name, module in self._model.named_modules():
+            settings[name] = type(module)
+            attributes = vars(module) | dict(module.named_buffers(recurse=False))
+            for key, value in attributes.items():
+                label = f"{name}.{key}".lstrip(".")
+                if isinstance(value, int | float | str) and key != "training":
+                    settings[label] = repr(value)
+                elif label not in self._digests and _readable(value):
+                    settings[label] = _version(value), _digest(value, _SAMPLE)
+        return settings
+
+    def check(self, whole: Collection[str] | None) -> None:
+        """Raise if the saved state has changed.
+
+        This reads all of the arrays named in `whole` (None is all), and of those that torch says
+        were written. A fused optimiser or a write through ``.data`` leaves torch's own counter as
+        it was, so it also reads the others: in a large model, a sample of each.
+        """
+        state = self._state()
+        for name in self._digests | state:
+            if name not in state or name not in self._digests:
+                raise changed(name, "was removed" if name in self._digests else "was added")
+            x = state[name]
+            if whole is None or name in whole or _version(x) != self._versions[name]:
+                same = _digest(x) == self._digests[name]
+            else:
+                same = _digest(x, self._most) == self._samples[name]
+            if not same:
+                raise changed(name)
+            self._versions[name] = _version(x)
+
+
+def changed(name: str, how: str = "has changed") -> InvalidValueError:
+    """The refusal of a model that is not the fitted one."""
+    return InvalidValueError(f"The model's {name!r} {how} since the fit; fit again.")

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from bnn_adapters.torch.distributed import summarize_shards
+from bnn_adapters.torch.distributed import share_buffers, summarize_shards
 from bnn_adapters.torch.tap import TorchTap
 from bnncore.laplace.fitting import Settings, summarize_model
-from bnncore.laplace.network import DetachedLaplace, NetworkLaplace
+from bnncore.laplace.network import DetachedLaplace, NetworkLaplace, require_detached
 
 
 def fit_laplace(
@@ -54,6 +54,8 @@ def fit_laplace(
     settings = Settings(
         likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
     )
+    if group is not None:
+        share_buffers(model)
     tap = TorchTap(model, subset)
     if group is None:
         summary = summarize_model(tap, loader, settings)
@@ -64,5 +66,5 @@ def fit_laplace(
 
 def attach(saved: DetachedLaplace, model: nn.Module) -> NetworkLaplace:
     """Join a loaded posterior to its model again. Other weights than it had are refused."""
-    names = saved.parameter_names
+    names = require_detached(saved).parameter_names
     return saved.attached(TorchTap(model, names, trainable=names))

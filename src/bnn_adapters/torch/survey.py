@@ -1,4 +1,4 @@
-"""A first look at a model: which parameters are chosen, and how its forward pass uses them."""
+"""A first look at a model: which parameters are chosen, and which of them form layers."""
 
 import contextlib
 from collections.abc import Collection, Mapping
@@ -6,40 +6,90 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from bnn_adapters.torch.inputs import run_model
+from bnn_adapters.torch.graph import Graph
+from bnn_adapters.torch.inputs import named_tensors, run_model, unwrapped
 from bnn_adapters.torch.models import switched
-from bnn_adapters.torch.recorder import Use, gradients, reached
+from bnn_adapters.torch.recorder import Recorder, tensors_in
+from bnn_adapters.torch.uses import Use
 from bnncore.errors import InvalidValueError
 from bnncore.laplace.tap import Part, select
 
-PROBE_ROWS = 3
+_PRODUCTS = {"linear", "matmul", "rmatmul", "mm", "mv", "addmm", "addmv", "einsum", "tensordot"} | {
+    f"conv{rank}d" for rank in (1, 2, 3)
+}
 
 
-def _last_layer(model: nn.Module, inputs: Any) -> nn.Module:
-    """The last module to start that holds a weight matrix which the outputs depend on."""
-    started: list[nn.Module] = []
+class _Products(TorchFunctionMode):
+    """Adds to `events` what the data are multiplied by in each product, with what is then added."""
+
+    def __init__(self, inputs: Any, events: list[Any]) -> None:
+        super().__init__()
+        self._data, self._events = {id(x): x for x in named_tensors(inputs).values()}, events
+        self._last: Any = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").strip("_")
+        operands = list(tensors_in([args, kwargs]))
+        fixed = [x for x in operands if id(x) not in self._data]
+        if len(fixed) < len(operands):
+            self._data |= {id(x): x for x in tensors_in(args[0] if name == "setitem" else result)}
+            if name in _PRODUCTS:
+                self._last = result, fixed
+                self._events.append(fixed)
+            elif name in ("add", "radd") and any(self._last and x is self._last[0] for x in args):
+                self._last[1].extend(fixed)
+        return result
+
+
+def _last_layer(model: nn.Module, inputs: Any, trainable: Collection[str]) -> list[Tensor]:
+    """The parameters of the last layer with a weight matrix that the outputs depend on.
+
+    That is the last such module to start, unless a later product has a matrix of its own.
+    """
+    events: list[Any] = []
     floats = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(switched(floats.values(), "requires_grad", True))
-        for module in model.modules():
+        for name, module in model.named_modules():
             own = any(p.ndim > 1 for p in module.parameters(recurse=False))
-            if own or isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
-                stack.enter_context(
-                    module.register_forward_pre_hook(lambda m, _: started.append(m))
+            if own and isinstance(module, torch.jit.ScriptModule):
+                raise InvalidValueError(
+                    f"{name or 'The model'!r} is TorchScript, inside which no last layer can be "
+                    "found. Pass the model that it was made from, or name the layer as subset."
                 )
-        used = {id(floats[name]) for name in reached(run_model(model, inputs), floats)}
-    for module in reversed(started):
-        if any(id(p) in used for p in module.parameters()):
-            return module
-    raise InvalidValueError("No last layer was found; give the names of its parameters as subset.")
+            if own or isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+                stack.enter_context(module.register_forward_pre_hook(lambda m, _: events.append(m)))
+        with _Products(inputs, events), Recorder(floats, (), 0, True) as recorder:
+            outputs = run_model(model, inputs)
+        used = Graph(outputs).reached(floats) | recorder.inside_functions
+    later: list[Tensor] = []
+    for event in reversed(events):
+        if isinstance(event, nn.Module):
+            own_ids = {id(p) for p in event.parameters()}
+            if any(id(floats[name]) in own_ids for name in used):
+                return later if later and id(later[0]) not in own_ids else list(event.parameters())
+        elif not later:
+            names = Graph(*event).reached(floats) & used & set(trainable)
+            found: list[Tensor] = sorted((floats[name] for name in names), key=lambda p: -p.ndim)
+            later = found if sum(p.ndim > 1 for p in found) == 1 else []
+    if not later:
+        raise InvalidValueError(
+            "No last layer with a gradient was found; give the names of its parameters as subset."
+        )
+    return later
 
 
 def choose(model: nn.Module, subset: Any, inputs: Any, trainable: Collection[str]) -> list[str]:
     """The names of the trainable parameters in `subset`, in the model's order."""
-    aliases = dict(model.named_parameters(remove_duplicate=False))
+    aliases = {
+        name: p
+        for named in (unwrapped(model), model)
+        for name, p in named.named_parameters(remove_duplicate=False)
+    }
     if isinstance(subset, str) and subset == "last_layer":
-        wanted = {id(p) for p in _last_layer(model, inputs).parameters()}
+        wanted = {id(p) for p in _last_layer(model, inputs, trainable)}
     elif isinstance(subset, str) and subset == "all":
         wanted = {id(p) for p in aliases.values()}
     else:
@@ -65,7 +115,7 @@ def parts_of(
             or name in elsewhere
             or not all(use.is_map and use.weight == name for use in own)
         ):
-            parts[name] = Part(name, "other", (name,), (tuple(parameter.shape),))
+            parts[name] = Part.other(name, parameter)
             continue
         bias, names = own[0].bias, [name]
         if (
@@ -78,40 +128,3 @@ def parts_of(
         shapes = tuple(tuple(chosen[member].shape) for member in names)
         parts[name] = Part(name.removesuffix(".weight"), "matrix", tuple(names), shapes)
     return [part for name, part in parts.items() if name not in joined]
-
-
-def split_rows(x: Tensor, rows: int, interleaved: bool) -> Tensor:
-    """``(k, positions, features)`` as ``(rows, k, positions / rows, features)``."""
-    if interleaved:
-        return torch.unflatten(x, 1, (len(x[0]) // rows, rows)).permute(2, 0, 1, 3)
-    return torch.unflatten(x, 1, (rows, len(x[0]) // rows)).transpose(0, 1)
-
-
-def find_layouts(outputs: Tensor, uses: list[Use]) -> dict[tuple[Any, Any], bool]:
-    """For each layer whose positions can be sorted into rows, whether the rows are interleaved.
-
-    Shapes cannot tell ``(time, batch)`` from ``(batch, time)``. So the outputs of some rows at a
-    time are propagated backwards, and a layout is right if no gradient lands on another row.
-    """
-    rows, generator = len(outputs), torch.Generator().manual_seed(0)
-    index = torch.arange(rows, device=outputs.device)
-    # One pass for each bit of the row numbers tells any two rows apart.
-    bits = index[:, None] >> index[: (rows - 1).bit_length()] & 1
-    own = index[:, None] == index if rows <= PROBE_ROWS else bits.bool()
-    directions = torch.randn(*own.shape, outputs[0].numel(), generator=generator, device="cpu")
-    directions = (directions.to(outputs.device) * own[..., None]).reshape(
-        *own.shape, *outputs.shape[1:]
-    )
-    possible: dict[tuple[Any, Any], list[bool]] = {}
-    for use, g in zip(
-        uses, gradients(outputs, [use.term for use in uses], directions, False), strict=True
-    ):
-        by_shape = use.term.ndim > 2 and len(use.term) != rows == use.term.shape[1]
-        options = possible.setdefault((use.weight, use.bias), [by_shape, not by_shape])
-        options[:] = [
-            interleaved
-            for interleaved in options
-            if use.positions % rows == 0
-            and not (split_rows(use.by_position(g), rows, interleaved)[~own].abs() > 0).any()
-        ]
-    return {key: options[0] for key, options in possible.items() if options}

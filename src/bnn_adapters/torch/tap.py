@@ -1,53 +1,95 @@
 """A torch module, as the core's `Tap`."""
 
 import contextlib
-import functools
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bnn_adapters.torch import survey
-from bnn_adapters.torch.guard import Guard
-from bnn_adapters.torch.inputs import map_tensors, named_tensors, run_model
+from bnn_adapters.torch.forward import Forward, Layouts
+from bnn_adapters.torch.graph import is_squashed
+from bnn_adapters.torch.guard import Guard, changed
+from bnn_adapters.torch.inputs import (
+    as_tensors,
+    map_tensors,
+    named_tensors,
+    require_module,
+    run_model,
+)
 from bnn_adapters.torch.models import switched
 from bnn_adapters.torch.primitives import widened
-from bnn_adapters.torch.recorder import Recorder, Use, gradients, reached
-from bnncore.backend import Array, backend_of
-from bnncore.errors import InvalidValueError
-from bnncore.laplace.jacobian import Dense, Direct, Factored, Jacobian
-from bnncore.laplace.tap import Linearization, Part, Tap
-from bnncore.linalg import with_ones
+from bnn_adapters.torch.recorder import InnerDerivative, Recorder
+from bnncore.backend import Array
+from bnncore.errors import InvalidValueError, warn
+from bnncore.laplace import checks
+from bnncore.laplace.jacobian import Jacobian
+from bnncore.laplace.rows import stack_rows
+from bnncore.laplace.tap import Linearization, Part, Tap, with_row_axis
+
+_PROBE_ROWS = 3
+
+
+def _random_state(device: torch.device) -> Tensor:
+    on_cpu = device.type == "cpu"
+    return (
+        torch.get_rng_state() if on_cpu else torch.get_device_module(device).get_rng_state(device)
+    )
+
+
+def _detached(x: Tensor) -> Tensor:
+    """`x` without its history. A model that differentiates in it may need it to be marked."""
+    return x.detach().requires_grad_(x.requires_grad)
 
 
 class TorchTap(Tap):
-    """Linear maps and norms give their Jacobians from one batched pass. Any other use of a
-    parameter is differentiated a row at a time."""
+    """Linear maps and norms give their Jacobians from one batched pass, which is checked.
+
+    Any other use of a parameter, and any batch that fails the check, goes a row at a time.
+    """
 
     def __init__(
         self, model: nn.Module, subset: Any, trainable: Collection[str] | None = None
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise InvalidValueError(f"model must be an nn.Module, not {type(model).__name__}.")
-        parameters = dict(model.named_parameters())
+        parameters = dict(require_module(model).named_parameters())
         if not parameters:
             raise InvalidValueError("model has no parameters.")
         self._model, self._subset, self._like = model, subset, next(iter(parameters.values()))
         self._trainable = trainable or [name for name, p in parameters.items() if p.requires_grad]
         self._guard = Guard(model)
         self._chosen: dict[str, Tensor] = {}
-        self._watched: dict[str, Tensor] = {}
-        self._layouts: dict[tuple[Any, Any], bool] = {}
+        self._flags = contextlib.ExitStack()
+        self._probe: tuple[Any, Tensor] | None = None
+        self._switched = self._differentiates = False
+        # What the checks have shown so far.
+        self._unwatched: set[str] = set()
+        self._explained: set[int] = set()
+        self._independent: set[tuple[int, int]] = set()
+        self._layouts: dict[Any, Layouts] = {}
 
     def state(self) -> Mapping[str, Array]:
         items = (*self._model.named_parameters(), *self._model.named_buffers())
         return {name: x.detach() for name, x in items}
 
     def require_unchanged(self, thorough: bool = False) -> None:
-        self._guard.check(
-            None if thorough else {name for part in self.parts for name in part.parameters}
-        )
+        self._guard.check(None if thorough else set(self.parameter_names))
+        old, new = self._guard.settings, self._guard.read_settings()
+        if new != old and self._probe is not None:
+            name = next(name for name in old | new if old.get(name) != new.get(name))
+            inputs, wanted = self._probe
+            try:
+                with self.evaluating():
+                    run = self._run(inputs, ())
+                slack = run.epsilon**0.75
+                torch.testing.assert_close(
+                    run.outputs, wanted, rtol=slack, atol=slack * float(wanted.abs().median())
+                )
+            except Exception as error:
+                raise changed(name) from error
+        self._guard.settings = new
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -55,13 +97,35 @@ class TorchTap(Tap):
         current = dict(self._model.named_parameters())
         self._like = next(iter(current.values()))
         self._chosen = {name: current[name] for name in self._chosen}
-        self._watched = {name: current[name] for name in self._watched}
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            switched(self._model.modules(), "training", False),
-        ):
+        modules = list(self._model.modules())
+        parallel = [m for m in modules if isinstance(m, nn.parallel.DistributedDataParallel)]
+        self._switched = any(m.training for m in modules) or any(
+            p.requires_grad != (name in self._chosen) for name, p in current.items()
+        )
+        with contextlib.ExitStack() as stack, self._flags:
+            enter = stack.enter_context
+            enter(torch.inference_mode(False))
+            enter(torch.enable_grad())
+            enter(switched(modules, "training", False))
+            # Inside the model, too, no rank may wait for another that has fewer batches.
+            enter(switched(parallel, "broadcast_buffers", False))
+            enter(switched(parallel, "require_backward_grad_sync", False))
+            if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled
+                enter(torch.compiler.set_stance("force_eager"))
+            if self._chosen:
+                self._set_flags()
             yield
+
+    def _set_flags(self) -> None:
+        """Until `evaluating` ends, build a graph for the chosen parameters and for no others.
+
+        A checkpoint must find the same flags when the backward pass runs it again. A model that
+        takes derivatives itself may need the whole graph.
+        """
+        others = [p for name, p in self._model.named_parameters() if name not in self._chosen]
+        if not self._differentiates:
+            self._flags.enter_context(switched(others, "requires_grad", False))
+        self._flags.enter_context(switched(self._chosen.values(), "requires_grad", True))
 
     def tracks(self, inputs: Any) -> bool:
         return torch.is_grad_enabled() and any(
@@ -69,203 +133,205 @@ class TorchTap(Tap):
         )
 
     def convert(self, value: Any, name: str) -> Any:
-        if isinstance(value, Mapping):
-            return {
-                key: self.convert(item, name)
-                if hasattr(item, "shape") or isinstance(item, Mapping)
-                else item
-                for key, item in value.items()
-            }
-        if (
-            isinstance(value, tuple | list)
-            and value
-            and all(_is_argument(item, value) for item in value)
-        ):
-            return tuple(self.convert(item, name) for item in value)
-        if not isinstance(value, Tensor):
-            ops = backend_of(value)
-            value = torch.tensor(ops.to_host(ops.plain(value, name)).copy())
-        dtype = self._like.dtype if value.is_floating_point() and name in ("x", "inputs") else None
-        return value.to(self._like.device, dtype, copy=value.is_inference())
+        return as_tensors(value, name, self._like)
+
+    def copy(self, value: Any) -> Any:
+        return map_tensors(torch.clone, value)
 
     def leaves(self, inputs: Any) -> Mapping[str, Array]:
         return named_tensors(inputs)
 
     def take(self, inputs: Any, rows: slice | list[int]) -> Any:
-        count = _count(inputs)
+        count = self.count_rows(inputs)
         return map_tensors(lambda x: x[rows] if x.ndim and len(x) == count else x, inputs)
 
-    def _run(self, inputs: Any, watched: Mapping[str, Tensor]) -> tuple[Tensor, Recorder]:
-        chosen = {id(p) for p in self._chosen.values()}
-        others = [p for p in self._model.parameters() if id(p) not in chosen]
-        inputs = map_tensors(torch.clone, inputs)  # a first activation may work in place
-        with (
-            switched(others, "requires_grad", False),  # no graph through what is held fixed
-            switched(self._chosen.values(), "requires_grad", True),
-            Recorder(watched) as recorder,
-        ):
-            return run_model(self._model, inputs), recorder
+    def _run(self, inputs: Any, watched: Collection[str], differentiable: bool = False) -> Forward:
+        rows = self.count_rows(inputs)
+        inputs = inputs if differentiable else map_tensors(_detached, inputs)
+        copied = self.copy(inputs)  # a first activation may work in place
+        recorder = Recorder(
+            self._chosen, set(watched) - self._unwatched, rows, self._differentiates
+        )
+        try:
+            with contextlib.ExitStack() as stack:
+                if differentiable or self._differentiates:  # the fused kernels have none
+                    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                if differentiable and self._switched:
+                    stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_LATE))
+                with recorder:
+                    outputs = run_model(self._model, copied)
+        except InnerDerivative as found:
+            self._unwatched.update(found.names)
+            self._differentiates = True
+            self._flags.close()
+            self._set_flags()
+            return self._run(inputs, watched, differentiable)
+        except RuntimeError as error:
+            if _LATE in str(error):
+                raise InvalidValueError(_LATE) from error
+            raise
+        return Forward(inputs, with_row_axis(outputs, rows), recorder, self._chosen, differentiable)
+
+    def outputs(self, inputs: Any) -> Array:
+        return widened(self._run(inputs, ()).outputs.detach())
 
     def prepare(self, inputs: Any) -> None:
         if self._chosen:
             return
-        rows = survey.PROBE_ROWS
-        probe = map_tensors(
-            Tensor.detach, self.take(inputs, [row % _count(inputs) for row in range(rows)])
-        )
+        # In their order, which a packed sequence needs.
+        rows = sorted(row % self.count_rows(inputs) for row in range(_PROBE_ROWS))
+        probe = map_tensors(_detached, self.take(inputs, rows))
         parameters = dict(self._model.named_parameters())
-        with Recorder({}):
-            names = survey.choose(
-                self._model, self._subset, map_tensors(torch.clone, probe), self._trainable
-            )
-        self._chosen = {name: parameters[name] for name in names}
+        buffers = [(x, x.clone()) for x in self._model.buffers()]
         try:
+            names = survey.choose(self._model, self._subset, self.copy(probe), self._trainable)
+            self._chosen = {name: parameters[name] for name in names}
+            self._set_flags()
             self._survey(probe)
         except BaseException:
             self._chosen = {}
+            for x, before in buffers:  # a model that ignores eval mode has updated them
+                x.data = before
             raise
 
     def _survey(self, probe: Any) -> None:
-        outputs, recorder = self._run(probe, self._chosen)
-        uses, elsewhere = recorder.uses, reached(outputs, self._chosen)
-        self.settle(survey.parts_of(self._chosen, uses, elsewhere))
-        self._watched = {name: p for name, p in self._chosen.items() if name not in elsewhere}
-        if outputs.shape[:1] != (survey.PROBE_ROWS,):
-            return  # the core reports it
-        fewer, _ = self._run(self.take(probe, slice(0, -1)), {})
-        if (
-            fewer.shape == outputs[:-1].shape
-            and (fewer - outputs[:-1]).abs().max() > 0.02 * outputs.abs().max()
-        ):
+        run = self._run(probe, self._chosen)
+        self._probe = probe, run.outputs.detach()
+        self._unwatched |= run.elsewhere
+        parts = self.parts or tuple(survey.parts_of(self._chosen, run.uses, self._unwatched))
+        if run.direct(parts) is None:
+            self._report_ungraphed(run)
+            directions = torch.ones_like(widened(run.outputs))[:, None].cumsum(-1).sin()
+            singly = [Part.other(name, p) for name, p in self._chosen.items()]
+            self._examine(run, directions, run.output_gradients(directions), singly)
+            parts = self.parts or tuple(survey.parts_of(self._chosen, run.uses, self._unwatched))
+            uses = [use for use in run.uses if {use.weight, use.bias} - {None, *self._unwatched}]
+            self.row_cost = sum(use.inputs().numel() for use in uses) // _PROBE_ROWS
+            self.output_cost = sum(use.term.numel() for use in uses) // _PROBE_ROWS
+            self.output_cost += sum(part.size for part in parts if part.kind == "other")
+        self.parts = parts
+        self._require_independent(run)
+
+    def _report_ungraphed(self, run: Forward) -> None:
+        names, advice = run.without_gradient(), "Take torch.no_grad() out of the model's forward"
+        if not run.outputs.requires_grad and (names or run.uses):
             raise InvalidValueError(
-                "A row's outputs depend on the other rows in its batch, or on chance, even in eval "
-                "mode (BatchNorm without running statistics, say), so it has no Jacobian of "
-                "its own."
+                f"The model's outputs have no gradient in {list(self._chosen)}, so every variance "
+                f"would be 0. {advice}, and do not detach its outputs."
             )
-        if elsewhere:
-            outputs, recorder = self._run(probe, self._watched)
-            uses = recorder.uses
-        elif self._direct(outputs, uses) is not None:
+        if names:
+            warn(
+                f"The model uses {names} only with gradients off, so they add no variance. "
+                f"{advice}, or leave them out of subset."
+            )
+
+    def _require_independent(self, run: Forward) -> None:
+        """Compare the first and last row with a batch of their own, once for each batch size."""
+        if (run.calls, run.rows) in self._independent:
             return
-        self._layouts = survey.find_layouts(outputs, uses)
-        self.row_cost = sum(use.inputs().numel() for use in uses) // survey.PROBE_ROWS
-        self.output_cost = sum(use.term.numel() for use in uses) // survey.PROBE_ROWS
-        self.output_cost += sum(part.size for part in self.parts if part.kind == "other")
+        rows = [0, run.rows - 1] if run.rows > 2 else [0, 0, run.rows - 1]
+        apart = self.outputs(self.take(run.inputs, rows))
+        if apart.shape[1:] != run.outputs.shape[1:]:  # it pads to its longest row
+            rows = [*range(run.rows), run.rows - 1]
+            apart = self.outputs(self.take(run.inputs, rows))
+        if self._compare(run, rows, apart) or run.rows == 1:
+            self._independent.add((run.calls, run.rows))
 
-    def _direct(self, outputs: Tensor, uses: list[Use]) -> Direct | None:
-        """The Jacobian, if the outputs are those of the only layer, untouched."""
-        if len(uses) != 1 or len(self.parts) != 1 or self.parts[0].kind == "other":
-            return None
-        (use,), own = uses, uses[0].output
-        squeezed = outputs._base is own and (*outputs.shape, 1) == own.shape and outputs.ndim == 1
-        if use.channel != -1 or own._version != use.version or not (outputs is own or squeezed):
-            return None
-        a = use.inputs()[:, None, :]
-        return Direct(with_ones(a) if len(self.parts[0].parameters) == 2 else a, use.features)
+    def _compare(self, run: Forward, rows: list[int], apart: Tensor) -> bool:
+        outputs, apart = (widened(x.detach()) for x in (run.outputs, apart))
+        return checks.require_independent(self, run.inputs, outputs, rows, apart, run.epsilon)
 
-    def linearize(self, inputs: Any, differentiable: bool) -> Linearization | None:
-        inputs = inputs if differentiable else map_tensors(Tensor.detach, inputs)
-        outputs, recorder = self._run(inputs, self._watched)
-        uses, elsewhere, rows = recorder.uses, reached(outputs, self._chosen), _count(inputs)
-        direct, layouts = None if elsewhere else self._direct(outputs, uses), self._layouts
-        if direct is None and rows > 1:
-            if recorder.rearranged and outputs.shape[:1] == (
-                rows,
-            ):  # the probe's order may not hold
-                layouts = survey.find_layouts(outputs, uses)
-            if any((use.weight, use.bias) not in layouts or use.positions % rows for use in uses):
-                return None
-        by_row = [part for part in self.parts if not set(part.parameters).isdisjoint(elsewhere)]
-
-        def split(index: int, x: Tensor) -> Tensor:
-            return survey.split_rows(
-                x, rows, layouts.get((uses[index].weight, uses[index].bias), False)
-            )
-
-        @functools.cache
-        def a(index: int) -> Tensor:
-            with torch.set_grad_enabled(differentiable):
-                x = split(index, uses[index].inputs()[None])[:, 0]
-            return x if differentiable else x.detach()
+    def linearize(self, inputs: Any, differentiable: bool) -> Linearization:
+        before = _random_state(self._like.device)
+        run = self._run(inputs, self._chosen, differentiable)
+        if not torch.equal(before, _random_state(self._like.device)):
+            # Some models draw numbers that they use only in training.
+            first, second = self.outputs(inputs), self.outputs(inputs)
+            if not torch.allclose(first, second, rtol=4 * run.epsilon, atol=0, equal_nan=True):
+                raise checks.chance_error()
+        self._require_independent(run)
+        shapes = tuple(x.shape for x in named_tensors(inputs).values())
+        key = run.calls, shapes, tuple(use.term.shape for use in run.uses)
+        # Only the verdicts on earlier runs count, so that all outputs of this one are tested.
+        known = None if key not in self._layouts or run.looks_at_data else self._layouts[key]
+        failed = False
 
         def pullback(directions: Tensor) -> dict[str, Jacobian]:
-            found = gradients(outputs, [use.term for use in uses], directions, differentiable)
-            g = [
-                split(index, use.by_position(x))
-                for index, (use, x) in enumerate(zip(uses, found, strict=True))
-            ]
-            slow = self._row_by_row(by_row, inputs, directions, differentiable)
-            blank = directions.new_zeros(directions.shape[:2])
-            return {
-                part.name: slow.get(part.name) or _jacobian(part, uses, a, g, blank)
-                for part in self.parts
-            }
+            nonlocal failed
+            if not failed:
+                g = run.output_gradients(directions)
+                layouts, thorough = known, False
+                if known is None:
+                    layouts, thorough = self._examine(run, directions, g, self.parts)
+                if layouts is not None:
+                    self._layouts |= {key: layouts} if thorough else {}
+                    return self._jacobians(run, directions, g, layouts)
+            failed = True
+            self._layouts.pop(key, None)
+            return self._row_by_row(run, self.parts, directions, self._chosen)
 
-        if direct is not None and not differentiable:
-            direct = Direct(direct.a.detach(), direct.outputs)
-        return Linearization(outputs if differentiable else outputs.detach(), pullback, direct)
+        outputs = run.outputs if differentiable else run.outputs.detach()
+        direct = run.direct(self.parts)
+        return Linearization(outputs, pullback, direct, run.epsilon, is_squashed(run.outputs))
+
+    def _slow(self, run: Forward, part: Part) -> bool:
+        return any(name in self._unwatched or name in run.elsewhere for name in part.parameters)
+
+    def _examine(
+        self, run: Forward, directions: Tensor, g: list[Tensor], parts: Collection[Part]
+    ) -> tuple[Layouts | None, bool]:
+        """`Forward.examine`, which tests the weights' uses once for each sequence of calls."""
+        fast = [p for p in parts if not self._slow(run, p) and run.calls not in self._explained]
+        if not run.uses or (run.rows == 1 and not fast):
+            return (False,) * len(run.uses), True
+        layouts, unseen, thorough = run.examine(directions, g, fast)
+        self._unwatched.update(unseen)
+        if thorough:
+            self._explained.add(run.calls)
+        return layouts, thorough
+
+    def _jacobians(
+        self, run: Forward, directions: Tensor, g: list[Tensor], layouts: Layouts
+    ) -> dict[str, Jacobian]:
+        slow = [part for part in self.parts if self._slow(run, part)]
+        found: dict[str, Jacobian] = {}
+        if slow and run.rows == 1:
+            found = run.by_autograd(slow, directions)
+        elif slow:
+            found = self._row_by_row(run, slow, directions, ())
+        blank = directions.new_zeros(directions.shape[:2])
+        return {p.name: found.get(p.name) or run.factored(p, g, layouts, blank) for p in self.parts}
 
     def _row_by_row(
-        self, parts: list[Part], inputs: Any, directions: Tensor, differentiable: bool
+        self, run: Forward, parts: Collection[Part], directions: Tensor, watched: Collection[str]
     ) -> dict[str, Jacobian]:
-        if not parts:
-            return {}
-        names = [name for part in parts for name in part.parameters]
-        rows: dict[str, list[Tensor]] = {part.name: [] for part in parts}
-        with switched(self._chosen.values(), "requires_grad", True):
-            for row in range(len(directions)):
-                outputs, _ = self._run(self.take(inputs, slice(row, row + 1)), {})
-                own = directions[row : row + 1]
-                found = gradients(
-                    outputs.reshape(own[:, 0].shape),
-                    [self._chosen[name] for name in names],
-                    own,
-                    differentiable,
-                )
-                named = dict(zip(names, found, strict=True))
-                for part in parts:
-                    rows[part.name].append(
-                        widened(part.pack([named[name] for name in part.parameters]))
-                    )
-        return {name: Dense(torch.stack(own)) for name, own in rows.items()}
+        """The slow, exact way. With nothing `watched`, the Jacobians are autograd's own."""
+        found, outputs, numbers = [], [], torch.arange(run.rows, device=directions.device)
+        for row in range(run.rows):
+            own, alone = directions[row : row + 1], None
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                inputs = self.take(run.inputs, slice(row, row + 1))
+                alone = self._run(inputs, watched, run.differentiable)
+            if alone is None or alone.outputs.shape[1:] != run.outputs.shape[1:]:
+                # The model fails on one row, or pads it less: pick the row out of the whole batch.
+                mask = (numbers == row).reshape(-1, *[1] * (directions.ndim - 1))
+                found.append(run.by_autograd(list(parts), directions * mask))
+                outputs.append(run.outputs[row : row + 1].detach())
+                continue
+            if watched:
+                g = alone.output_gradients(own)
+                self._examine(alone, own, g, parts)
+                found.append(self._jacobians(alone, own, g, (False,) * len(g)))
+            else:
+                found.append(alone.by_autograd(list(parts), own))
+            outputs.append(alone.outputs.detach())
+        self._compare(run, list(range(run.rows)), torch.cat(outputs))
+        return {part.name: stack_rows([own[part.name] for own in found]) for part in parts}
 
 
-def _is_argument(item: Any, container: Any) -> bool:
-    """Whether an item is one of the model's arguments, and not a row of a table."""
-    return isinstance(item, Tensor) or (
-        isinstance(container, tuple) and getattr(item, "ndim", 0) > 0
-    )
-
-
-def _count(inputs: Any) -> int:
-    return next(len(x) for x in named_tensors(inputs).values() if x.ndim)
-
-
-def _jacobian(part: Part, uses: list[Use], a: Any, g: list[Tensor], blank: Tensor) -> Jacobian:
-    """A part's Jacobian from its uses. `blank` is zeros of shape ``(n, k)``."""
-    name, shape = part.parameters[0], part.shapes[0]
-    as_weight = [index for index, use in enumerate(uses) if use.weight == name]
-    if part.kind == "other":
-        total = blank[..., None].expand(-1, -1, part.size)
-        for index in as_weight:
-            own = (
-                Factored(a(index), g[index]).dense()
-                if uses[index].is_map
-                else (g[index] * a(index)[:, None]).sum(2)
-            )
-            total = total + own
-        return Dense(
-            sum((x.sum(2) for use, x in zip(uses, g, strict=True) if use.bias == name), total)
-        )
-    if not as_weight:  # a layer that these rows did not reach
-        return Factored(
-            blank.new_zeros(len(blank), 0, part.size // shape[0]),
-            blank.new_zeros(*blank.shape, 0, shape[0]),
-        )
-    inputs, outputs = a(as_weight[0]), g[as_weight[0]]
-    if len(as_weight) > 1:
-        inputs, outputs = (
-            torch.cat([a(i) for i in as_weight], 1),
-            torch.cat([g[i] for i in as_weight], 2),
-        )
-    return Factored(with_ones(inputs) if len(part.parameters) == 2 else inputs, outputs)
+_LATE = (
+    "A prediction that is differentiable in its inputs cannot go through activation "
+    "checkpointing, which would run the model again after its eval mode and requires_grad flags "
+    "were put back. Switch checkpointing off, or call model.eval() and freeze all parameters "
+    "outside subset."
+)

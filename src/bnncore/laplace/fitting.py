@@ -1,5 +1,6 @@
 """From a tapped model and its batches to a summary."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,12 @@ from bnncore.laplace.curvature.full import reserve_full
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Dense, Jacobian, join
 from bnncore.laplace.likelihoods import Likelihood, make_likelihood
-from bnncore.laplace.passes import labelled_runs, row_count
+from bnncore.laplace.passes import labelled_runs
 from bnncore.laplace.prior import read_prior
+from bnncore.laplace.stream import Stream, split_batch
 from bnncore.laplace.summary import COUPLED, Summary, gather
-from bnncore.laplace.tap import Tap, split_batch
+from bnncore.laplace.tap import Tap
+from bnncore.linalg import epsilon
 from bnncore.progress import progress_bar
 
 STRUCTURES = ("kron", "diag", *COUPLED)
@@ -44,9 +47,7 @@ class Settings:
 class _Fit:
     """One fit: its passes over the data, and the likelihood sums of the last of them."""
 
-    def __init__(
-        self, tap: Tap, batches: Iterable[Any], settings: Settings, weights: Array
-    ) -> None:
+    def __init__(self, tap: Tap, batches: Stream, settings: Settings, weights: Array) -> None:
         self.tap, self.batches, self.settings, self.rng = tap, batches, settings, settings.rng
         noise = settings.noise_variance
         noise = noise if isinstance(noise, int | float) else tap.convert(noise, "noise_variance")
@@ -55,34 +56,57 @@ class _Fit:
             call, settings.likelihood, call.ops.constant(noise)
         )
         self.totals: Array = None
+        self.rows: int | None = None
 
     def roots(self) -> Iterator[tuple[dict[str, Jacobian], OutputHessian, bool]]:
         """One pass. The flag marks more outputs of the rows before."""
-        samples, self.totals = self.settings.output_samples, 0.0
+        samples, totals, rows = self.settings.output_samples, 0.0, 0
         batches = progress_bar(self.batches, "Laplace", self.settings.progress)
         for run, targets, weight in labelled_runs(self.tap, batches, self.likelihood):
-            self.totals = self.totals + self.likelihood.totals(run.outputs, targets, weight)
+            totals = totals + self.likelihood.totals(run.outputs, targets, weight)
+            rows, precision = rows + run.rows.stop - run.rows.start, run.linear.epsilon
             stream = None
             if samples is not None:
                 self.rng, stream = backend_of(targets).streams(self.rng, 2, targets)
             hessian = self.likelihood.hessian(run.outputs, weight)
             for index, (jacobians, own) in enumerate(run.roots(hessian, samples, stream)):
                 yield jacobians, own, index > 0
+        if self.rows is not None and (rows != self.rows or self._differ(totals, precision)):
+            raise InvalidValueError(
+                f"This fit reads the loader twice, but its second pass ({rows} rows) differs from "
+                f"the first ({self.rows} rows). Pass a list of batches, or a loader that gives "
+                "the same rows each time, in any order."
+            )
+        self.totals, self.rows = totals, rows
+
+    def _differ(self, totals: Array, precision: float) -> bool:
+        """Whether a pass has another misfit than the last, by more than a new order can cause."""
+        ops = backend_of(totals)
+        count, old, new = (float(ops.to_host(x)) for x in (totals[0], self.totals[1], totals[1]))
+        return abs(new - old) > math.sqrt(max(precision, epsilon(totals))) * old + precision * count
 
     def summed(self) -> tuple[Curvature, ...]:
+        """The curvature. It starts again if a layer turns out to have no Kronecker factors."""
         structure, parts = self.settings.structure, self.tap.parts
         structures = [structure]
         if structure not in COUPLED:
             structures = ["diag" if part.kind == "other" else structure for part in parts]
-        curvature = None
+        curvature, unfactored = None, set[str]()
         for jacobians, hessian, again in self.roots():
             for part, own in zip(parts, structures, strict=False):
                 if own == "kron" and isinstance(jacobians[part.name], Dense):
-                    raise InvalidValueError(
-                        f"For some inputs, {part.parameters} are used outside their layer, so they "
-                        "have no Kronecker factors. Put such rows first, or use another structure."
-                    )
-            curvature = gather(structures, curvature, jacobians, hessian, again)
+                    unfactored.update(part.parameters)
+            if not unfactored:
+                curvature = gather(structures, curvature, jacobians, hessian, again)
+            elif not self.batches.repeats:
+                raise InvalidValueError(
+                    f"For some inputs, {sorted(unfactored)} have no Kronecker factors, and the fit "
+                    "cannot start again on an iterator. Pass a list of batches or a loader, or use "
+                    "another structure."
+                )
+        if unfactored:
+            self.tap.unfactor(sorted(unfactored))
+            return self.summed()
         assert curvature is not None
         return curvature
 
@@ -94,47 +118,36 @@ class _Fit:
         return total
 
 
-class _Resumed:
-    """Batches whose first ones have been looked at, with the length that a progress bar wants."""
-
-    def __init__(self, seen: list[Any], rest: Iterator[Any], source: Any) -> None:
-        self.seen, self.rest, self.source = seen, rest, source
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.seen
-        yield from self.rest
-
-    def __len__(self) -> int:
-        return len(self.source)
+def _layers(tap: Tap) -> tuple[tuple[str, int], ...]:
+    return tuple((part.name, part.size) for part in tap.parts)
 
 
 def summarize_model(tap: Tap, batches: Iterable[Any], settings: Settings) -> Summary | None:
     """The summary of all the batches, or None if they hold no rows."""
     with tap.evaluating():
-        rest, seen = iter(batches), []
-        for batch in rest:
-            seen.append(batch)
+        stream = Stream(batches)
+        for batch in stream.peek():
             inputs = tap.convert(split_batch(batch)[0], "inputs")
-            if row_count(tap, inputs):
+            if tap.count_rows(inputs):
                 tap.prepare(inputs)
                 break
         else:
             return None
         call, (weights,) = accept(weights=tap.weights())
-        layers = tuple((part.name, part.size) for part in tap.parts)
-        read_prior(settings.prior_precision, layers, weights, True)  # before a long pass
+        read_prior(settings.prior_precision, _layers(tap), weights, True)  # before a long pass
         if settings.structure in ("full", "qr"):
             reserve_full(weights.shape[0], weights)
+        fit = _Fit(tap, stream, settings, weights)
         if settings.structure != "lowrank":
-            fit = _Fit(tap, _Resumed(seen, rest, batches), settings, weights)
             curvature = fit.summed()
-        else:  # it takes two passes, and an iterator gives only one
-            fit = _Fit(tap, [*seen, *rest] if rest is batches else batches, settings, weights)
+        else:
+            stream.keep(tap)
             curvature = (
                 LowRankCurvature.from_products(
                     fit.product, weights, rank=settings.rank, rng=settings.rng
                 ),
             )
+    layers = _layers(tap)
     names = [name for name, _ in layers] if len(curvature) == len(layers) else ["the model"]
     for name, block in zip(names, curvature, strict=True):
         rule = "finite (look for infinity in the inputs, or use float64)"

@@ -11,12 +11,13 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.inputs import accept
 from bnncore.laplace import predictive, tuning
 from bnncore.laplace.heldout import HeldOut
-from bnncore.laplace.jacobian import Dense, Jacobian, spans_of
-from bnncore.laplace.passes import Run, explain, labelled_runs, row_count, runs
+from bnncore.laplace.jacobian import Jacobian, spans_of
+from bnncore.laplace.passes import Run, explain, labelled_runs, runs
 from bnncore.laplace.posterior import LaplaceApproximation
 from bnncore.laplace.prior import Prior
+from bnncore.laplace.stream import without_targets
 from bnncore.laplace.summary import Summary
-from bnncore.laplace.tap import Part, Tap, without_targets
+from bnncore.laplace.tap import Part, Tap
 from bnncore.prediction import Prediction
 from bnncore.transfer import to_backend
 
@@ -41,7 +42,7 @@ class DetachedLaplace:
     @property
     def parameter_names(self) -> list[str]:
         """The names of the parameters that it covers."""
-        return [name for part in self.parts for name in Part(*part).parameters]
+        return list(dict.fromkeys(name for part in self.parts for name in Part(*part).parameters))
 
     def attached(self, tap: Tap) -> "NetworkLaplace":
         """Join it to a model, which must have the arrays that it had when it was saved."""
@@ -59,6 +60,15 @@ class DetachedLaplace:
         like = tap.state()[self.parameter_names[0]]
         ops = backend_of(like)
         return NetworkLaplace(to_backend(self.posterior, ops.name, device=ops.device(like)), tap)
+
+
+def require_detached(saved: Any) -> DetachedLaplace:
+    """Refuse to attach anything but a network's posterior."""
+    if not isinstance(saved, DetachedLaplace):
+        raise InvalidValueError(
+            f"saved must be a network's posterior as load gives it, not {type(saved).__name__}."
+        )
+    return saved
 
 
 class NetworkLaplace:
@@ -126,9 +136,15 @@ class NetworkLaplace:
         return "\n".join(lines)
 
     def _named(self, flat: Array) -> dict[str, Array]:
-        parts, named = self._tap.parts, dict[str, Array]()
+        xp, parts, named = backend_of(flat).xp, self._tap.parts, dict[str, Array]()
+        stacks: dict[str, list[Array]] = {}
         for part, span in zip(parts, spans_of([part.size for part in parts]), strict=True):
-            named |= part.unpack(flat[..., span])
+            for name, x in part.unpack(flat[..., span]).items():
+                if part.depth is None:
+                    named[name] = x
+                else:
+                    stacks.setdefault(name, []).append(x)
+        named |= {name: xp.stack(layers, axis=flat.ndim - 1) for name, layers in stacks.items()}
         return {name: named[name] for name in self._tap.state() if name in named}
 
     def _reordered(self, flat: Array) -> Array:
@@ -213,7 +229,7 @@ class NetworkLaplace:
         means, variances, draws, kept = [], [], [], []
         with tap.evaluating():
             inputs = tap.convert(without_targets(x) if isinstance(x, Mapping) else x, "x")
-            if row_count(tap, inputs) == 0:
+            if tap.count_rows(inputs) == 0:
                 raise ShapeError("x has no rows.")
             tap.prepare(inputs)
             for run in runs(
@@ -232,7 +248,7 @@ class NetworkLaplace:
                     draws.append(_draws(self.posterior, run, whole[0], binary, samples, stream))
         mean, variance = xp.concat(means, axis=0), xp.concat(variances, axis=0)
         explain(tap, inputs, "The predictive variance", variance)
-        covariance = predictive.joint_covariance(factors, _stacked(kept, mean)) if joint else None
+        covariance = predictive.joint_covariance(factors, kept[0]) if joint else None
         joined = predictive.concat_draws(draws) if draws else None
         return predictive.prediction(call, likelihood, mean, variance, covariance, noise, joined)
 
@@ -259,12 +275,3 @@ def _draws(
     if binary:
         return xp.reshape(log_probs, (*shape, 2)), xp.reshape(entropy, shape)
     return xp.reshape(log_probs, shape), xp.reshape(entropy, shape[:-1])
-
-
-def _stacked(kept: list[dict[str, Jacobian]], outputs: Array) -> dict[str, Jacobian]:
-    """The Jacobians of all rows. There are several runs only if the rows had to come one by one."""
-    if len(kept) == 1:
-        return kept[0]
-    predictive.reserve_joint(outputs)
-    xp = backend_of(outputs).xp
-    return {name: Dense(xp.concat([run[name].dense() for run in kept], axis=0)) for name in kept[0]}

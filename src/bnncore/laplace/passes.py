@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from bnncore.backend import Array, backend_of
-from bnncore.errors import BnnError, ShapeError, located
+from bnncore.errors import BnnError, located
 from bnncore.inputs import accept, same_shape
+from bnncore.laplace.checks import require_logits
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Jacobian
-from bnncore.laplace.likelihoods import Likelihood
-from bnncore.laplace.tap import Linearization, Tap, split_batch
+from bnncore.laplace.likelihoods import Classes, Likelihood
+from bnncore.laplace.stream import SEVERAL_INPUTS, iterate, split_batch
+from bnncore.laplace.tap import Linearization, Tap
 from bnncore.memory import CHUNK, chunks
 
 _OUTPUTS_AT_ONCE = 16
@@ -102,34 +104,14 @@ def explain(tap: Tap, inputs: Any, name: str, result: Array) -> None:
         call.finite(name, result)
 
 
-def row_count(tap: Tap, inputs: Any) -> int:
-    """The number of rows in the inputs."""
-    leaves = [leaf for leaf in tap.leaves(inputs).values() if leaf.ndim]
-    if not leaves:
-        raise ShapeError("The inputs hold no array with an axis of rows.")
-    return int(leaves[0].shape[0])
-
-
 def runs(
     tap: Tap, inputs: Any, outputs: int | None = _OUTPUTS_AT_ONCE, differentiable: bool = False
 ) -> Iterator[Run]:
     """Linearise the inputs in runs of rows that leave room for so many outputs; None is one run."""
-    count = row_count(tap, inputs)
     cost = 0 if outputs is None else tap.row_cost + outputs * tap.output_cost
-    pending = list(chunks(count, cost, _budget(tap)))[::-1]
-    while pending:
-        rows = pending.pop()
+    for rows in chunks(tap.count_rows(inputs), cost, _budget(tap)):
         linear = tap.linearize(tap.take(inputs, rows), differentiable)
-        if linear is None:
-            pending += [slice(row, row + 1) for row in reversed(range(rows.start, rows.stop))]
-            continue
         call, (values,) = accept(outputs=linear.outputs)
-        if values.ndim == 0 or values.shape[0] != rows.stop - rows.start:
-            raise ShapeError(
-                f"The model gave outputs of shape {tuple(values.shape)} for "
-                f"{rows.stop - rows.start} "
-                "rows. Inputs and outputs must have the rows on their first axis."
-            )
         explain(tap, inputs, "The model's output", values)
         if linear.direct is not None:
             values = call.xp.reshape(values, linear.direct.shape[:2])
@@ -140,38 +122,55 @@ def labelled_runs(
     tap: Tap, batches: Iterable[Any], likelihood: Likelihood, outputs: int = _OUTPUTS_AT_ONCE
 ) -> Iterator[tuple[Run, Array, Array | None]]:
     """Each run of each batch, with its checked targets and weights."""
-    for index, batch in enumerate(batches):
+    first = True
+    for index, batch in enumerate(iterate(batches)):
         try:
-            yield from _labelled(tap, batch, likelihood, outputs)
+            for run, targets, weight in _labelled(tap, batch, likelihood, outputs):
+                if first and isinstance(likelihood, Classes):
+                    require_logits(run.outputs, run.linear.epsilon, run.linear.squashed)
+                first = False
+                yield run, targets, weight
         except BnnError as error:
             raise located(error, f"batch {index}") from None
+
+
+def _checked_targets(
+    tap: Tap, batch: Any, likelihood: Likelihood, shape: tuple[int, ...], like: Array
+) -> tuple[Array, Array | None]:
+    """A batch's targets for outputs of that shape, and its weights."""
+    _, targets, weight = split_batch(batch)
+    try:
+        call, (targets, weight) = accept(
+            targets=tap.convert(targets, "targets"),
+            sample_weight=None if weight is None else tap.convert(weight, "sample_weight"),
+            like=like,
+        )
+        targets = likelihood.check_targets(call, "targets", call.ops.constant(targets), shape)
+        if weight is None:
+            return targets, None
+        weight = call.non_negative("sample_weight", call.ops.constant(weight))
+        return targets, same_shape(call.xp, "sample_weight", weight, "the rows", shape[:1])
+    except BnnError as error:
+        if weight is not None and isinstance(batch, tuple | list):
+            error.args = (f"{error.args[0]} {SEVERAL_INPUTS}",)
+        raise
 
 
 def _labelled(
     tap: Tap, batch: Any, likelihood: Likelihood, outputs: int
 ) -> Iterator[tuple[Run, Array, Array | None]]:
-    inputs, targets, weight = split_batch(batch)
-    inputs, checked = tap.convert(inputs, "inputs"), False
-    count = row_count(tap, inputs)
+    inputs = tap.convert(split_batch(batch)[0], "inputs")
+    count = tap.count_rows(inputs)
     if count == 0:
         return
     tap.prepare(inputs)
     for run in runs(tap, inputs, outputs):
-        xp = backend_of(run.outputs).xp
-        if not checked:
-            checked, shape = True, (count, *(run.linear.outputs.shape[1:] or (1,)))
-            call, (targets, weight) = accept(
-                targets=tap.convert(targets, "targets"),
-                sample_weight=None if weight is None else tap.convert(weight, "sample_weight"),
-                like=run.outputs,
-            )
-            targets = likelihood.check_targets(call, "targets", call.ops.constant(targets), shape)
-            if weight is not None:
-                weight = call.non_negative("sample_weight", call.ops.constant(weight))
-                weight = same_shape(xp, "sample_weight", weight, "the rows", (count,))
+        if run.rows.start == 0:
+            shape = (count, *(run.linear.outputs.shape[1:] or (1,)))
+            targets, weight = _checked_targets(tap, batch, likelihood, shape, run.outputs)
         own = None
         if weight is not None:  # a direct layer has made each position a row
-            own = weight[run.rows]
+            xp, own = backend_of(weight).xp, weight[run.rows]
             repeats = run.outputs.shape[0] // own.shape[0]
             own = xp.reshape(xp.broadcast_to(own[:, None], (own.shape[0], repeats)), (-1,))
         yield run, run.like_outputs(targets[run.rows, ...]), own

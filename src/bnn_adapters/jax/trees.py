@@ -1,0 +1,55 @@
+"""The leaves of a model's pytree: their names, and which of them are state and not weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from bnncore.errors import warn
+
+_KNOWN_STATE = ("batch_stats", "cache", "intermediates", "perturbations")
+
+
+def named_leaves(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
+    """The leaves by their paths."""
+    pairs = jax.tree.leaves_with_path(tree, is_leaf)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in pairs}
+
+
+def _is_state(node: Any) -> bool:
+    """Whether NNX or Equinox marks a node as state. Neither need be installed."""
+    kinds = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(node).__mro__}
+    if ("flax", "Variable") in kinds:
+        return ("flax", "Param") not in kinds
+    return not kinds.isdisjoint({("equinox", "State"), ("equinox", "StateIndex")})
+
+
+def _is_collections(node: Any) -> bool:
+    """Whether a node has the form of Flax's variables, where only ``"params"`` is trained."""
+    return (
+        isinstance(node, Mapping)
+        and "params" in node
+        and all(isinstance(item, Mapping) for item in node.values())
+    )
+
+
+def trained(params: Any, names: list[str]) -> list[str]:
+    """Those of the leaves' `names` that are not state, such as BatchNorm's running statistics."""
+    state, unsure = [], []
+    for path, node in named_leaves(params, lambda x: _is_state(x) or _is_collections(x)).items():
+        if _is_state(node):
+            state.append(path)
+        elif _is_collections(node):
+            others = {key: f"{path}/{key}".lstrip("/") for key in node if key != "params"}
+            state += others.values()
+            unsure += [name for key, name in others.items() if key not in _KNOWN_STATE]
+
+    def under(name: str, paths: list[str]) -> bool:
+        return any(f"{name}/".startswith(f"{path}/") for path in paths)
+
+    if doubtful := [name for name in names if under(name, unsure)]:
+        warn(
+            f'{doubtful} are outside the collection "params", so they count as state and are '
+            "held fixed. If they were trained, give the names of all trained leaves as subset."
+        )
+    return [name for name in names if not under(name, state)]

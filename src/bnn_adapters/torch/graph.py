@@ -1,0 +1,86 @@
+"""Reading the autograd graph, and taking gradients through it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+# Nodes that may move values by an index, or whose insides cannot be seen.
+_MAY_REORDER = re.compile(
+    "Index|Gather|Scatter|Take|Put|Sort|Topk|MaskedSelect|Pack|Embedding|Sparse|GridSampler"
+    "|CppFunction|CppNode|DifferentiableGraph"
+)
+_KEEPS_VALUES = re.compile("(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Permute|Transpose|Clone|ToCopy")
+
+
+class Graph:
+    """The nodes that some tensors were computed through."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._tensors = tensors
+        self._nodes: set[Any] = set()
+        pending: list[Any] = [x.grad_fn for x in tensors]
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in self._nodes:
+                self._nodes.add(node)
+                pending += [after for after, _ in node.next_functions]
+
+    def reached(self, leaves: Mapping[str, Tensor]) -> set[str]:
+        """The names of those leaves that it leads to."""
+        return _among(leaves, self._nodes) | {
+            name for name, leaf in leaves.items() if any(leaf is x for x in self._tensors)
+        }
+
+    def given_to_functions(self, leaves: Mapping[str, Tensor]) -> set[str]:
+        """The names of those leaves that are arguments of an ``autograd.Function``."""
+        functions = [node for node in self._nodes if isinstance(node, BackwardCFunction)]
+        return _among(leaves, (after for node in functions for after, _ in node.next_functions))
+
+    def may_reorder(self) -> bool:
+        """Whether it may move values to places that depend on the data."""
+        return any(
+            isinstance(node, BackwardCFunction) or _MAY_REORDER.search(node.name())
+            for node in self._nodes
+        )
+
+
+def _among(leaves: Mapping[str, Tensor], nodes: Iterable[Any]) -> set[str]:
+    found = {id(getattr(node, "variable", None)) for node in nodes}
+    return {name for name, leaf in leaves.items() if id(leaf) in found}
+
+
+def is_squashed(outputs: Tensor) -> bool:
+    """Whether the outputs come from a softmax or a sigmoid."""
+    node: Any = outputs.grad_fn
+    while node is not None and _KEEPS_VALUES.match(node.name()):
+        node = node.next_functions[0][0]
+    return node is not None and node.name().startswith(("SoftmaxBackward", "SigmoidBackward"))
+
+
+def gradients(
+    outputs: Tensor, variables: list[Tensor], directions: Tensor, differentiable: bool
+) -> list[Tensor]:
+    """For `directions` ``(n, k, ...)``, each variable's ``k`` gradients on a new first axis."""
+    if not variables or not outputs.requires_grad:
+        return [x.new_zeros(directions.shape[1], *x.shape) for x in variables]
+    passes = [
+        torch.autograd.grad(
+            outputs,
+            variables,
+            direction,
+            retain_graph=True,
+            create_graph=differentiable,
+            allow_unused=True,
+        )
+        for direction in directions.to(outputs.dtype).unbind(1)
+    ]
+    return [
+        x.new_zeros(len(passes), *x.shape)
+        if column[0] is None
+        else torch.stack([g.to_dense() for g in column])
+        for x, column in zip(variables, zip(*passes, strict=True), strict=True)
+    ]
