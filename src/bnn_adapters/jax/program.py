@@ -54,7 +54,7 @@ class Program:
         self.is_direct = len(parts) == 1 and any(map(survey.is_output, self.layers.values()))
         dtypes = {value.dtype for node in graph.walk() for value in node.outputs}
         floats = [d for d in dtypes if d is not None and jnp.issubdtype(d, jnp.floating)]
-        self.epsilon = max((float(jax.dtypes.finfo(d).eps) for d in floats), default=2.0**-23)
+        self.epsilon = max((float(jnp.finfo(d).eps) for d in floats), default=2.0**-23)  # type: ignore[no-untyped-call]
         self._forward = jax.jit(jax.vmap(self._row_forward, (None, 0)))
         self._backward = jax.jit(jax.vmap(self._row_backward, (None, 0, 0)))
 
