@@ -77,7 +77,7 @@ def test_refusals():
     model = LaplaceRegressor(3, members=1, steps=2).fit(frame, Y[:30])
     state = model.state
     with pytest.raises(bnncore.InvalidValueError, match="fitted with"):
-        model.predict(frame[list("cba")])
+        model.predict(frame.rename(columns={"c": "d"}))
     frame.loc[4, "c"] = None
     with pytest.raises(bnncore.InvalidValueError, match="row 4, column 2"):
         model.fit(frame, Y[:30])

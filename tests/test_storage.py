@@ -1,4 +1,6 @@
+import errno
 import json
+import resource
 import signal
 import subprocess
 import sys
@@ -143,3 +145,46 @@ def test_what_cannot_be_saved_or_found(tmp_path):
         bnncore.save(tmp_path / "file", [1])
     with pytest.raises(FileNotFoundError):
         bnncore.load(tmp_path / "file")
+
+
+@pytest.mark.parametrize("members", [1, 2, 3])
+def test_what_load_would_refuse_is_not_written(jax, path, members):
+    before, jacobians = path.read_bytes(), jax.numpy.ones((members, 3, 2))
+
+    def fit(jacobian):
+        return bnncore.LaplaceApproximation.fit(jacobian[0], jacobian, jacobian[:, 0])
+
+    stack = jax.jit(jax.vmap(fit))(jacobians)
+    with pytest.raises(bnncore.InvalidValueError, match="vmap"):
+        bnncore.save(path, stack)
+    with pytest.raises(bnncore.InvalidValueError, match="outside jit"):
+        jax.jit(lambda jacobian: bnncore.save(path, fit(jacobian)))(jacobians[0])
+    assert path.read_bytes() == before
+    bnncore.save(path, jax.tree.map(lambda x: x[0], stack))
+    np.testing.assert_allclose(bnncore.load(path).covariance(), np.linalg.inv(3 + np.eye(2)))
+
+
+def test_a_write_that_the_system_stops_is_an_os_error(path):
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    large = bnncore.CholeskyFactor.of(np.eye(100))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError) as caught:
+            bnncore.save(path, large)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
+    assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "bfloat16"])
+def test_a_dtype_that_numpy_lacks_is_a_format_error(jax, path, dtype):
+    import safetensors.torch
+    import torch
+
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    tensors = {k: x.to(getattr(torch, dtype)) for k, x in safetensors.torch.load_file(path).items()}
+    safetensors.torch.save_file(tensors, path.with_name("narrow"), metadata)
+    with pytest.raises(bnncore.FormatError, match="all float32 or all float64"):
+        bnncore.load(path.with_name("narrow"))

@@ -211,3 +211,19 @@ def test_monte_carlo_prediction():
         *(bnn.predict_monte_carlo(model, x, samples=2, rng=1).mean for _ in range(2))
     )
     assert (model.training, model[0].sampling, len(model[0]._forward_pre_hooks)) == (True, False, 0)
+
+
+def test_a_convolutions_variance_is_not_negative_by_rounding():
+    layer = bnn.BayesianConv2d(16, 16, 3, padding=1, bias=False, rng=0)
+    x = torch.zeros(32, 16, 16, 16)
+    x[..., 5:11, 5:11] = torch.rand(32, 16, 6, 6, generator=torch.Generator().manual_seed(0))
+    sigma = nn.functional.softplus(layer.w_rho.detach().double())
+    wanted = nn.functional.conv2d(x.double() ** 2, sigma**2, padding=1).sqrt()
+    wanted += nn.functional.conv2d(x.double(), layer.w_mu.detach().double(), padding=1)
+    with torch.backends.mkldnn.flags(enabled=False):  # a Winograd kernel then takes over
+        found = layer(x, noise=torch.ones_like(x))
+        found.sum().backward()
+        x[0, 0, 0, 0] = torch.nan
+        assert layer(x)[0, :, 0, 0].isnan().all()
+    torch.testing.assert_close(found.double(), wanted, atol=5e-3, rtol=0)
+    assert layer.w_rho.grad.isfinite().all()

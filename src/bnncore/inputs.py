@@ -14,6 +14,8 @@ class Call:
 
     def __init__(self, ops: Primitives, dtype: Any, check: bool) -> None:
         self.ops, self.xp, self.dtype, self.check = ops, ops.xp, dtype, check
+        self.sources: dict[str, Any] = {}
+        """The arguments that came as something other than arrays, such as data frames."""
 
     def result(self, x: Array) -> Array:
         """Narrow a result again if the inputs were in half precision."""
@@ -35,7 +37,8 @@ class Call:
             shown = (
                 "NaN" if math.isnan(value) else "infinity" if math.isinf(value) else f"{value:g}"
             )
-            raise InvalidValueError(f"{name} must be {rule}, but has {shown}{where(position)}.")
+            place = where(position, self.sources.get(name))
+            raise InvalidValueError(f"{name} must be {rule}, but has {shown}{place}.")
         return x
 
     def finite(self, name: str, x: Array) -> Array:
@@ -63,12 +66,23 @@ def first_false(ops: Primitives, valid: Array) -> tuple[int, ...]:
     return tuple(int(i) for i in get_backend("numpy").xp.unravel_index(host.argmin(), host.shape))
 
 
-def where(position: tuple[int, ...]) -> str:
-    """A position in words, counted from 0."""
+def column_names(x: Any) -> tuple[str, ...] | None:
+    """The names of a data frame's columns; None for anything else."""
+    return tuple(str(name) for name in x.columns) if hasattr(x, "columns") else None
+
+
+def where(position: tuple[int, ...], source: Any = None) -> str:
+    """A position in words, counted from 0. A data frame or series `source` names the column."""
+    names = column_names(source)
+    if names is None and getattr(source, "name", None) is not None:
+        names = (str(source.name),)
     if len(position) == 2:
-        return f" at {position} (row {position[0]}, column {position[1]})"
+        row, column = position
+        name = f", named {names[column]!r}" if names and column < len(names) else ""
+        return f" at {position} (row {row}, column {column}{name})"
     if len(position) == 1:
-        return f" at index {position[0]}"
+        name = f" of the column {names[0]!r}" if names and len(names) == 1 else ""
+        return f" at index {position[0]}{name}"
     return f" at {position}" if position else ""
 
 
@@ -94,7 +108,7 @@ def accept(*, check: bool = True, like: Array = None, **named: Any) -> tuple[Cal
     ops = None if like is None else backend_of(like)
     device = None if ops is None else ops.device(like)
     first, bits, dtype = "the fitted model", 0, None
-    arrays = {}
+    arrays, sources = {}, {}
     for name, value in named.items():
         if value is None or isinstance(value, numbers.Real):
             continue
@@ -107,6 +121,8 @@ def accept(*, check: bool = True, like: Array = None, **named: Any) -> tuple[Cal
                 "Lists and data frames count as numpy."
             )
         value = arrays[name] = ops.plain(value, name)
+        if type(value) is not type(named[name]):
+            sources[name] = named[name]
         own_device = ops.device(value)
         if device is None:
             device = own_device
@@ -133,7 +149,9 @@ def accept(*, check: bool = True, like: Array = None, **named: Any) -> tuple[Cal
             converted.append(value if value.dtype == work else ops.xp.astype(value, work))
         else:
             converted.append(None if value is None else ops.from_host(float(value), work, device))
-    return Call(ops, dtype, check), converted
+    call = Call(ops, dtype, check)
+    call.sources = sources
+    return call, converted
 
 
 def same_shape(xp: Any, name: str, x: Array, other: str, shape: tuple[int, ...]) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
-from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.errors import InvalidValueError, ShapeError, warn
 from bnncore.gaussian import log_density
 from bnncore.inputs import Call, accept, broadcastable, number, same_shape, whole
 from bnncore.linalg import diagonal, epsilon
@@ -36,11 +36,26 @@ def covariance_root(covariance: Array) -> Array:
     return deviation[..., :, None] * vectors * safe_sqrt(values)[..., None, :]
 
 
+def _warn_of_two_meanings(size: int) -> None:
+    warn(
+        f"noise_variance has {size} entries, and the prediction has {size} rows and {size} "
+        "outputs, so it could be either's. It is taken as one per output. Pass the shape (n, 1) "
+        "for one per row, or (1, c) for one per output."
+    )
+
+
+# torch.compile cannot trace a warning. With this mark, it makes the call once while it compiles.
+_warn_of_two_meanings._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def noise_for_rows(call: Call, noise: Array, shape: tuple[int, ...]) -> Array:
-    """Check a noise variance: one number, or one an output, a row or an element."""
+    """Check a caller's noise variance: one number, or one per output, row or element."""
     noise = call.non_negative("noise_variance", noise)
-    if len(shape) == 2 and tuple(noise.shape) == (shape[0],) and shape[0] != shape[1]:
-        return noise[:, None]
+    if len(shape) == 2 and tuple(noise.shape) == (shape[0],):
+        if shape[0] != shape[1]:
+            return noise[:, None]
+        if shape[0] > 1:
+            _warn_of_two_meanings(int(shape[0]))
     return broadcastable(call.xp, "noise_variance", noise, "the prediction", shape)
 
 

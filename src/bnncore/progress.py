@@ -1,5 +1,6 @@
 """Progress bars."""
 
+import os
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -8,7 +9,10 @@ DELAY = 2.0
 
 
 def progress_bar(items: Iterable[T], label: str, shown: bool) -> Iterable[T]:
-    """A progress bar that appears once a loop has taken `DELAY` seconds."""
+    """A progress bar that appears on a terminal once a loop has taken `DELAY` seconds."""
     from tqdm import tqdm  # slow to import
 
-    return tqdm(items, desc=label, delay=DELAY, leave=False, disable=not shown)
+    # Any disable= overrides tqdm's own reading of its variable. None means "only on a terminal".
+    silenced = os.environ.get("TQDM_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+    disable = True if silenced or not shown else None
+    return tqdm(items, desc=label, delay=DELAY, leave=False, disable=disable)

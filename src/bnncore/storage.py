@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
@@ -17,6 +18,7 @@ from bnncore.tables import FittedState, TableModel
 from bnncore.transfer import place
 
 FORMAT_VERSION = 1
+_INCONSISTENT = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def _digest(tree: str, arrays: dict[str, Array]) -> str:
@@ -27,17 +29,43 @@ def _digest(tree: str, arrays: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def _one_float_dtype(arrays: dict[str, Array]) -> bool:
-    return {x.dtype.name for x in arrays.values()} in ({"float32"}, {"float64"})
+def _rebuilt(tree: str, arrays: dict[str, Array]) -> Any:
+    """The object that a file stands for. Parts that do not fit raise one of `_INCONSISTENT`."""
+    obj = decode(json.loads(tree), arrays)
+    if type(obj) not in RECORDS:
+        raise TypeError("its root is no record")
+    return obj.estimator() if isinstance(obj, FittedState) else obj
+
+
+def _on_host(x: Array) -> Array:
+    ops = backend_of(x)
+    if not ops.readable(ops.constant(x)):
+        raise InvalidValueError(
+            "The arrays in obj have no values to write. Call save outside jit, vmap and compile."
+        )
+    # safetensors would silently scramble a Fortran-ordered array, such as LAPACK's factors.
+    return get_backend("numpy").xp.asarray(ops.to_host(x), order="C")
+
+
+def _write(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file  # it imports NumPy
+
+    try:
+        save_file(arrays, path, metadata)
+    except SafetensorError as error:  # it has the system's error number only in its text
+        found = re.search(r"(?:os error|code:) (\d+)", str(error))
+        if found is None:
+            raise OSError(f"Writing in {path.parent} failed: {error}") from error
+        raise OSError(int(found[1]), os.strerror(int(found[1])), str(path.parent)) from error
 
 
 def save(path: str | os.PathLike[str], obj: Any) -> None:
     """Write a posterior, summary, curvature or fitted estimator, from any backend.
 
-    The write is atomic: after a failure or a kill, `path` holds what it held before.
+    The write is atomic: after a failure or a kill, `path` holds what it held before. What
+    `load` would refuse is not written.
     """
-    from safetensors.numpy import save_file  # it imports NumPy
-
     if isinstance(obj, TableModel):
         obj = obj.state
     elif isinstance(obj, NetworkLaplace):
@@ -48,12 +76,17 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
             f"{type(obj).__name__}."
         )
     tree, arrays = encode(obj)
-    host = get_backend("numpy").xp
-    # safetensors would silently scramble a Fortran-ordered array, such as LAPACK's factors.
-    arrays = {name: host.asarray(backend_of(x).to_host(x), order="C") for name, x in arrays.items()}
-    if not _one_float_dtype(arrays):
+    arrays = {name: _on_host(x) for name, x in arrays.items()}
+    if {x.dtype.name for x in arrays.values()} not in ({"float32"}, {"float64"}):
         raise InvalidValueError("The arrays in obj must be all float32 or all float64.")
-    text = json.dumps(tree)
+    try:
+        text = json.dumps(tree)
+        _rebuilt(text, arrays)
+    except _INCONSISTENT as error:
+        raise InvalidValueError(
+            f"obj could not be loaded again, so it is not written: {str(error).rstrip('.')}. If it "
+            "was made under vmap, it is a stack: index each of its arrays, and save one member."
+        ) from error
     metadata = {
         "format": "bnncore",
         "version": str(FORMAT_VERSION),
@@ -67,7 +100,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         if target.exists():
             shutil.copymode(target, temporary)
         mode = temporary.stat().st_mode
-        save_file(arrays, temporary, metadata)
+        _write(temporary, arrays, metadata)
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.chmod(mode)
@@ -94,7 +127,14 @@ def _read(path: Path) -> tuple[Any, dict[str, Array]]:
                     f"{path} has format version {version!r}, and this bnncore reads up to "
                     f"{FORMAT_VERSION}. {advice}"
                 )
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            names = file.keys()
+            dtypes = {file.get_slice(name).get_dtype() for name in names}
+            if dtypes not in ({"F32"}, {"F64"}):  # NumPy cannot even read some of the others
+                raise FormatError(
+                    f"{path} is inconsistent: its arrays must be all float32 or all float64, but "
+                    f"are {sorted(dtypes)}."
+                )
+            arrays = {name: file.get_tensor(name) for name in names}
     except (SafetensorError, TypeError) as error:
         raise FormatError(
             f"{path} is cut short, damaged or not a safetensors file: {error}"
@@ -102,8 +142,6 @@ def _read(path: Path) -> tuple[Any, dict[str, Array]]:
     tree = metadata.get("tree", "")
     if metadata.get("sha256") != _digest(tree, arrays):
         raise FormatError(f"{path} is damaged: its contents do not match its checksum.")
-    if not _one_float_dtype(arrays):
-        raise FormatError(f"{path} is inconsistent: its arrays are not of one floating dtype.")
     return tree, arrays
 
 
@@ -117,9 +155,6 @@ def load(path: str | os.PathLike[str], *, backend: str = "numpy", device: Any = 
     tree, arrays = _read(Path(path))
     arrays = {name: place(x, ops, target) for name, x in arrays.items()}
     try:
-        obj = decode(json.loads(tree), arrays)
-        if type(obj) not in RECORDS:
-            raise TypeError("its root is no record")
-        return obj.estimator() if isinstance(obj, FittedState) else obj
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        return _rebuilt(tree, arrays)
+    except _INCONSISTENT as error:
         raise FormatError(f"{path} is inconsistent: {type(error).__name__}: {error}") from error

@@ -38,12 +38,12 @@ def _mirror(a: Array) -> None:
         a[start:stop, stop:] = a[stop:, start:stop].T
 
 
-def _numbers(x: Array, name: str) -> Array:
+def _numbers(x: Array, name: str, source: Any) -> Array:
     """Convert an array of objects, as a data frame with mixed or nullable columns gives."""
     for position, value in np.ndenumerate(x):
         if not isinstance(value, numbers.Number | np.bool_) or isinstance(value, complex):
             raise InvalidValueError(
-                f"{name} must hold real numbers, but has {value!r:.60}{where(position)}."
+                f"{name} must hold real numbers, but has {value!r:.60}{where(position, source)}."
             )
     return x.astype(np.float64)
 
@@ -52,6 +52,7 @@ class NumPyPrimitives(Primitives):
     """LAPACK, BLAS and special functions from SciPy."""
 
     def plain(self, x: Any, name: str) -> Array:
+        source = x
         if type(x) is not np.ndarray:
             if isinstance(x, np.ma.MaskedArray) and np.ma.getmaskarray(x).any():
                 position = tuple(np.argwhere(np.ma.getmaskarray(x))[0].tolist())
@@ -63,7 +64,9 @@ class NumPyPrimitives(Primitives):
             except ValueError as error:
                 raise ShapeError(f"{name} is not rectangular: {error}") from error
         if x.dtype.kind in "OUS":
-            return _numbers(x, name)
+            return _numbers(x, name, source)
+        if x.dtype.kind in "Mm" and x.size:
+            return _numbers(x.astype(str), name, source)
         if x.dtype.char == "g":
             return x.astype(np.float64)  # LAPACK has no long double
         return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder())

@@ -64,6 +64,10 @@ class BayesianModule(nn.Module):
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
 
+    def _map_variance(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The map, for arguments that are not negative."""
+        return self._map(x, weight, bias)
+
     def forward(self, x: Tensor, *, rng: Any = None, noise: Tensor | None = None) -> Tensor:
         """A draw of the outputs while `sampling`, and otherwise their mean.
 
@@ -81,7 +85,7 @@ class BayesianModule(nn.Module):
         with without_autocast(x):  # a variance of 1e-8 is 0 in half precision
             b_rho = None if self.b_rho is None else widened(self.b_rho)
             deviation = variational.output_deviation(
-                widened(x), widened(self.w_rho), b_rho, self._map
+                widened(x), widened(self.w_rho), b_rho, self._map_variance
             )
         drawn: Tensor = torch.addcmul(
             mean, deviation, variational.standard_noise(deviation, rng, noise)
@@ -167,6 +171,11 @@ class BayesianConv2d(BayesianModule):
         return functional.conv2d(
             x, weight, bias, self.stride, self.padding, self.dilation, self.groups
         )
+
+    def _map_variance(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Winograd and FFT kernels subtract, so a sum of zeros can come out just below 0. The exact
+        # sum never is, so this hides no failure, and NaN passes through.
+        return self._map(x, weight, bias).relu_()
 
 
 class GaussianLikelihood(nn.Module):

@@ -13,7 +13,7 @@ from bnn_adapters.torch.inputs import run_model
 from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, BayesianModule
 from bnn_adapters.torch.primitives import widened
 from bnncore.backend import backend_of
-from bnncore.errors import InvalidValueError
+from bnncore.errors import InvalidValueError, warn
 from bnncore.inputs import number, whole
 from bnncore.laplace.tap import select
 from bnncore.layers import require_layers
@@ -72,6 +72,26 @@ def _converted(layer: Any, prior_sigma: float, rho: float) -> BayesianModule:
     return new.train(layer.training)
 
 
+def _warn_of_fixed_parameters(model: nn.Module, subset: str | Sequence[str]) -> None:
+    """List the trainable parameters within `subset` that are in no Bayesian layer."""
+    wanted = [subset] if isinstance(subset, str) else subset
+    prefixes = "" if subset == "all" else tuple(f"{name}." for name in wanted)
+    fixed = {
+        parameter: name
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        if not isinstance(module, BayesianModule)
+        for name, parameter in module.named_parameters(prefix, recurse=False)
+        if parameter.requires_grad and name.startswith(prefixes)
+    }
+    if fixed:
+        warn(
+            "make_bayesian replaces only plain nn.Linear and nn.Conv2d layers, so these trainable "
+            f"parameters get no distribution, and add no variance: {', '.join(fixed.values())}. "
+            "If that is meant, name the layers to replace in subset. If not, use fit_laplace, "
+            "which can cover every parameter."
+        )
+
+
 def make_bayesian(
     model: nn.Module,
     subset: str | Sequence[str] = "all",
@@ -84,7 +104,8 @@ def make_bayesian(
     The means start at the trained weights, and the deviations at `init_sigma`. `subset` is
     ``"all"``, or names of layers or of modules that hold them. Subclasses, convolutions that pad
     with other than zeros, and the layers inside ``nn.MultiheadAttention`` and
-    ``nn.TransformerEncoderLayer`` cannot be replaced, and stay as they are.
+    ``nn.TransformerEncoderLayer`` cannot be replaced, and stay as they are. A `BnnWarning` lists
+    the trainable parameters within `subset` that are left out.
     """
     init_sigma = number("init_sigma", init_sigma, above=0)
     rho = init_sigma + math.log(-math.expm1(-init_sigma))
@@ -105,11 +126,13 @@ def make_bayesian(
     }
     if not found:
         raise InvalidValueError("model has no nn.Linear or nn.Conv2d that can be replaced.")
+    subset = subset if isinstance(subset, str) else list(subset)
     names = list(found) if subset == "all" else select(subset, list(found), ".")
     replaced = {found[name]: _converted(found[name], prior_sigma, rho) for name in names}
     for name, layer in found.items():
         if layer in replaced:
             root.set_submodule(f"model.{name}".rstrip("."), replaced[layer])
+    _warn_of_fixed_parameters(root["model"], subset)
     return root["model"]
 
 

@@ -110,8 +110,8 @@ def prediction(
     if isinstance(likelihood, Gaussian):
         if noise is None:
             likelihood.check_outputs(mean.shape[-1] if mean.ndim > 1 else 1)
-        noise = likelihood.noise_variance if noise is None else noise * 1
-        return Prediction(mean, variance, noise_for_rows(call, noise, mean.shape), covariance)
+            return Prediction(mean, variance, likelihood.noise_variance, covariance)
+        return Prediction(mean, variance, noise_for_rows(call, noise * 1, mean.shape), covariance)
     assert isinstance(likelihood, Classes)
     if noise is not None:
         raise InvalidValueError(f'noise_variance is for "regression", not "{likelihood.name}".')

@@ -178,6 +178,7 @@ def read_settings(
     call, (noise, weight) = accept(
         noise_variance=noise, sample_weight=weight, like=batch.outputs, check=batch.call.check
     )
+    batch.call.sources.update(call.sources)  # the batch's call checks the weight
     if noise is None:
         raise InvalidValueError("noise_variance must be a number or an array, not None.")
     return make_likelihood(call, likelihood, noise), weight
