@@ -23,19 +23,32 @@ def set_memory_limit(size: float) -> int:
     return previous
 
 
-def reserve(what: str, shape: tuple[int, ...], like: Array, advice: str) -> None:
-    """Refuse, before it is allocated, an array that would pass the limit."""
-    width = 8 if like.dtype == backend_of(like).xp.float64 else 4
-    size = math.prod(shape) * width
-    if size <= _limit:
+def _entry_bytes(like: Array) -> int:
+    return 8 if like.dtype == backend_of(like).xp.float64 else 4
+
+
+def capacity(like: Array) -> int:
+    """The most entries that the limit allows an array with the dtype of `like`."""
+    return _limit // _entry_bytes(like)
+
+
+def reserve(what: str, shape: tuple[int, ...], like: Array, advice: str, least: int = 1) -> None:
+    """Refuse, before it is allocated, an array that would pass the limit.
+
+    Following the `advice` leaves at least `least` rows, so it is not given if fewer would fit.
+    """
+    entries, room = math.prod(shape), capacity(like)
+    if entries <= room:
         return
+    size = entries * _entry_bytes(like)
     square = len(shape) == 2 and shape[0] == shape[1]
-    most = math.isqrt(_limit // width) if square else _limit * shape[0] // size
+    most = math.isqrt(room) if square else room * shape[0] // entries
     fits = (most, most) if square else (most, *shape[1:])
+    remedy = f"{advice}, or raise" if advice and most >= least else "Raise"
     raise TooLargeError(
         f"{what} would be a {shape} array of {size / 2**30:.3g} GiB, over the limit of "
-        f"{_limit / 2**30:.3g} GiB, in which {fits} would fit. {advice}, or raise the limit with "
-        "bnncore.set_memory_limit."
+        f"{_limit / 2**30:.3g} GiB, in which {fits if most else 'not even one row'} would fit. "
+        f"{remedy} the limit with bnncore.set_memory_limit({size})."
     )
 
 

@@ -19,7 +19,7 @@ from bnncore import (
 )
 from bnncore.errors import located
 from bnncore.inputs import option
-from bnncore.laplace.regression import SOLVERS
+from bnncore.laplace.regression import SOLVERS, takes_solver
 
 _FAN_IN = 4
 
@@ -113,6 +113,7 @@ def summarize(
     return total
 
 
+@takes_solver
 def fit_laplace(
     weights: Any,
     jacobian: Any,

@@ -149,6 +149,15 @@ class JaxPrimitives(Primitives):
     def constant(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 
+    def differentiable(
+        self, function: Callable[[Array], Any], smooth: Callable[[Array], Any], x: Array
+    ) -> Any:
+        if self.readable(x):
+            return function(x)
+        ruled = jax.custom_jvp(lambda x: function(x))
+        ruled.defjvp(lambda primals, tangents: jax.jvp(smooth, primals, tangents))
+        return ruled(x)
+
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision="highest")  # the default on recent GPUs is TF32
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -80,6 +80,16 @@ class TorchPrimitives(Primitives):
 
     def constant(self, x: Array) -> Array:
         return x.detach()
+
+    def differentiable(
+        self, function: Callable[[Array], Any], smooth: Callable[[Array], Any], x: Array
+    ) -> Any:
+        tracked = (
+            (x.requires_grad and torch.is_grad_enabled())
+            or torch._C._are_functorch_transforms_active()
+            or torch.autograd.forward_ad._current_level >= 0
+        )
+        return smooth(x) if tracked else function(x)
 
     def matmul(self, a: Array, b: Array) -> Array:
         with without_autocast(a):

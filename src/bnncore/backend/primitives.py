@@ -76,6 +76,16 @@ class Primitives:
         """`x`, cut off from automatic differentiation."""
         return x
 
+    def differentiable(
+        self, function: Callable[[Array], Any], smooth: Callable[[Array], Any], x: Array
+    ) -> Any:
+        """``function(x)``, with the derivatives of ``smooth(x)``.
+
+        `smooth` is a slower form of it, whose derivatives hold at singular matrices too. It needs
+        `constant`, so a backend with automatic differentiation overrides both or neither.
+        """
+        return function(x)
+
     # Linear algebra
 
     def matmul(self, a: Array, b: Array) -> Array:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from bnncore.backend import Array, backend_of
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.linalg import as_matrix, identity, project
-from bnncore.memory import CHUNK, chunks, reserve
+from bnncore.memory import CHUNK, capacity, chunks, reserve
 from bnncore.special import safe_sqrt
 
 
@@ -46,7 +46,7 @@ class Jacobian(ABC):
     def pieces(self, entries: int = CHUNK) -> Iterator[tuple[slice, "Jacobian"]]:
         """Runs of rows that are small when dense."""
         n, c, d = self.shape
-        for rows in chunks(n, c * d, entries):
+        for rows in chunks(n, c * d, min(entries, capacity(self.like))):
             yield rows, self if rows == slice(0, n) else self.rows(rows)
 
     def squares(self, hessian: OutputHessian) -> Array:
@@ -164,7 +164,7 @@ class Factored(Jacobian):
         if t == 1 and not joint:
             yield self.g[:, :, 0, :] * safe_sqrt(_spread(self.a, variances[None, :]))
             return
-        for part in chunks(out, n * c * width):
+        for part in chunks(out, n * c * width, min(CHUNK, capacity(self.a))):
             deviations = safe_sqrt(variances[part.start * width : part.stop * width])
             yield Factored(self.a, self.g[..., part]).dense() * deviations
 

@@ -7,16 +7,23 @@ from typing import Any
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
-from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
+from bnncore.errors import (
+    BnnError,
+    InvalidValueError,
+    NotPositiveDefiniteError,
+    ShapeError,
+    located,
+)
 from bnncore.inputs import accept, whole
 from bnncore.laplace import predictive, tuning
 from bnncore.laplace import prior as priors
 from bnncore.laplace.batch import Batch, Layers, read_batch, unpack
+from bnncore.laplace.curvature.base import remedies
 from bnncore.laplace.factors import Factor
 from bnncore.laplace.heldout import HeldOut
 from bnncore.laplace.jacobian import spans_of
 from bnncore.laplace.likelihoods import Gaussian, make_likelihood
-from bnncore.laplace.regression import summarize_first, summarize_next
+from bnncore.laplace.regression import is_fitted, summarize_first, summarize_next, takes_solver
 from bnncore.laplace.summary import Summary
 from bnncore.linalg import epsilon, nan_unless
 from bnncore.memory import reserve
@@ -50,6 +57,7 @@ class LaplaceApproximation:
     factors: tuple[Factor, ...]
 
     @classmethod
+    @takes_solver
     def fit(
         cls,
         weights: Any,
@@ -85,6 +93,7 @@ class LaplaceApproximation:
         return cls.from_summary(weights, summary, prior_precision=prior_precision, check=check)
 
     @classmethod
+    @takes_solver
     def fit_batches(
         cls,
         weights: Any,
@@ -142,11 +151,15 @@ class LaplaceApproximation:
         prior = priors.read_prior(prior, summary.layers, mean, check)
         noise, blocks = summary.likelihood.noise_scale(mean), summary.curvature
         own = priors.for_blocks(prior, summary.layers, len(blocks))
-        factors = tuple(
-            block.factor(call, own[index], noise, None if previous is None else previous[index])
-            for index, block in enumerate(blocks)
-        )
-        return cls(mean, prior, summary, factors)
+        factors = []
+        for index, block in enumerate(blocks):
+            earlier = None if previous is None else previous[index]
+            try:
+                factors.append(block.factor(call, own[index], noise, earlier))
+            except NotPositiveDefiniteError as error:
+                advice = remedies(call, block, own[index])
+                raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
+        return cls(mean, prior, summary, tuple(factors))
 
     def check_consistent(self) -> None:
         """Raise if the parts disagree in size, as those from a damaged file may."""
@@ -212,7 +225,7 @@ class LaplaceApproximation:
     def covariance(self) -> Array:
         """``H^-1`` as a dense ``(d, d)`` matrix."""
         ops, size = backend_of(self.mean), self.mean.shape[0]
-        reserve("The covariance", (size, size), self.mean, "Use predict or sample")
+        reserve("The covariance", (size, size), self.mean, "Use predict or sample", 0)
         if len(self.factors) == 1:
             return self.factors[0].covariance(self.mean)
         bands, xp = [], ops.xp
@@ -256,6 +269,7 @@ class LaplaceApproximation:
             value = value + 0.5 * size * xp.mean(xp.log(own))
         return value
 
+    @is_fitted
     def with_prior(
         self, prior_precision: Any, *, noise_variance: Any = None, check: bool = True
     ) -> "LaplaceApproximation":
@@ -280,6 +294,7 @@ class LaplaceApproximation:
             summary = replace(summary, likelihood=new)
         return self._factored(self.mean, prior_precision, summary, self.factors, check)
 
+    @is_fitted
     def update(
         self, jacobian: Any, residuals: Any, *, sample_weight: Any = None, check: bool = True
     ) -> "LaplaceApproximation":

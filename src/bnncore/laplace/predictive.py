@@ -13,7 +13,7 @@ from bnncore.laplace.jacobian import Jacobian
 from bnncore.laplace.likelihoods import Classes, Gaussian, Likelihood
 from bnncore.laplace.summary import by_block
 from bnncore.linalg import as_matrix
-from bnncore.memory import chunks, reserve
+from bnncore.memory import capacity, chunks, reserve
 from bnncore.prediction import Prediction, covariance_root, noise_for_rows
 
 Jacobians = Mapping[str, Jacobian]
@@ -37,7 +37,9 @@ def joint_covariance(factors: Sequence[Factor], jacobians: Jacobians) -> Array:
 def reserve_joint(outputs: Array) -> None:
     """Refuse a joint covariance of these outputs that would pass the memory limit."""
     size = math.prod(outputs.shape)
-    reserve("The joint covariance", (size, size), outputs, "Predict fewer rows, or use joint=False")
+    one_row_fits = math.prod(outputs.shape[1:]) ** 2 <= capacity(outputs)
+    advice = "Predict fewer rows, or use joint=False" if one_row_fits else "Use joint=False"
+    reserve("The joint covariance", (size, size), outputs, advice, 0)
 
 
 class Draws(NamedTuple):
@@ -70,7 +72,7 @@ def monte_carlo(
 ) -> Draws:
     """Average over logits that are drawn with their full covariance within each row."""
     ops, n, c = backend_of(mean), mean.shape[0], math.prod(mean.shape[1:])
-    reserve("One row's covariance of the logits", (c, c), mean, "Use the probit approximation")
+    reserve("One row's covariance of the logits", (c, c), mean, "Leave samples out", 0)
     pairs = list(zip(factors, by_block(jacobians, len(factors)), strict=True))
     # Factored blocks keep their roots small; a dense block's are as wide as its parameters.
     runs = list(chunks(n, c * max(c, samples, *(min(f.size, 2**16) for f in factors))))

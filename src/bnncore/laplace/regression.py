@@ -1,17 +1,45 @@
 """Summaries of a regression that is given as weights, a Jacobian and residuals."""
 
+import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 from bnncore.backend import Array
-from bnncore.errors import ShapeError
+from bnncore.errors import NotPositiveDefiniteError, ShapeError, TooLargeError
 from bnncore.inputs import accept, option
 from bnncore.laplace.batch import ONLY_LAYER, read_batch
+from bnncore.laplace.curvature.base import USE_DIAGONAL, USE_QR
 from bnncore.laplace.likelihoods import Gaussian
 from bnncore.laplace.summary import Summary, read_settings, summarize
 
 SOLVERS = {"cholesky": "full", "qr": "qr"}
+P, T = ParamSpec("P"), TypeVar("T")
+
+
+def _advising(use_qr: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Reword the advice in errors, for a function that takes no ``structure=``."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def advised(*args: P.args, **kwargs: P.kwargs) -> T:
+            try:
+                return function(*args, **kwargs)
+            except (NotPositiveDefiniteError, TooLargeError) as error:
+                message = error.args[0].replace(USE_QR, use_qr)
+                summarize = 'Use from_summary on a Summary.of with structure="diag"'
+                error.args = (message.replace(USE_DIAGONAL, summarize), *error.args[1:])
+                raise
+
+        return advised
+
+    return decorate
+
+
+takes_solver = _advising('fit with solver="qr"')
+is_fitted = _advising(
+    'fit again by QR (structure="qr", or solver="qr" in LaplaceApproximation.fit)'
+)
 
 
 def summarize_first(

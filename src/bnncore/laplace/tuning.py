@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING
 from bnncore.backend import Array, backend_of
 from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError
 from bnncore.laplace import prior as priors
+from bnncore.laplace.curvature.decompositions import is_graded, widened
 from bnncore.laplace.evidence import Share, maximize
 from bnncore.laplace.heldout import HeldOut, rank_candidates
 from bnncore.laplace.jacobian import spans_of
 from bnncore.laplace.likelihoods import Gaussian
+from bnncore.laplace.summary import Summary
+from bnncore.transfer import map_arrays
 
 if TYPE_CHECKING:
     from bnncore.laplace.posterior import LaplaceApproximation
@@ -43,6 +46,18 @@ def _rescaled(
     )
 
 
+def _require_resolved(summary: Summary) -> None:
+    """Refuse to tune a layer whose share of the one block may have been dropped as rounding."""
+    (block,), sizes = summary.curvature, [size for _, size in summary.layers]
+    missing, squares = block.missing(), block.diagonal()
+    for (name, _), span in zip(summary.layers, spans_of(sizes), strict=True):
+        if missing is not None and bool(backend_of(missing).xp.mean(squares[span]) < 100 * missing):
+            raise NoOptimumError(
+                f"The curvature of layer {name!r} is lost in the rounding of the other layers'. "
+                'Use per_layer=False, or fit with structure="diag".'
+            )
+
+
 def by_evidence(
     posterior: LaplaceApproximation, per_layer: bool, noise: bool
 ) -> LaplaceApproximation:
@@ -64,10 +79,19 @@ def by_evidence(
     if noise and isinstance(summary.likelihood, Gaussian):
         data = read(summary.totals[0]), read(summary.totals[1] / scale)
 
+    # Shares near 0 or 1 need more digits than float32 has, so they are found in float64.
+    tolerance = 1e-8
     if len(energies) > blocks:
         # Layers that share a block have no eigenvalues of their own: factor again at each step.
+        _require_resolved(summary)
+        work, start = posterior, prior
+        if mean.dtype != ops.xp.float64 and is_graded(summary.curvature[0].diagonal()):
+            work, start = map_arrays(widened, (posterior, prior))
+        if work.mean.dtype != backend_of(work.mean).xp.float64:
+            tolerance = 2e-3
+
         def shares(multipliers: list[float], precision: float) -> list[Share]:
-            trial = _rescaled(posterior, prior, multipliers, 1 / precision)
+            trial = _rescaled(work, start, multipliers, 1 / precision)
             t = (
                 1
                 - priors.for_blocks(trial.prior_precision, layers, 1)[0]
@@ -81,7 +105,9 @@ def by_evidence(
             posterior.factors,
             strict=True,
         )
-        spectra = [block.eigenvalues(own, factor) / scale for block, own, factor in triples]
+        spectra = [
+            widened(block.eigenvalues(own, factor)) / read(scale) for block, own, factor in triples
+        ]
         groups = [spectra] if len(energies) == 1 else [[values] for values in spectra]
 
         def shares(multipliers: list[float], precision: float) -> list[Share]:
@@ -90,7 +116,6 @@ def by_evidence(
                 for group, multiplier in zip(groups, multipliers, strict=True)
             ]
 
-    tolerance = 1e-8 if mean.dtype == ops.xp.float64 else 2e-3
     multipliers, precision = maximize(shares, energies, data, tolerance)
     return _rescaled(posterior, prior, multipliers, 1 / precision)
 

@@ -81,10 +81,10 @@ class LaplaceRegressor(TableModel[RegressorState]):
 
     def _reserve(self, sizes: tuple[int, ...], x: Array, networks: int) -> None:
         size = sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(sizes))
-        advice = "Use fewer hidden units, members or columns, or ProbabilisticBackpropagation"
-        reserve(f"Full curvature over {size:,} weights", (size, size), x, advice)
+        advice = "Use fewer hidden units or columns, or ProbabilisticBackpropagation"
+        reserve(f"Full curvature over {size:,} weights", (size, size), x, advice, 0)
         kept = 2 * networks * min(size, x.shape[0])
-        reserve("The members' curvatures and factors", (kept, size), x, advice)
+        reserve("The members' curvatures and factors", (kept, size), x, advice, 0)
 
     def fit(self, x: Any, y: Any, *, progress: bool = True) -> Self:
         """Train afresh on `x` ``(n, in)`` and `y` ``(n,)`` or ``(n, out)``.

@@ -95,9 +95,11 @@ class Trainer:
     def _factor(self, prior: Array) -> Factor:
         try:
             return self.curvature.factor(self.call, prior, self.noise, None)
-        except NotPositiveDefiniteError:
+        except NotPositiveDefiniteError as error:
             if self.structure == "qr":
-                raise
+                advice = "The targets have too little noise for their dtype. Use fewer steps"
+                advice += "." if self.x.dtype == self.call.xp.float64 else ", or float64 data."
+                raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
         # J'J has too few digits for so little noise, as in float32. QR keeps twice as many.
         self.structure = "qr"
         self._linearize()

@@ -1,15 +1,18 @@
 """What every structure of curvature can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import ClassVar
 
-from bnncore.backend import Array
+from bnncore.backend import Array, backend_of
 from bnncore.errors import NotPositiveDefiniteError, ShapeError
 from bnncore.inputs import Call, first_false
 from bnncore.laplace.factors import Factor
 from bnncore.laplace.spectral import Spectrum
 from bnncore.linalg import nan_unless
+from bnncore.memory import reserve
+
+USE_QR = 'fit with structure="qr"'
+USE_DIAGONAL = 'Fit with structure="diag"'
 
 
 class Curvature(ABC):
@@ -30,9 +33,22 @@ class Curvature(ABC):
     def matrix(self) -> Array:
         """The dense ``(d, d)`` matrix that it stands for."""
 
-    @abstractmethod
     def witness(self) -> Array:
         """A small array that is finite if the curvature is."""
+        return self.diagonal()
+
+    @abstractmethod
+    def diagonal(self) -> Array:
+        """The diagonal of `matrix`, without forming it."""
+
+    def missing(self) -> Array | None:
+        """The largest eigenvalue that may have been dropped as rounding, if any may."""
+        return None
+
+    def is_singular(self) -> bool:
+        """Whether it is known to be exactly singular, so that no number of digits would help."""
+        squares = self.diagonal()
+        return bool(backend_of(squares).xp.any(squares == 0))
 
     @abstractmethod
     def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
@@ -47,6 +63,9 @@ class Curvature(ABC):
         basis, prior = self.spectrum(prior, factor)
         return basis.eigenvalues() / prior
 
+    def _reserve_matrix(self, like: Array) -> None:
+        reserve(f"The matrix over {self.size:,} parameters", (self.size, self.size), like, "")
+
     @abstractmethod
     def _merge(self, other: "Curvature") -> "Curvature":
         """The sum with a curvature of the same structure and size."""
@@ -60,20 +79,33 @@ class Curvature(ABC):
         return self._merge(other)
 
 
-def singular(advice: str) -> Callable[[str], str]:
-    """The message for a failed pivot of a posterior precision."""
-    return lambda place: (
+def singular(place: str) -> str:
+    """The message for a failed pivot of a posterior precision. Its caller adds the advice."""
+    return (
         f"The posterior precision is singular to working precision at {place}: in some direction, "
-        f"curvature and prior together are lost in rounding. Use {advice}float64 or a larger "
-        "prior_precision."
+        "curvature and prior together are lost in rounding."
     )
 
 
-def require_pivots(call: Call, sound: Array, x: Array, advice: str = "") -> Array:
+def remedies(call: Call, block: Curvature, prior: Array) -> str:
+    """What can make the precision of this block sound."""
+    improper = bool(call.xp.any(prior == 0))
+    if improper and block.is_singular():
+        return "The data say nothing about that direction. Use a prior_precision above 0."
+    needed = "a wider dtype than float64" if prior.dtype == call.xp.float64 else "float64"
+    advice = f"It needs either {needed} or a larger prior_precision."
+    if block.structure not in ("qr", "diag"):
+        advice += f" Or {USE_QR}, which keeps twice the digits."
+    if improper:
+        advice += " If the Jacobian's columns are exactly dependent, only a prior above 0 helps."
+    return advice
+
+
+def require_pivots(call: Call, sound: Array, x: Array) -> Array:
     """Raise at the first pivot that is not sound; under a tracer, make all of `x` NaN."""
     if not call.reads(sound):
         return nan_unless(call.xp.all(sound), x)
     if not bool(call.xp.all(sound)):
         (index,) = first_false(call.ops, sound)
-        raise NotPositiveDefiniteError(singular(advice)(f"pivot {index}"), index)
+        raise NotPositiveDefiniteError(singular(f"pivot {index}"), index)
     return x

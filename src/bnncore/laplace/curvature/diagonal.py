@@ -6,7 +6,6 @@ from bnncore.backend import Array
 from bnncore.backend.records import record
 from bnncore.inputs import Call
 from bnncore.laplace.curvature.base import Curvature, require_pivots
-from bnncore.laplace.curvature.full import reserve_full
 from bnncore.laplace.factors import Factor
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Jacobian
@@ -33,10 +32,10 @@ class DiagonalCurvature(Curvature):
         return int(self.values.shape[0])
 
     def matrix(self) -> Array:
-        reserve_full(self.size, self.values)
+        self._reserve_matrix(self.values)
         return self.values * identity(self.size, self.values)
 
-    def witness(self) -> Array:
+    def diagonal(self) -> Array:
         return self.values
 
     def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:

@@ -1,27 +1,38 @@
 """Full curvature: the matrix ``J'J`` or, while there are fewer rows than parameters, the rows."""
 
 import contextlib
+import math
 from typing import ClassVar
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
 from bnncore.errors import NotPositiveDefiniteError, TooLargeError
 from bnncore.inputs import Call
-from bnncore.laplace.curvature.base import Curvature, require_pivots, singular
+from bnncore.laplace.curvature.base import USE_DIAGONAL, Curvature, require_pivots, singular
+from bnncore.laplace.curvature.decompositions import (
+    is_graded,
+    precise_eigh,
+    precise_eigvalsh,
+    root_eigh,
+    widened,
+)
 from bnncore.laplace.factors import Factor, RowFactor, TriangularFactor
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Dense, Jacobian
 from bnncore.laplace.spectral import Rotation, Spectrum
 from bnncore.linalg import diagonal, epsilon, factor, semidefinite
-from bnncore.memory import reserve
-
-_SINGULAR = singular('solver="qr", ')
+from bnncore.memory import capacity, reserve
+from bnncore.transfer import move_like
 
 
 def reserve_full(size: int, like: Array) -> None:
-    """Refuse a full matrix that would pass the memory limit."""
-    advice = 'Use structure="kron", "diag" or "lowrank", or fewer parameters (the last layer)'
-    reserve(f"Full curvature over {size:,} parameters", (size, size), like, advice)
+    """Refuse, in a fit, a full matrix that would pass the memory limit."""
+    if size * size > capacity(like):
+        advice = (
+            f'{USE_DIAGONAL}, or with structure="kron" if no layer has '
+            f"{math.isqrt(capacity(like)):,} inputs or outputs or more"
+        )
+        reserve(f"Full curvature over {size:,} parameters", (size, size), like, advice, 0)
 
 
 @record(gram="d d")
@@ -39,7 +50,7 @@ class FullCurvature(Curvature):
         ops = backend_of(jacobian.like)
         held = onto.rows.shape[0] if isinstance(onto, RowCurvature) else 0
         if not isinstance(onto, FullCurvature) and held + n * c < d:
-            reserve("The Jacobian's rows", (held + n * c, d), jacobian.like, 'Use structure="diag"')
+            reserve("The Jacobian's rows", (held + n * c, d), jacobian.like, USE_DIAGONAL, 0)
             rows = jacobian.scaled(hessian).matrix()
             # The product copies: a caller may fill the same buffer with the next batch.
             return RowCurvature(rows * 1) if onto is None else onto + RowCurvature(rows)
@@ -58,13 +69,13 @@ class FullCurvature(Curvature):
     def matrix(self) -> Array:
         return self.gram
 
-    def witness(self) -> Array:
+    def diagonal(self) -> Array:
         return diagonal(self.gram)
 
     def factor(
         self, call: Call, prior: Array, noise: Array, previous: Factor | None
     ) -> TriangularFactor:
-        return TriangularFactor(factor(call, self.gram, _SINGULAR, noise * prior), noise)
+        return TriangularFactor(factor(call, self.gram, singular, noise * prior), noise)
 
     def _relative(self, prior: Array) -> Array:
         if prior.ndim == 0:
@@ -73,11 +84,15 @@ class FullCurvature(Curvature):
         return self.gram / root / root[:, None]
 
     def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
-        values, vectors = backend_of(prior).eigh(self._relative(prior))
+        relative = self._relative(prior)
+        eigh = precise_eigh if is_graded(diagonal(relative)) else backend_of(prior).eigh
+        values, vectors = eigh(relative)
         return Spectrum(Rotation(semidefinite(values), vectors, prior), 1.0)
 
     def eigenvalues(self, prior: Array, factor: Factor) -> Array:
-        return semidefinite(backend_of(prior).eigvalsh(self._relative(prior)))
+        relative = self._relative(prior)
+        eigvalsh = precise_eigvalsh if is_graded(diagonal(relative)) else backend_of(prior).eigvalsh
+        return semidefinite(eigvalsh(relative))
 
     def _merge(self, other: Curvature) -> Curvature:
         if isinstance(other, RowCurvature):
@@ -95,11 +110,25 @@ class RootCurvature(Curvature):
         return int(self.rows.shape[1])
 
     def matrix(self) -> Array:
-        reserve_full(self.size, self.rows)
+        self._reserve_matrix(self.rows)
         return backend_of(self.rows).gram(self.rows)
 
     def witness(self) -> Array:
         return backend_of(self.rows).sum_squares(self.rows)
+
+    def diagonal(self) -> Array:
+        return backend_of(self.rows).sum_squares(self.rows.mT)
+
+    def is_singular(self) -> bool:
+        return self.rows.shape[0] < self.size or super().is_singular()
+
+    def _reserve_dense(self, call: Call, prior: Array) -> None:
+        """Refuse to leave the space of the rows for a factor that would pass the memory limit."""
+        if self.size**2 > capacity(prior):
+            improper = call.reads(prior) and bool(call.xp.any(prior == 0))
+            advice = "Use a prior_precision above 0" if improper else USE_DIAGONAL
+            what = f"A dense factor over {self.size:,} parameters"
+            reserve(what, (self.size, self.size), prior, advice, 0)
 
     def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
         ops, xp = call.ops, call.xp
@@ -111,7 +140,7 @@ class RootCurvature(Curvature):
             ridge = noise if prior.ndim else noise * prior
             try:
                 kernel = ops.gram(rows.mT)
-                lower = factor(call, kernel, _SINGULAR, ridge)
+                lower = factor(call, kernel, singular, ridge)
                 # The part of a row outside the others' span is found only to rounding, and is
                 # divided by the ridge. This estimates the relative error that it leaves.
                 squares = diagonal(kernel)
@@ -123,16 +152,23 @@ class RootCurvature(Curvature):
                 with contextlib.suppress(TooLargeError):
                     return FullCurvature(self.matrix()).factor(call, prior, noise, None)
                 raise
+        self._reserve_dense(call, prior)
         return FullCurvature(self.matrix()).factor(call, prior, noise, None)
 
-    def spectrum(self, prior: Array, factor: Factor | None) -> Spectrum:
+    def _relative(self, prior: Array) -> Array:
+        """The rows relative to the prior; in float64 on the host if they need it."""
         ops = backend_of(prior)
-        singular_values, vectors = ops.svd(self.rows / ops.xp.sqrt(prior))
-        return Spectrum(Rotation(singular_values**2, vectors.mT, prior), 1.0)
+        rows = self.rows / ops.xp.sqrt(prior)
+        return widened(rows) if is_graded(ops.sum_squares(rows.mT)) else rows
+
+    def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
+        values, vectors = (move_like(x, prior) for x in root_eigh(self._relative(prior)))
+        return Spectrum(Rotation(values, vectors, prior), 1.0)
 
     def eigenvalues(self, prior: Array, factor: Factor) -> Array:
-        ops = backend_of(prior)
-        return ops.svd(ops.qr_triangle((self.rows / ops.xp.sqrt(prior)).mT))[0] ** 2
+        rows = self._relative(prior)
+        ops = backend_of(rows)
+        return move_like(ops.svd(ops.qr_triangle(rows.mT))[0] ** 2, prior)
 
 
 @record(rows="n d")

@@ -1,21 +1,24 @@
 """Kronecker-factored curvature (Martens and Grosse, 2015), with the prior added exactly."""
 
-from typing import ClassVar
+import math
+from typing import Any, ClassVar, NamedTuple
 
 import array_api_extra as xpx
 
-from bnncore.backend import Array, backend_of
+from bnncore.backend import Array, backend_of, get_backend
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.inputs import Call
-from bnncore.laplace.curvature.base import Curvature, require_pivots
-from bnncore.laplace.curvature.full import reserve_full
+from bnncore.laplace.curvature.base import USE_DIAGONAL, Curvature, require_pivots
+from bnncore.laplace.curvature.decompositions import are_null, change, gram_eigh
 from bnncore.laplace.factors import Factor
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Dense, Direct, Factored, Jacobian
 from bnncore.laplace.spectral import Basis, SpectralFactor, Spectrum
-from bnncore.linalg import as_matrix, diagonal, epsilon, project, semidefinite
+from bnncore.linalg import as_matrix, diagonal, epsilon, project
 from bnncore.memory import reserve
+
+_MISFIT = 1e-3  # the relative error in an eigenvalue that is worth a second decomposition
 
 
 @record(input_values="i", input_vectors="i i", output_values="o", output_vectors="o o")
@@ -71,6 +74,48 @@ def _transform(x: Array, right: Array, left: Array) -> Array:
     return xp.reshape(project(project(matrices, right).mT, left).mT, x.shape)
 
 
+def _rounding_only(matrix: Array, values: Array, vectors: Array, floor: Array) -> Array:
+    """Which eigenvalues would show beside `floor`, although their vectors are null."""
+    ops, host = backend_of(matrix), get_backend("numpy").xp
+    xp, level = ops.xp, 4 * epsilon(matrix)
+    suspect = (values > _MISFIT * floor) & (values <= 4 * level * xp.max(values))
+    flags = host.array(ops.to_host(suspect))
+    if flags.any():
+        index = ops.from_host(host.flatnonzero(flags), xp.int32, ops.device(matrix))
+        some = xp.take(vectors, index, axis=1)
+        along = xp.sum(some * ops.matmul(matrix, some), axis=0)
+        flags[flags] = ops.to_host(are_null(diagonal(matrix), some, along, level))
+    return ops.from_host(flags * 1.0, matrix.dtype, ops.device(matrix)) > 0
+
+
+class _Side(NamedTuple):
+    """The eigenpairs of one Kronecker factor, and how far each eigenvalue may be off."""
+
+    values: Array
+    vectors: Array
+    errors: Array
+
+    @classmethod
+    def resolved(cls, matrix: Array, values: Array, vectors: Array, floor: Array) -> "_Side":
+        """These eigenpairs, found again in float64 if they miss a small column that tops `floor`.
+
+        They are tested by the diagonal that they give back, each entry relative to itself.
+        """
+        ops = backend_of(matrix)
+        xp, scales = ops.xp, diagonal(matrix) + floor
+
+        def misfit() -> Array:
+            found = ops.matmul(vectors**2, values[:, None])[:, 0]
+            gaps = xp.abs(found - diagonal(matrix))
+            return xp.max(gaps / xp.where(scales > 0, scales, xp.full_like(scales, math.inf)))
+
+        if matrix.dtype != xp.float64 and bool(misfit() > _MISFIT):
+            values, vectors = gram_eigh(matrix, precise=True)
+        values = xp.where(_rounding_only(matrix, values, vectors, floor), change(values), values)
+        reach = ops.matmul(xp.sqrt(scales)[None, :], xp.abs(vectors))[0, :] ** 2
+        return cls(values, vectors, (misfit() + epsilon(matrix)) * reach)
+
+
 @record(inputs="i i", outputs="o o", count="")
 class KroneckerCurvature(Curvature):
     """The sums ``A = sum a a'`` and ``G = sum g g'`` over ``N`` rows and positions.
@@ -95,7 +140,7 @@ class KroneckerCurvature(Curvature):
             )
         ops, (n, t, width) = backend_of(jacobian.a), jacobian.a.shape
         side = max(width, jacobian.shape[2] // width)
-        reserve("A Kronecker factor", (side, side), jacobian.a, 'Use structure="diag"')
+        reserve("A Kronecker factor", (side, side), jacobian.a, USE_DIAGONAL, 0)
         outputs = jacobian.output_gram(hessian)
         if again and isinstance(onto, KroneckerCurvature):
             return cls(onto.inputs, onto.outputs + outputs, onto.count)
@@ -115,8 +160,12 @@ class KroneckerCurvature(Curvature):
         return self.inputs / xp.where(self.count == 0, xp.ones_like(self.count), self.count)
 
     def matrix(self) -> Array:
-        reserve_full(self.size, self.inputs)
+        self._reserve_matrix(self.inputs)
         return xpx.kron(self.outputs, self._mean_inputs(), xp=backend_of(self.inputs).xp)
+
+    def diagonal(self) -> Array:
+        products = diagonal(self.outputs)[:, None] * diagonal(self._mean_inputs())
+        return backend_of(products).xp.reshape(products, (-1,))
 
     def witness(self) -> Array:
         return backend_of(self.inputs).xp.concat([diagonal(self.inputs), diagonal(self.outputs)])
@@ -130,20 +179,36 @@ class KroneckerCurvature(Curvature):
         if isinstance(previous, SpectralFactor):
             basis = previous.basis
         else:
-            la, qa = call.ops.eigh(self._mean_inputs())
-            lg, qg = call.ops.eigh(self.outputs)
-            basis = KroneckerBasis(semidefinite(la), qa, semidefinite(lg), qg)
-        values = basis.eigenvalues() / noise
-        precisions = values + prior
+            basis = KroneckerBasis(*gram_eigh(self._mean_inputs()), *gram_eigh(self.outputs))
+        xp, values = call.xp, basis.eigenvalues() / noise
         # An eigenvalue is known only to rounding of the largest: one that small needs a prior.
-        rounding = epsilon(values) * call.xp.max(values)
+        rounding, closer = epsilon(values) * xp.max(values), None
+        coarse = rounding > _MISFIT * (xp.min(values) + prior)
+        if call.reads(coarse) and bool(coarse):
+            basis, closer = self._resolved(basis, noise * prior)
+            values = basis.eigenvalues() / noise
+        precisions = values + prior
         sound = (values > 16 * rounding) | (prior > rounding / 16)
-        advice = 'standardised inputs, structure="full", '
-        return SpectralFactor(basis, 1 / require_pivots(call, sound, precisions, advice))
+        if closer is not None:
+            sound = sound | (precisions > 16 * closer / noise)
+        return SpectralFactor(basis, 1 / require_pivots(call, sound, precisions))
+
+    def _resolved(self, basis: Basis, ridge: Any) -> tuple[KroneckerBasis, Array]:
+        """The basis, accurate for all columns above `ridge`, and its eigenvalues' errors."""
+        assert isinstance(basis, KroneckerBasis)
+        xp = backend_of(self.count).xp
+        floors = [
+            ridge / xp.where(top > 0, top, xp.ones_like(top))
+            for top in (xp.max(basis.output_values), xp.max(basis.input_values))
+        ]
+        a = _Side.resolved(self._mean_inputs(), basis.input_values, basis.input_vectors, floors[0])
+        g = _Side.resolved(self.outputs, basis.output_values, basis.output_vectors, floors[1])
+        errors = g.errors[:, None] * (a.values + a.errors) + g.values[:, None] * a.errors
+        return KroneckerBasis(a.values, a.vectors, g.values, g.vectors), xp.reshape(errors, (-1,))
 
     def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
         assert isinstance(factor, SpectralFactor)
-        return Spectrum(factor.basis, prior)
+        return Spectrum(self._resolved(factor.basis, 0.0)[0], prior)
 
     def _merge(self, other: Curvature) -> Curvature:
         assert isinstance(other, KroneckerCurvature)

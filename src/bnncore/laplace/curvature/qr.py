@@ -5,12 +5,13 @@ from typing import ClassVar
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
 from bnncore.inputs import Call
-from bnncore.laplace.curvature.base import Curvature, require_pivots
-from bnncore.laplace.curvature.full import RootCurvature, reserve_full
+from bnncore.laplace.curvature.base import USE_DIAGONAL, Curvature, require_pivots
+from bnncore.laplace.curvature.decompositions import root_eigh, square_root
+from bnncore.laplace.curvature.full import RootCurvature
 from bnncore.laplace.factors import Factor, TriangularFactor
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Jacobian
-from bnncore.laplace.spectral import SpectralFactor
+from bnncore.laplace.spectral import Rotation, SpectralFactor
 from bnncore.linalg import diagonal, identity, rounding_level
 from bnncore.memory import reserve
 
@@ -24,9 +25,8 @@ class QRCurvature(RootCurvature):
 
     @classmethod
     def _of(cls, *parts: Array) -> "QRCurvature":
-        ops = backend_of(parts[0])
-        rows = ops.xp.concat(parts, axis=0)
-        return cls(ops.qr_triangle(rows) if rows.shape[0] > rows.shape[1] else rows)
+        rows = backend_of(parts[0]).xp.concat(parts, axis=0)
+        return cls(square_root(rows) if rows.shape[0] > rows.shape[1] else rows)
 
     @classmethod
     def gather(
@@ -35,7 +35,7 @@ class QRCurvature(RootCurvature):
         n, c, d = jacobian.shape
         held = [onto.rows] if isinstance(onto, QRCurvature) else []
         count = min(d, n * c + sum(rows.shape[0] for rows in held))
-        reserve("The QR triangle", (count, d), jacobian.like, 'Use structure="kron" or "diag"')
+        reserve("The QR triangle", (count, d), jacobian.like, USE_DIAGONAL, 0)
         for part, piece in jacobian.pieces(max(2**22, 2 * d * d)):
             held = [cls._of(*held, piece.scaled(hessian.rows(part)).matrix()).rows]
         return cls(held[0])
@@ -44,12 +44,12 @@ class QRCurvature(RootCurvature):
         ops, xp = call.ops, call.xp
         proper = prior > 0
         if 0 < self.rows.shape[0] < self.size and call.reads(proper) and bool(xp.all(proper)):
-            basis = self.spectrum(prior, None).basis
+            basis = Rotation(*root_eigh(self.rows / xp.sqrt(prior)), prior)
             precisions = basis.eigenvalues() / noise + 1
             # What lies outside the rows' span is found to rounding, and must stay below the rest.
             sound = precisions * rounding_level(self.rows) ** 2 < 1
             return SpectralFactor(basis, require_pivots(call, sound, 1 / precisions))
-        reserve_full(self.size, self.rows)
+        self._reserve_dense(call, prior)
         stacked = xp.concat(
             [self.rows, xp.sqrt(noise * prior) * identity(self.size, prior)], axis=0
         )

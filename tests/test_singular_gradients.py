@@ -1,0 +1,167 @@
+"""Derivatives of posteriors whose curvature is singular, against dense algebra."""
+
+import numpy as np
+import pytest
+import torch
+
+import bnncore
+from bnncore.backend import backend_of
+
+PRIOR, NOISE = 0.7, 0.5
+FLAWS = {
+    "sound": lambda x: x,
+    "one dead": lambda x: x * (np.arange(x.shape[-1]) != 1),
+    "several dead": lambda x: x * (np.arange(x.shape[-1]) % 2),
+    "mostly dead": lambda x: x * (np.arange(x.shape[-1]) == 2),
+    "all dead": lambda x: 0 * x,
+    "copied": lambda x: x[..., np.arange(x.shape[-1]) % 3],
+}
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape)
+
+
+def like(x, values):
+    ops = backend_of(x)
+    return ops.from_host(values, x.dtype, ops.device(x))
+
+
+def ours(structure, jacobian, x, size, outputs=1, rank=50):
+    """The evidence less its constant, and a sum over the other results."""
+    xp, zeros = backend_of(x).xp, like(x, np.zeros((len(x), outputs)))
+    summary = bnncore.Summary.of(
+        jacobian, zeros, zeros, structure=structure, noise_variance=NOISE, rank=rank
+    )
+    posterior = bnncore.LaplaceApproximation.from_summary(
+        like(x, np.zeros(size)), summary, prior_precision=PRIOR
+    )
+    test = like(x, normal(9, 3, size))
+    prediction = posterior.predict(test, test[:, 0], joint=True)
+    parts = prediction.variance, prediction.covariance, posterior.marginal_variances()
+    return xp.stack([posterior.log_marginal_likelihood(), sum(xp.sum(part) for part in parts)])
+
+
+def dense(curvature):
+    size = len(curvature)
+    precision, test = curvature / NOISE + PRIOR * torch.eye(size).double(), normal(9, 3, size)
+    inverse = torch.linalg.inv(precision)
+    joint = torch.tensor(test) @ inverse @ torch.tensor(test).T
+    return torch.stack(
+        [-torch.logdet(precision) / 2, joint.trace() + joint.sum() + inverse.trace()]
+    )
+
+
+def derivatives(function, *arrays, dtype=torch.float64):
+    inputs = tuple(torch.tensor(x, dtype=dtype) for x in arrays)
+    return torch.autograd.functional.jacobian(function, inputs)
+
+
+def assert_agree(found, wanted, tolerance=1e-9):
+    for own, other in zip(found, wanted, strict=True):
+        scale = max(1, float(other.abs().max()))
+        np.testing.assert_allclose(own, other, atol=tolerance * scale, equal_nan=False)
+
+
+def kron(a, g):
+    return ours("kron", bnncore.LayerJacobian(a, g), a, a.shape[1] * g.shape[2], g.shape[1])
+
+
+def dense_kron(a, g):
+    return dense(torch.kron(torch.einsum("nco,ncp->op", g, g), a.T @ a / len(a)))
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+@pytest.mark.parametrize("shape", [(20, 6), (6, 6), (4, 7), (5, 30)])
+@pytest.mark.parametrize(("structure", "rank"), [("qr", 50), ("lowrank", 50), ("lowrank", 7)])
+def test_a_dead_column(structure, rank, shape, flaw):
+    j = FLAWS[flaw](normal(0, *shape))
+    wanted = derivatives(lambda j: dense(j.T @ j), j)
+    for dtype, tolerance in ((torch.float64, 1e-9), (torch.float32, 2e-4)):
+        found = derivatives(lambda j: ours(structure, j, j, shape[1], rank=rank), j, dtype=dtype)
+        assert_agree(found, wanted, tolerance)
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+@pytest.mark.parametrize("rows", [2, 20])
+def test_a_dead_unit_in_a_kronecker_factor(rows, flaw):
+    for a, g in (
+        (FLAWS[flaw](normal(0, rows, 6)), FLAWS[flaw](normal(1, rows, 2, 5))),
+        (FLAWS[flaw](normal(2, rows, 40)), normal(3, rows, 2, 2)),
+    ):
+        wanted = derivatives(dense_kron, a, g)
+        assert_agree(derivatives(kron, a, g), wanted)
+        assert_agree(derivatives(kron, a, g, dtype=torch.float32), wanted, 2e-3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("case", ["qr", "wide qr", "lowrank", "kron"])
+def test_dead_units_in_jax(jax, case, compiled):
+    dead = FLAWS["several dead"]
+    arrays = [dead(normal(0, 4 if case == "wide qr" else 12, 6)), dead(normal(1, 12, 2, 4))]
+    function, wanted = kron, derivatives(dense_kron, *arrays) if case == "kron" else None
+    if case != "kron":
+        arrays, wanted = arrays[:1], derivatives(lambda j: dense(j.T @ j), arrays[0])
+
+        def function(j):
+            return ours(case.split()[-1], j, j, 6)
+
+    function = jax.jit(function) if compiled else function
+    found = jax.jacrev(lambda arrays: function(*arrays))([jax.numpy.asarray(x) for x in arrays])
+    assert_agree(found, wanted)
+
+
+@pytest.mark.parametrize("structure", ["qr", "lowrank", "kron"])
+def test_dead_units_under_torchs_transforms(structure):
+    j = FLAWS["several dead"](normal(0, 12, 6))
+    (wanted,), j = derivatives(lambda j: dense(j.T @ j), j), torch.tensor(j)
+
+    def function(j):
+        return ours(structure, bnncore.LayerJacobian(j), j, 6)
+
+    for transform in (torch.func.jacrev, torch.func.jacfwd):
+        options = {"randomness": "same"} if transform is torch.func.jacfwd else {}
+        assert_agree([transform(function, **options)(j)], [wanted])
+
+
+def test_a_truncated_sketch_has_the_gradient_of_its_values():
+    j = FLAWS["one dead"](normal(0, 20, 8))
+
+    def truncated(j):
+        _, values, vectors = torch.linalg.svd(j, full_matrices=False)
+        return dense(vectors[:3].T * values[:3] ** 2 @ vectors[:3])
+
+    found = derivatives(lambda j: ours("lowrank", j, j, 8, rank=3), j)
+    assert_agree(found, derivatives(truncated, j))
+    wide = torch.tensor(FLAWS["one dead"](normal(0, 16, 18)), requires_grad=True)
+    assert torch.autograd.gradcheck(
+        lambda j: ours("lowrank", j, j, 18, rank=2), wide, fast_mode=True
+    )
+
+
+def test_equal_eigenvalues_give_no_plausible_gradient():
+    a, g = 3 * np.linalg.qr(normal(0, 20, 4))[0], normal(1, 20, 2, 3)
+    found, wanted = derivatives(kron, a, g), derivatives(dense_kron, a, g)
+    assert found[0][1].isnan().all()
+    assert derivatives(kron, a, g, dtype=torch.float32)[0][1].isnan().all()
+    assert_agree(found[1:], wanted[1:])
+    a = torch.tensor(a, requires_grad=True)
+    layer, zeros = bnncore.LayerJacobian(a, torch.tensor(g)), torch.zeros(20, 2).double()
+    summary = bnncore.Summary.of(layer, zeros, zeros, structure="kron", noise_variance=NOISE)
+    posterior = bnncore.LaplaceApproximation.from_summary(
+        torch.zeros(12).double(), summary, prior_precision=PRIOR
+    )
+    assert_agree(torch.autograd.grad(posterior.log_marginal_likelihood(), a), wanted[0][:1])
+
+
+@pytest.mark.parametrize("flaw", ["sound", "one dead", "several dead"])
+@pytest.mark.parametrize("rows", [4, 9])
+@pytest.mark.parametrize("structure", ["qr", "lowrank", "kron"])
+def test_second_derivatives_are_right_or_nan(structure, rows, flaw):
+    j = torch.tensor(FLAWS[flaw](normal(0, rows, 5)))
+    jacobian = bnncore.LayerJacobian if structure == "kron" else lambda j: j
+    found = torch.autograd.functional.hessian(lambda j: ours(structure, jacobian(j), j, 5).sum(), j)
+    wanted = torch.autograd.functional.hessian(lambda j: dense(j.T @ j).sum(), j)
+    known = found.isfinite()
+    assert known.all() or flaw != "sound" or rows < 5
+    np.testing.assert_allclose(found[known], wanted[known], atol=1e-8)
