@@ -14,7 +14,8 @@ from bnncore.laplace.likelihoods import Gaussian
 from bnncore.laplace.summary import Summary, read_settings, summarize
 
 SOLVERS = {"cholesky": "full", "qr": "qr"}
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _advising(use_qr: str) -> Callable[[Callable[P, T]], Callable[P, T]]:

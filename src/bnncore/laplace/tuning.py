@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from bnncore.backend import Array, backend_of
 from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError
 from bnncore.laplace import prior as priors
-from bnncore.laplace.curvature.decompositions import is_graded, widened
+from bnncore.laplace.curvature.decompositions import widened
 from bnncore.laplace.evidence import Share, maximize
 from bnncore.laplace.heldout import HeldOut, rank_candidates
 from bnncore.laplace.jacobian import spans_of
@@ -20,6 +20,8 @@ from bnncore.transfer import map_arrays
 
 if TYPE_CHECKING:
     from bnncore.laplace.posterior import LaplaceApproximation
+
+_SEARCHES = 8
 
 
 def _start(posterior: LaplaceApproximation) -> priors.Prior:
@@ -62,6 +64,17 @@ def by_evidence(
     posterior: LaplaceApproximation, per_layer: bool, noise: bool
 ) -> LaplaceApproximation:
     """The posterior at the maximum of the marginal likelihood."""
+    for _ in range(_SEARCHES):
+        tuned = _search(posterior, per_layer, noise)
+        triples = zip(posterior.summary.curvature, posterior.factors, tuned.factors, strict=True)
+        if not any(block.is_refined(before, after) for block, before, after in triples):
+            return tuned
+        posterior = tuned
+    raise NoOptimumError("The curvature has too few digits to place the optimum. Use float64.")
+
+
+def _search(posterior: LaplaceApproximation, per_layer: bool, noise: bool) -> LaplaceApproximation:
+    """The maximum, for the eigenvalues that the posterior's factors know."""
     summary, mean, prior = posterior.summary, posterior.mean, _start(posterior)
     ops, layers, blocks = backend_of(mean), summary.layers, len(summary.curvature)
     scale = summary.likelihood.noise_scale(mean)
@@ -85,10 +98,9 @@ def by_evidence(
         # Layers that share a block have no eigenvalues of their own: factor again at each step.
         _require_resolved(summary)
         work, start = posterior, prior
-        if mean.dtype != ops.xp.float64 and is_graded(summary.curvature[0].diagonal()):
-            work, start = map_arrays(widened, (posterior, prior))
-        if work.mean.dtype != backend_of(work.mean).xp.float64:
-            tolerance = 2e-3
+        if mean.dtype != ops.xp.float64:
+            # These steps converge only linearly, so the last is much shorter than the error left.
+            (work, start), tolerance = map_arrays(widened, (posterior, prior)), 2e-5
 
         def shares(multipliers: list[float], precision: float) -> list[Share]:
             trial = _rescaled(work, start, multipliers, 1 / precision)

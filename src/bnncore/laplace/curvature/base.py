@@ -63,6 +63,10 @@ class Curvature(ABC):
         basis, prior = self.spectrum(prior, factor)
         return basis.eigenvalues() / prior
 
+    def is_refined(self, before: Factor, after: Factor) -> bool:
+        """Whether the factor for a new prior needed better `eigenvalues` than the old one had."""
+        return False
+
     def _reserve_matrix(self, like: Array) -> None:
         reserve(f"The matrix over {self.size:,} parameters", (self.size, self.size), like, "")
 

@@ -52,7 +52,15 @@ def _largest_first(a: Array) -> tuple[Array, Array]:
 
 def precise_eigvalsh(a: Array) -> Array:
     """``eigvalsh`` of a graded matrix."""
-    return move_like(get_backend("numpy").eigvalsh(_largest_first(a)[1]), a)
+    host, wide = get_backend("numpy"), _largest_first(a)[1]
+    xp, squares = host.xp, diagonal(wide)
+    if not is_graded(squares):
+        return move_like(host.eigvalsh(wide), a)
+    # Even float64 is too short. A root spans half as many digits, and unit columns give one.
+    lengths = xp.sqrt(column_scales(squares))
+    values, vectors = host.eigh(wide / lengths / lengths[:, None])
+    root = xp.sqrt(xp.where(values < 0, 0, values))[:, None] * vectors.mT * xp.sqrt(squares)
+    return move_like(xp.linalg.svdvals(root)[::-1] ** 2, a)
 
 
 def precise_eigh(a: Array) -> Pair:
@@ -115,8 +123,9 @@ def gram_eigh(a: Array, precise: bool = False) -> Pair:
     """The eigenvalues of a Gram matrix, none below 0, and its eigenvectors in columns."""
     ops = backend_of(a)
     decompose = precise_eigh if precise else ops.eigh
-    functions = (functools.partial(function, decompose) for function in (_eigh, _smooth_eigh))
-    values, vectors = ops.differentiable(*functions, a)
+    values, vectors = ops.differentiable(
+        functools.partial(_eigh, decompose), functools.partial(_smooth_eigh, decompose), a
+    )
     return values, vectors
 
 

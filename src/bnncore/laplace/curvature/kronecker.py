@@ -1,6 +1,7 @@
 """Kronecker-factored curvature (Martens and Grosse, 2015), with the prior added exactly."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import array_api_extra as xpx
@@ -74,8 +75,8 @@ def _transform(x: Array, right: Array, left: Array) -> Array:
     return xp.reshape(project(project(matrices, right).mT, left).mT, x.shape)
 
 
-def _rounding_only(matrix: Array, values: Array, vectors: Array, floor: Array) -> Array:
-    """Which eigenvalues would show beside `floor`, although their vectors are null."""
+def _without_rounding(matrix: Array, values: Array, vectors: Array, floor: Array) -> Array:
+    """The eigenvalues, with 0 for those that show beside `floor` though their vectors are null."""
     ops, host = backend_of(matrix), get_backend("numpy").xp
     xp, level = ops.xp, 4 * epsilon(matrix)
     suspect = (values > _MISFIT * floor) & (values <= 4 * level * xp.max(values))
@@ -85,7 +86,8 @@ def _rounding_only(matrix: Array, values: Array, vectors: Array, floor: Array) -
         some = xp.take(vectors, index, axis=1)
         along = xp.sum(some * ops.matmul(matrix, some), axis=0)
         flags[flags] = ops.to_host(are_null(diagonal(matrix), some, along, level))
-    return ops.from_host(flags * 1.0, matrix.dtype, ops.device(matrix)) > 0
+    null = ops.from_host(flags * 1.0, matrix.dtype, ops.device(matrix)) > 0
+    return xp.where(null, change(values), values)
 
 
 class _Side(NamedTuple):
@@ -111,7 +113,7 @@ class _Side(NamedTuple):
 
         if matrix.dtype != xp.float64 and bool(misfit() > _MISFIT):
             values, vectors = gram_eigh(matrix, precise=True)
-        values = xp.where(_rounding_only(matrix, values, vectors, floor), change(values), values)
+        values = _without_rounding(matrix, values, vectors, floor)
         reach = ops.matmul(xp.sqrt(scales)[None, :], xp.abs(vectors))[0, :] ** 2
         return cls(values, vectors, (misfit() + epsilon(matrix)) * reach)
 
@@ -209,6 +211,20 @@ class KroneckerCurvature(Curvature):
     def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
         assert isinstance(factor, SpectralFactor)
         return Spectrum(self._resolved(factor.basis, 0.0)[0], prior)
+
+    def eigenvalues(self, prior: Array, factor: Factor) -> Array:
+        assert isinstance(factor, SpectralFactor)
+        basis = factor.basis
+        assert isinstance(basis, KroneckerBasis)
+        a = _without_rounding(self._mean_inputs(), basis.input_values, basis.input_vectors, 0.0)
+        g = _without_rounding(self.outputs, basis.output_values, basis.output_vectors, 0.0)
+        return replace(basis, input_values=a, output_values=g).eigenvalues() / prior
+
+    def is_refined(self, before: Factor, after: Factor) -> bool:
+        assert isinstance(before, SpectralFactor)
+        assert isinstance(after, SpectralFactor)
+        xp = backend_of(self.count).xp
+        return bool(xp.any(before.basis.eigenvalues() != after.basis.eigenvalues()))
 
     def _merge(self, other: Curvature) -> Curvature:
         assert isinstance(other, KroneckerCurvature)
