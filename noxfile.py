@@ -26,6 +26,8 @@ BENCHMARKS = [
     "pbp",
     "layer",
     "networks",
+    "checks",
+    "tuning",
     "cluster",
     "regressor",
     "uci pbp",
@@ -48,7 +50,7 @@ def install(session: nox.Session, *packages: str) -> None:
 
 
 def install_all(session: nox.Session, *packages: str) -> None:
-    install(session, TORCH, "-e", ".[jax,dask,conformance]", *DATA, *packages)
+    install(session, TORCH, "-e", ".[jax,dask,conformance]", *DATA, "flax", *packages)
     install(session, "--no-deps", *PEERS)
 
 
@@ -64,7 +66,7 @@ def build(session: nox.Session) -> tuple[Path, Path]:
 @nox.session(tags=["check"])
 def tests(session: nox.Session) -> None:
     """All that is not per backend. ``-- --cov`` measures branch coverage."""
-    install_all(session, "flax", "optax", "pytest-cov")
+    install_all(session, "equinox", "optax", "pytest-cov")
     session.run("pytest", "-q", *session.posargs)
 
 

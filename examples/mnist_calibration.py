@@ -37,7 +37,8 @@ with torch.no_grad():
 for subset in ("last_layer", "all"):
     laplace = fit_laplace(model, [train], likelihood="classification", subset=subset)
     tuned = {
-        "marginal likelihood": laplace.tune(),
+        "marginal likelihood": laplace.tune(),  # it warns that this may do harm
+        "leave-one-out": laplace.tune(leave_one_out=[train]),
         "held-out": laplace.tune(validation=[validation]),
     }
     for how, posterior in tuned.items():
@@ -56,7 +57,7 @@ for name, (known, unknown) in results.items():
     print(
         f"{name:34}{scores[0]:8.3f}{scores[1]:19.3f}{entropies[0].mean():16.3f}{entropies[1].mean():8.3f}"
     )
-    if "marginal" not in name:
+    if "plain" in name or "held-out" in name:
         count, confidence, accuracy = metrics.reliability(known, test[1], bins=10)
         diagram.plot(confidence[count >= 10], accuracy[count >= 10], "o-", label=name)
 diagram.set(xlabel="confidence (bins of 10 or more digits)", ylabel="accuracy")

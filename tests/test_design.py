@@ -18,14 +18,14 @@ ORDER = [
     "inputs memory transfer encoding progress",
     "linalg special gaussian moments prediction classes metrics variational",
     "laplace",
-    "mlp tables layers pbp",
+    "likelihoods mlp tables layers pbp",
     "regressor",
     "storage",
     "__init__ __main__",
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names.split()}
 ALLOWED = {"bnncore", "array_api_compat", "array_api_extra", "pluggy", "safetensors", "tqdm"}
-PUBLIC = ["bnncore", "bnncore.backend", "bnncore.metrics", "bnn_conformance"]
+PUBLIC = ["bnncore", "bnncore.backend", "bnncore.likelihoods", "bnncore.metrics", "bnn_conformance"]
 PUBLIC += [f"bnn_adapters.{name}" for name in ("numpy", "cupy", "torch", "jax", "dask")]
 RECORD = Path(__file__).with_name("public_names.txt")
 

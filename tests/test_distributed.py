@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch_models import batches, make
 
 import bnncore
@@ -32,6 +33,16 @@ def rank_main(rank, store):
         torch.testing.assert_close(
             shared.log_marginal_likelihood(), alone.log_marginal_likelihood(), rtol=1e-12, atol=0
         )
+
+    # A parallel model's own forward pass would wait for the rank that has no rows.
+    net = nn.Sequential(nn.Linear(2, 4), nn.Flatten(), nn.BatchNorm1d(12), nn.Linear(12, 3))
+    parallel = nn.parallel.DistributedDataParallel(net.double())
+    parallel(x[rank::3]).sum().backward()  # each rank's running statistics are now its own
+    shared = fit_laplace(parallel, own, group=dist.group.WORLD, **settings)
+    alone = fit_laplace(net, [(x, y)], **settings)
+    torch.testing.assert_close(shared.covariance(), alone.covariance(), rtol=1e-10, atol=1e-13)
+    if rank == 1:
+        torch.testing.assert_close(shared.predict(x).variance, alone.predict(x).variance)
 
     # Every rank raises, and none waits for another.
     for loader, changes, words in (

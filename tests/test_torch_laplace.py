@@ -288,8 +288,10 @@ def test_changed_weights_are_noticed_and_equal_ones_are_not(tmp_path):
 @pytest.mark.parametrize("likelihood", ["classification", "regression"])
 def test_full_agrees_with_laplace_torch(likelihood):
     peer = pytest.importorskip("laplace")
-    laplace, model, x, y = fitted(
-        "mlp", likelihood, structure="full", subset="all", prior_precision=0.7
+    _, model, x, y = fitted("mlp", likelihood)
+    own = bnncore.likelihoods.Categorical("probit") if likelihood != "regression" else likelihood
+    laplace = fit_laplace(
+        model, [(x, y)], likelihood=own, structure="full", subset="all", prior_precision=0.7
     )
     theirs = peer.Laplace(model, likelihood, "all", "full", prior_precision=0.7)
     theirs.fit(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch_size=4))

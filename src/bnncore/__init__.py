@@ -1,6 +1,6 @@
 """The mathematics of Bayesian neural networks, written once against the Array API standard."""
 
-from bnncore import metrics
+from bnncore import likelihoods, metrics
 from bnncore.backend import backends
 from bnncore.classes import ClassPrediction
 from bnncore.errors import (
@@ -79,6 +79,7 @@ __all__ = [
     "gaussian_nll",
     "kfac_factors",
     "layer_classes",
+    "likelihoods",
     "linear_moments",
     "load",
     "metrics",

@@ -10,6 +10,8 @@ from bnncore.inputs import Call, accept, same_shape
 from bnncore.prediction import Prediction, sum_by_row
 from bnncore.special import log_mean_exp, log_sigmoid, log_softmax
 
+_MASKED = 100.0  # nats below the likeliest class; float32 holds no such probability
+
 
 def indicators(call: Call, name: str, labels: Array, shape: tuple[int, ...], binary: bool) -> Array:
     """Check labels against outputs of that shape, and give them as weights in that shape."""
@@ -64,6 +66,24 @@ def entropy(log_probs: Array) -> Array:
 def probit_log_probs(mean: Array, variance: Array, binary: bool) -> Array:
     """MacKay's (1992) probit approximation: each logit shrinks with its own variance."""
     return outcome_log_probs(mean / backend_of(mean).xp.sqrt(1 + (math.pi / 8) * variance), binary)
+
+
+def possible_classes(logits: Array, variance: Array) -> Array:
+    """1 for each logit, but 0 for one that is masked: so low that no variance gives it a chance."""
+    xp = backend_of(logits).xp
+    behind = xp.max(logits, axis=-1, keepdims=True) - logits
+    return xp.astype(behind <= _MASKED * xp.sqrt(1 + (math.pi / 8) * variance), logits.dtype)
+
+
+def centred_probit_log_probs(mean: Array, variance: Array) -> Array:
+    """The probit approximation for the logits less their mean, which have this `variance`.
+
+    Like softmax, it ignores any shift of all logits. A masked logit is left out of their mean.
+    """
+    xp, possible = backend_of(mean).xp, possible_classes(mean, variance)
+    mean = mean - xp.max(mean, axis=-1, keepdims=True)
+    total, count = (xp.sum(x, axis=-1, keepdims=True) for x in (possible * mean, possible))
+    return probit_log_probs(mean - total / count, variance, False)
 
 
 def average_draws(logits: Array, binary: bool) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Cholesky factors and what follows from them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bnncore.backend import Array, Primitives, backend_of
@@ -43,6 +43,11 @@ def as_matrix(x: Array) -> Array:
     if x.ndim == 2:  # reshaping copies in some libraries
         return x
     return backend_of(x).xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def concat(parts: Sequence[Array], axis: int) -> Array:
+    """Join arrays. A single one is not copied."""
+    return parts[0] if len(parts) == 1 else backend_of(parts[0]).xp.concat(list(parts), axis=axis)
 
 
 def project(x: Array, matrix: Array) -> Array:

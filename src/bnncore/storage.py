@@ -17,7 +17,7 @@ from bnncore.laplace.network import NetworkLaplace
 from bnncore.tables import FittedState, TableModel
 from bnncore.transfer import place
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INCONSISTENT = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -29,9 +29,16 @@ def _digest(tree: str, arrays: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
+def _migrated(node: dict[str, Any]) -> dict[str, Any]:
+    """A classifier of version 1 names no link, and keeps the formula that it had."""
+    if node.get("type") == "Categorical":
+        return node | {"settings": {"link": "probit"} | node["settings"]}
+    return node
+
+
 def _rebuilt(tree: str, arrays: dict[str, Array]) -> Any:
     """The object that a file stands for. Parts that do not fit raise one of `_INCONSISTENT`."""
-    obj = decode(json.loads(tree), arrays)
+    obj = decode(json.loads(tree, object_hook=_migrated), arrays)
     if type(obj) not in RECORDS:
         raise TypeError("its root is no record")
     return obj.estimator() if isinstance(obj, FittedState) else obj
@@ -109,7 +116,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> tuple[Any, dict[str, Array]]:
+def _read(path: Path) -> tuple[str, dict[str, Array]]:
     from safetensors import SafetensorError, safe_open
 
     path.open("rb").close()  # a missing or unreadable file is the system's error, not a FormatError
@@ -119,7 +126,7 @@ def _read(path: Path) -> tuple[Any, dict[str, Array]]:
             if metadata.get("format") != "bnncore":
                 raise FormatError(f"{path} is a safetensors file, but bnncore did not write it.")
             version = metadata.get("version", "")
-            if version != str(FORMAT_VERSION):
+            if version not in map(str, range(1, FORMAT_VERSION + 1)):
                 advice = (
                     "Upgrade bnncore." if version.isdecimal() and int(version) else "It is damaged."
                 )

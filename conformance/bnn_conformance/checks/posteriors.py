@@ -1,7 +1,8 @@
 """What posteriors do beyond their values: draws, batches, tuning, saving."""
 
+import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pytest
@@ -124,6 +125,19 @@ class PosteriorChecks:
             > max(map(score, grid)) - 2e-3
         )
 
+    @pytest.mark.parametrize("likelihood", ["classification", "binary"])
+    def test_leave_one_out_softens_a_perfect_fit(self, on: Target, likelihood: str) -> None:
+        x = normal(1, 40, 3)
+        weight = 200 * np.array([[1.0, 0, 0], [-1, 0, 0]])
+        labels = (x @ weight.T > 0) * 1.0
+        batch = bnn.LayerJacobian(on.array(x)), on.array(x @ weight.T), on.array(labels)
+        summary = bnn.Summary.of(*batch, likelihood=likelihood, structure="kron")
+        posterior = bnn.LaplaceApproximation.from_summary(on.array(weight), summary)
+        tuned = posterior.tune(leave_one_out=[batch]).predict(*batch[:2])
+        doubt = np.abs(on.host(cast(bnn.ClassPrediction, tuned).probs) - labels).mean()
+        # The rule of succession expects one error in 42; the plain network expects next to none.
+        assert 0.3 / 42 < doubt < 3 / 42
+
     def test_noise_interval_and_density(self, on: Target) -> None:
         jacobian, outputs, targets = _layer(on, slice(9))
         prediction = _posterior(on, "full", noise_variance=0.25).predict(jacobian, outputs)
@@ -144,7 +158,14 @@ class PosteriorChecks:
         probit = posterior.predict(jacobian, logits, joint=True)
         mean, variance = on.host(probit.mean), on.host(probit.variance)
         assert isinstance(probit, bnn.ClassPrediction)
-        probs = special.softmax(mean / np.sqrt(1 + np.pi / 8 * variance), axis=1)
+        # Two centred logits are plus and minus half of the difference between them.
+        spread = np.sqrt(variance.sum(axis=1) - 2 * np.diag(on.host(probit.covariance), 1)[::2])
+        first = special.expit(mean @ [1, -1] / np.sqrt(1 + np.pi / 8 * (spread / 2) ** 2))
+        probs = np.stack([first, 1 - first], axis=1)
+        uncentred = dataclasses.replace(summary, likelihood=bnn.likelihoods.Categorical("probit"))
+        named = bnn.LaplaceApproximation.from_summary(posterior.mean, uncentred)
+        wanted = special.softmax(mean / np.sqrt(1 + np.pi / 8 * variance), axis=1)
+        on.close(cast(bnn.ClassPrediction, named.predict(jacobian, logits)).probs, wanted, 4)
         on.close(probit.probs, probs, 4)
         on.close(
             bnn.metrics.brier_score(probit, labels),
@@ -154,7 +175,6 @@ class PosteriorChecks:
         gap = probs.max(1).mean() - (probs.argmax(1) == np.arange(9) % 2).mean()
         on.close(bnn.metrics.calibration_error(probit, labels, bins=1), abs(gap), 100)
         # With two classes, the exact average is one integral over the difference of the logits.
-        spread = np.sqrt(variance.sum(axis=1) - 2 * np.diag(on.host(probit.covariance), 1)[::2])
         nodes, weights = np.polynomial.hermite_e.hermegauss(80)
         exact = (
             special.expit((mean @ [1, -1])[:, None] + spread[:, None] * nodes)

@@ -19,6 +19,7 @@ from bnncore import (
 )
 from bnncore.errors import located
 from bnncore.inputs import option
+from bnncore.laplace.likelihoods import Likelihood
 from bnncore.laplace.regression import SOLVERS, takes_solver
 
 _FAN_IN = 4
@@ -63,7 +64,7 @@ def summarize(
     outputs: Any,
     targets: Any,
     *,
-    likelihood: str = "regression",
+    likelihood: str | Likelihood = "regression",
     structure: str = "full",
     noise_variance: Any = 1.0,
     sample_weight: Any = None,

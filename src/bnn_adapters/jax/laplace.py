@@ -5,6 +5,7 @@ from typing import Any
 
 from bnn_adapters.jax.tap import JaxTap
 from bnncore.laplace.fitting import Settings, summarize_model
+from bnncore.laplace.likelihoods import Likelihood
 from bnncore.laplace.network import DetachedLaplace, NetworkLaplace, require_detached
 
 
@@ -13,7 +14,7 @@ def fit_laplace(
     params: Any,
     batches: Iterable[Any],
     *,
-    likelihood: str,
+    likelihood: str | Likelihood,
     structure: str = "kron",
     subset: str | Sequence[str] = "last_layer",
     prior_precision: Any = 1.0,

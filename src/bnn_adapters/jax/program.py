@@ -70,7 +70,8 @@ class Program:
         """The numbers that a row needs, and that it needs more for each output."""
         sizes = [math.prod(jax.eval_shape(product.zeros).shape) for product in self._products]
         inputs = sum(n * p.width // p.features for n, p in zip(sizes, self._products, strict=True))
-        return inputs, 0 if self.is_direct else sum(sizes) + sum(p.size for p in self._dense)
+        sizes += [math.prod(self.graph.outputs[0].shape), *(part.size for part in self._dense)]
+        return inputs, 0 if self.is_direct else sum(sizes)
 
     def _run(self, leaves: dict[str, Array], row: Any, terms: dict[int, Array]) -> Any:
         exposed = {product.output: product.expose for product in self._products}

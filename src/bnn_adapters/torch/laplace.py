@@ -8,6 +8,7 @@ from torch import nn
 from bnn_adapters.torch.distributed import share_buffers, summarize_shards
 from bnn_adapters.torch.tap import TorchTap
 from bnncore.laplace.fitting import Settings, summarize_model
+from bnncore.laplace.likelihoods import Likelihood
 from bnncore.laplace.network import DetachedLaplace, NetworkLaplace, require_detached
 
 
@@ -15,7 +16,7 @@ def fit_laplace(
     model: nn.Module,
     loader: Iterable[Any],
     *,
-    likelihood: str,
+    likelihood: str | Likelihood,
     structure: str = "kron",
     subset: str | Sequence[str] = "last_layer",
     prior_precision: Any = 1.0,
@@ -36,7 +37,8 @@ def fit_laplace(
         Batches ``(inputs, targets)`` or ``(inputs, targets, sample_weight)``, or dicts with the
         targets under ``"labels"``.
     likelihood
-        ``"regression"``, ``"classification"`` or ``"binary"``.
+        ``"regression"``, ``"classification"`` or ``"binary"``, or an object from
+        `bnncore.likelihoods`.
     structure
         ``"kron"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"`` (of this `rank`).
     subset

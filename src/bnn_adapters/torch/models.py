@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from bnn_adapters.torch.inputs import run_model
+from bnn_adapters.torch.inputs import require_module, run_model
 from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, BayesianModule
 from bnn_adapters.torch.primitives import widened
 from bnncore.backend import backend_of
@@ -39,7 +39,8 @@ def switched(objects: Iterable[Any], attribute: str, value: bool) -> Iterator[No
 
 
 def _bayesian(model: nn.Module) -> list[BayesianModule]:
-    return require_layers([layer for layer in model.modules() if isinstance(layer, BayesianModule)])
+    layers = require_module(model).modules()
+    return require_layers([layer for layer in layers if isinstance(layer, BayesianModule)])
 
 
 def total_kl(model: nn.Module) -> Tensor:
@@ -109,7 +110,7 @@ def make_bayesian(
     """
     init_sigma = number("init_sigma", init_sigma, above=0)
     rho = init_sigma + math.log(-math.expm1(-init_sigma))
-    root = nn.ModuleDict({"model": copy.deepcopy(model)})
+    root = nn.ModuleDict({"model": copy.deepcopy(require_module(model))})
     closed = {
         inner
         for outer in root.modules()

@@ -26,8 +26,7 @@ from bnn_adapters.torch.recorder import InnerDerivative, Recorder
 from bnncore.backend import Array
 from bnncore.errors import InvalidValueError, warn
 from bnncore.laplace import checks
-from bnncore.laplace.jacobian import Jacobian
-from bnncore.laplace.rows import stack_rows
+from bnncore.laplace.jacobian import Jacobian, stack_rows
 from bnncore.laplace.tap import Linearization, Part, Tap, with_row_axis
 
 _PROBE_ROWS = 3
@@ -208,6 +207,7 @@ class TorchTap(Tap):
             uses = [use for use in run.uses if {use.weight, use.bias} - {None, *self._unwatched}]
             self.row_cost = sum(use.inputs().numel() for use in uses) // _PROBE_ROWS
             self.output_cost = sum(use.term.numel() for use in uses) // _PROBE_ROWS
+            self.output_cost += run.outputs[0].numel()
             self.output_cost += sum(part.size for part in parts if part.kind == "other")
         self.parts = parts
         self._require_independent(run)

@@ -1,12 +1,13 @@
 """Factored posterior precisions ``H = curvature / noise + diag(prior)``, by Cholesky or QR."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
-from bnncore.laplace.jacobian import Dense, Direct, Jacobian
+from bnncore.laplace.jacobian import Dense, Direct, Jacobian, subtract_mean
 from bnncore.linalg import (
+    concat,
     identity,
     inverse_from_factor,
     log_det_from_factor,
@@ -53,13 +54,25 @@ class Factor(ABC):
     def _piece_entries(self) -> int:
         return CHUNK
 
-    def variance(self, jacobian: Jacobian) -> Array:
-        """``diag(J H^-1 J')`` as ``(n, c)``: a sum of squares, so never negative."""
+    def variances_of(self, jacobian: Jacobian, classes: int | None = None) -> Array:
+        """``diag(J H^-1 J')`` as ``(n, c, 1)``: a sum of squares, so never negative.
+
+        With `classes`, the last axis also has that of the centred logits.
+        """
         ops, results = backend_of(jacobian.like), []
         for _, piece in jacobian.pieces(self._piece_entries()):
-            squares = ops.fused(_whitened_squares, self, piece.matrix())
-            results.append(ops.xp.reshape(squares, piece.shape[:2]))
-        return ops.xp.concat(results, axis=0)
+            if classes:
+                roots = list(self.roots(piece, joint=False))
+                forms = roots, [subtract_mean(root, classes) for root in roots]
+                squares = ops.xp.stack([sum(map(ops.sum_squares, form)) for form in forms], axis=-1)
+            else:
+                squares = ops.fused(_whitened_squares, self, piece.matrix())
+            results.append(ops.xp.reshape(squares, (*piece.shape[:2], 2 if classes else 1)))
+        return concat(results, axis=0)
+
+    def sampler(self, jacobian: Jacobian) -> Callable[[Array], Array] | None:
+        """A map from normals ``(count, n, c)`` to each row's outputs, if there is a cheap one."""
+        return None
 
     def roots(self, jacobian: Jacobian, joint: bool) -> Iterator[Array]:
         """As `Jacobian.roots`, for ``J H^-1 J'``."""
@@ -113,19 +126,26 @@ class TriangularFactor(Factor):
         # A few hundred rows keep BLAS at full speed, and their temporaries well below the factor.
         return min(CHUNK, max(CHUNK // 8, 256 * self.size))
 
-    def variance(self, jacobian: Jacobian) -> Array:
+    def variances_of(self, jacobian: Jacobian, classes: int | None = None) -> Array:
         n, c, d = jacobian.shape
         if not isinstance(jacobian, Direct) or n * c < d or c == 1:
-            return super().variance(jacobian)
+            return super().variances_of(jacobian, classes)
         # An output depends on its own row of the weight alone: c times less work than a solve.
         ops, width = backend_of(self.lower), d // c
-        units, columns = identity(d, self.lower)[:, :width], []
-        for start in range(0, d, width):
-            block = ops.qr_triangle(
-                ops.solve_triangular(self.lower[start:, start:], units[: d - start, :])
-            )
-            columns.append(ops.sum_squares(ops.matmul(jacobian.a[:, 0, :], block.mT)))
-        return self.noise * ops.xp.stack(columns, axis=1)
+        xp, units, starts = ops.xp, identity(d, self.lower)[:, :width], range(0, d, width)
+        blocks = [ops.solve_triangular(self.lower[k:, k:], units[: d - k, :]) for k in starts]
+
+        def filled(block: Array) -> Array:
+            return xp.concat([xp.zeros_like(units[: d - block.shape[0], :]), block], axis=0)
+
+        def variance(block: Array) -> Array:
+            return ops.sum_squares(ops.matmul(jacobian.a[:, 0, :], ops.qr_triangle(block).mT))
+
+        forms = [[variance(block) for block in blocks]]
+        if classes:
+            centre = sum(map(filled, blocks)) / c
+            forms.append([variance(filled(block) - centre) for block in blocks])
+        return self.noise * xp.stack([xp.stack(form, axis=1) for form in forms], axis=-1)
 
 
 @record(rows="n d", lower="n n", prior="...", noise="")

@@ -11,9 +11,10 @@ from bnncore.inputs import accept, option, whole
 from bnncore.laplace.curvature import Curvature, LowRankCurvature
 from bnncore.laplace.curvature.full import reserve_full
 from bnncore.laplace.hessian import OutputHessian
-from bnncore.laplace.jacobian import Dense, Jacobian, join
-from bnncore.laplace.likelihoods import Likelihood, make_likelihood
+from bnncore.laplace.jacobian import Dense, join
+from bnncore.laplace.likelihoods import Gaussian, Likelihood, make_likelihood
 from bnncore.laplace.passes import labelled_runs
+from bnncore.laplace.predictive import Jacobians
 from bnncore.laplace.prior import read_prior
 from bnncore.laplace.stream import Stream, split_batch
 from bnncore.laplace.summary import COUPLED, Summary, gather
@@ -28,7 +29,7 @@ STRUCTURES = ("kron", "diag", *COUPLED)
 class Settings:
     """The arguments of ``fit_laplace`` that are the same in every framework."""
 
-    likelihood: str
+    likelihood: str | Likelihood
     structure: str
     prior_precision: Any
     noise_variance: Any
@@ -49,16 +50,21 @@ class _Fit:
 
     def __init__(self, tap: Tap, batches: Stream, settings: Settings, weights: Array) -> None:
         self.tap, self.batches, self.settings, self.rng = tap, batches, settings, settings.rng
-        noise = settings.noise_variance
-        noise = noise if isinstance(noise, int | float) else tap.convert(noise, "noise_variance")
+        given, noise = settings.likelihood, self._array(settings.noise_variance)
+        if isinstance(given, Gaussian):
+            given = Gaussian(self._array(given.noise_variance))
         call, (noise,) = accept(noise_variance=noise, like=weights)
-        self.likelihood: Likelihood = make_likelihood(
-            call, settings.likelihood, call.ops.constant(noise)
-        )
+        self.likelihood: Likelihood = make_likelihood(call, given, noise)
         self.totals: Array = None
         self.rows: int | None = None
 
-    def roots(self) -> Iterator[tuple[dict[str, Jacobian], OutputHessian, bool]]:
+    def _array(self, noise: Any) -> Any:
+        if isinstance(noise, int | float):
+            return noise
+        noise = self.tap.convert(noise, "noise_variance")
+        return backend_of(noise).constant(noise)
+
+    def roots(self) -> Iterator[tuple[Jacobians, OutputHessian, bool]]:
         """One pass. The flag marks more outputs of the rows before."""
         samples, totals, rows = self.settings.output_samples, 0.0, 0
         batches = progress_bar(self.batches, "Laplace", self.settings.progress)

@@ -5,7 +5,7 @@ A layer's parameters are its weight ``(out, in)`` row by row, with the bias as t
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bnncore.backend import Array, backend_of
 from bnncore.laplace.hessian import OutputHessian
@@ -42,6 +42,10 @@ class Jacobian(ABC):
     def scaled(self, hessian: OutputHessian) -> "Jacobian":
         """``R J``, whose Gram matrix is the Gauss-Newton matrix."""
         return self if hessian.is_identity else Dense(hessian.apply(self.dense()))
+
+    def centred(self, classes: int) -> "Jacobian":
+        """The Jacobian of the logits less their mean, as `subtract_mean` has it."""
+        return Dense(subtract_mean(self.dense(), classes))
 
     def pieces(self, entries: int = CHUNK) -> Iterator[tuple[slice, "Jacobian"]]:
         """Runs of rows that are small when dense."""
@@ -109,10 +113,14 @@ class Dense(Jacobian):
 
 @dataclass(frozen=True)
 class Factored(Jacobian):
-    """``sum_t g_t a_t'`` over positions: `a` is ``(n, t, in)``, `g` ``(n, c, t, out)``."""
+    """``sum_t g_t a_t'`` over positions: `a` is ``(n, t, in)``, `g` ``(n, c, t, out)``.
+
+    Rows of different lengths are filled up with zeros, and `positions` ``(n,)`` has their own.
+    """
 
     a: Array
     g: Array
+    positions: Array | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -123,7 +131,11 @@ class Factored(Jacobian):
         return self.a
 
     def rows(self, rows: slice) -> "Factored":
-        return Factored(self.a[rows, ...], self.g[rows, ...])
+        positions = None if self.positions is None else self.positions[rows]
+        return Factored(self.a[rows, ...], self.g[rows, ...], positions)
+
+    def centred(self, classes: int) -> "Factored":
+        return Factored(self.a, subtract_mean(self.g, classes))
 
     def dense(self) -> Array:
         ops, (n, c, t, out) = backend_of(self.a), self.g.shape
@@ -188,12 +200,14 @@ class Factored(Jacobian):
 class Direct(Jacobian):
     """A layer whose outputs are the model's: `a` is ``(n, 1, in)`` and ``g`` the identity.
 
-    After a rotation, every row shares the ``g`` in `mixing`, ``(c, c)``.
+    After a rotation, every row shares the ``g`` in `mixing`, ``(c, c)``. If `is_centred`, the
+    outputs' mean is subtracted from them.
     """
 
     a: Array
     outputs: int
     mixing: Array | None = None
+    is_centred: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -205,11 +219,15 @@ class Direct(Jacobian):
 
     def _factored(self) -> Factored:
         g = identity(self.outputs, self.a) if self.mixing is None else self.mixing
+        g = subtract_mean(g[None, ...], self.outputs)[0, ...] if self.is_centred else g
         shape = (self.a.shape[0], self.outputs, 1, self.outputs)
         return Factored(self.a, backend_of(g).xp.broadcast_to(g[None, :, None, :], shape))
 
     def rows(self, rows: slice) -> "Direct":
-        return Direct(self.a[rows, ...], self.outputs, self.mixing)
+        return replace(self, a=self.a[rows, ...])
+
+    def centred(self, classes: int) -> "Direct":
+        return replace(self, is_centred=True)
 
     def dense(self) -> Array:
         return self._factored().dense()
@@ -218,7 +236,7 @@ class Direct(Jacobian):
         return self._factored().scaled(hessian)
 
     def rotated(self, inputs: Array, outputs: Array) -> "Direct":
-        return Direct(project(self.a, inputs), self.outputs, outputs)
+        return replace(self, a=project(self.a, inputs), mixing=outputs)
 
     def output_gram(self, hessian: OutputHessian) -> Array:
         return hessian.total(self.shape[:2], self.a)
@@ -227,14 +245,23 @@ class Direct(Jacobian):
         return _outer_squares(self.a, hessian.diagonal(self.shape[:2], self.a))
 
     def weigh(self, variances: Array) -> Array:
-        spread = _spread(self.a, variances)
+        spread, c = _spread(self.a, variances), self.outputs
+        xp = backend_of(spread).xp
+        if self.mixing is None and self.is_centred:
+            return (spread * (1 - 2 / c) + xp.sum(spread, axis=-1, keepdims=True) / c**2).mT
         if self.mixing is None:
             return spread.mT
+        centre = xp.mean(self.mixing, axis=0) if self.is_centred else 0.0
         parts = [
-            project(spread, (self.mixing[part, :] ** 2).mT)
-            for part in chunks(self.outputs, self.outputs, CHUNK // 4)
+            project(spread, ((self.mixing[part, :] - centre) ** 2).mT)
+            for part in chunks(c, c, CHUNK // 4)
         ]
-        return backend_of(spread).xp.concat(parts, axis=-1).mT
+        return xp.concat(parts, axis=-1).mT
+
+    def draw(self, variances: Array, noise: Array) -> Array:
+        """Each row's outputs for weights of these `variances`, from normals ``(count, n, c)``."""
+        own = noise * safe_sqrt(_spread(self.a, variances[None, :])[:, 0, :])
+        return own if self.mixing is None else project(own, self.mixing.mT)
 
     def roots(self, variances: Array, joint: bool) -> Iterator[Array]:
         return self._factored().roots(variances, joint)
@@ -264,6 +291,9 @@ class Joined(Jacobian):
     def scaled(self, hessian: OutputHessian) -> "Joined":
         return Joined([part.scaled(hessian) for part in self.parts])
 
+    def centred(self, classes: int) -> "Joined":
+        return Joined([part.centred(classes) for part in self.parts])
+
     def times(self, vectors: Array) -> Array:
         spans = spans_of([part.shape[2] for part in self.parts])
         return sum(p.times(vectors[span, :]) for p, span in zip(self.parts, spans, strict=True))
@@ -275,6 +305,34 @@ class Joined(Jacobian):
 def join(parts: Sequence[Jacobian]) -> Jacobian:
     """One Jacobian over all these layers."""
     return parts[0] if len(parts) == 1 else Joined(parts)
+
+
+def stack_rows(rows: Sequence[Jacobian]) -> Jacobian:
+    """One Jacobian from those of single rows, in factors if they all are."""
+    ops = backend_of(rows[0].like)
+    xp, factored = ops.xp, [row for row in rows if isinstance(row, Factored)]
+    if len(factored) < len(rows):
+        return Dense(xp.concat([row.dense() for row in rows], axis=0))
+    counts = [row.a.shape[1] for row in factored]
+
+    def padded(x: Array) -> Array:
+        shape = (*x.shape[:-2], max(counts) - x.shape[-2], x.shape[-1])
+        return xp.concat([x, xp.zeros(shape, dtype=x.dtype, device=ops.device(x))], axis=-2)
+
+    a = xp.concat([padded(row.a) for row in factored], axis=0)
+    g = xp.concat([padded(row.g) for row in factored], axis=0)
+    return Factored(a, g, xp.asarray(counts, dtype=a.dtype, device=ops.device(a)))
+
+
+def subtract_mean(x: Array, classes: int) -> Array:
+    """`x` ``(n, c, ...)``, which is linear in logits along its second axis, for centred logits.
+
+    That axis holds whole sets of `classes` logits. Or it holds some of one set, and then the sum
+    of the others, whose own entry in the result means nothing.
+    """
+    xp, (n, c, *rest) = backend_of(x).xp, x.shape
+    sets = xp.reshape(x, (n, -(-c // classes), min(c, classes), *rest))
+    return xp.reshape(sets - xp.sum(sets, axis=2, keepdims=True) / classes, x.shape)
 
 
 def spans_of(sizes: Sequence[int]) -> list[slice]:

@@ -5,9 +5,16 @@ from typing import ClassVar
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
-from bnncore.classes import expected_log, indicators, outcome_log_probs, outcomes
+from bnncore.classes import (
+    centred_probit_log_probs,
+    expected_log,
+    indicators,
+    outcome_log_probs,
+    outcomes,
+    probit_log_probs,
+)
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.inputs import Call, option, same_shape
+from bnncore.inputs import Call, accept, option, same_shape
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.prediction import sum_by_row
 from bnncore.special import LOG_2PI, log_sigmoid, log_softmax
@@ -33,6 +40,10 @@ class Likelihood(ABC):
     @abstractmethod
     def log_likelihood(self, totals: Array, normalized: bool) -> Array:
         """The log-likelihood of all the data, with or without its normaliser."""
+
+    def centred_classes(self, shape: tuple[int, ...]) -> int | None:
+        """For outputs of this shape, the number of logits that predictions centre together."""
+        return None
 
     def noise_scale(self, like: Array) -> Array:
         """The common factor of the noise, which can change without reading the data again."""
@@ -125,13 +136,33 @@ class Classes(Likelihood):
     def log_likelihood(self, totals: Array, normalized: bool) -> Array:
         return -totals[1]
 
+    def log_probs(self, mean: Array, variance: Array) -> Array:
+        """Log-probabilities for Gaussian logits. See `centred_classes` for the `variance`."""
+        if self.centred_classes(mean.shape):
+            return centred_probit_log_probs(mean, variance)
+        return probit_log_probs(mean, variance, self.binary)
 
-@record()
+
+@record(static=("link",))
 class Categorical(Classes):
-    """One class of several, by softmax."""
+    """One class of several, by softmax.
+
+    Parameters
+    ----------
+    link
+        How the logits' means and variances become probabilities. ``"centred_probit"`` first
+        subtracts the logits' mean, which softmax ignores. ``"probit"`` takes them as they are.
+    """
 
     name: ClassVar[str] = "classification"
     binary: ClassVar[bool] = False
+    link: str = "centred_probit"
+
+    def __post_init__(self) -> None:
+        option("link", self.link, ("centred_probit", "probit"))
+
+    def centred_classes(self, shape: tuple[int, ...]) -> int | None:
+        return None if self.link == "probit" else shape[-1]
 
     def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:
         root = backend_of(outputs).xp.exp(0.5 * log_softmax(outputs))
@@ -153,14 +184,21 @@ class Bernoulli(Classes):
 LIKELIHOODS = (Gaussian.name, Categorical.name, Bernoulli.name)
 
 
-def make_likelihood(call: Call, name: str, noise: Array) -> Likelihood:
-    """The likelihood of that name. Only regression has a noise other than 1."""
+def make_likelihood(call: Call, given: str | Likelihood, noise: Array) -> Likelihood:
+    """The likelihood of that name, or that object. Only regression has a noise other than 1."""
     xp = call.xp
-    if option("likelihood", name, LIKELIHOODS) == Gaussian.name:
+    name = given.name if isinstance(given, Likelihood) else option("likelihood", given, LIKELIHOODS)
+    if given != Gaussian.name:
+        unit = xp.all(noise == 1)
+        if call.reads(unit) and not bool(unit):
+            other = "a Gaussian that has its own" if name == Gaussian.name else f'"{name}"'
+            raise InvalidValueError(f'noise_variance is for "regression", not for {other}.')
+    if isinstance(given, Gaussian):
+        _, (noise,) = accept(noise_variance=given.noise_variance, like=noise)
+    if name == Gaussian.name:
         # The product copies, so that the caller may go on to change their array.
         noise = call.positive("noise_variance", noise) * 1
         return Gaussian(xp.reshape(noise, ()) if tuple(noise.shape) == (1,) else noise)
-    unit = xp.all(noise == 1)
-    if call.reads(unit) and not bool(unit):
-        raise InvalidValueError(f'noise_variance is for "regression", not for "{name}".')
+    if isinstance(given, Likelihood):
+        return given
     return Bernoulli() if name == Bernoulli.name else Categorical()

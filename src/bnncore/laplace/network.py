@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 from bnncore.backend import Array, backend_of
@@ -184,25 +184,24 @@ class NetworkLaplace:
         self,
         *,
         validation: Iterable[Any] | None = None,
+        leave_one_out: Iterable[Any] | None = None,
         per_layer: bool = False,
         noise: bool = True,
     ) -> "NetworkLaplace":
-        """As `LaplaceApproximation.tune`, with `validation` a loader like the training one."""
-        if validation is None:
-            posterior = self.posterior.tune(per_layer=per_layer, noise=noise)
-        else:
+        """As `LaplaceApproximation.tune`, with loaders like the training one for its batches."""
+        if validation is not None or leave_one_out is not None:
             self._tap.require_unchanged()
-            with self._tap.evaluating():
-                posterior = tuning.by_validation(
-                    self.posterior, self._held_out(validation), per_layer, noise
-                )
+        posterior = tuning.tune(
+            self.posterior, validation, leave_one_out, self._held_out, per_layer, noise
+        )
         return NetworkLaplace(posterior, self._tap)
 
-    def _held_out(self, validation: Iterable[Any]) -> Iterator[HeldOut]:
-        for run, targets, weight in labelled_runs(
-            self._tap, validation, self.posterior.summary.likelihood
-        ):
-            yield HeldOut(run.jacobians(), run.outputs, targets, weight)
+    def _held_out(self, batches: Iterable[Any]) -> Generator[HeldOut, None, None]:
+        likelihood = self.posterior.summary.likelihood
+        with self._tap.evaluating():
+            for run, targets, weight in labelled_runs(self._tap, batches, likelihood):
+                classes = likelihood.centred_classes(run.outputs.shape)
+                yield HeldOut(run.jacobians(classes), run.outputs, targets, weight)
 
     def predict(
         self,
@@ -226,7 +225,7 @@ class NetworkLaplace:
         binary = samples is not None and predictive.check_monte_carlo(likelihood, samples, rng)
         call, (noise,) = accept(noise_variance=noise_variance, like=self.posterior.mean)
         xp, tracked = call.xp, tap.tracks(x)
-        means, variances, draws, kept = [], [], [], []
+        means, variances, draws, covariance = [], [], [], None
         with tap.evaluating():
             inputs = tap.convert(without_targets(x) if isinstance(x, Mapping) else x, "x")
             if tap.count_rows(inputs) == 0:
@@ -238,17 +237,20 @@ class NetworkLaplace:
                 means.append(accept(outputs=run.linear.outputs)[1][0])
                 if joint:
                     predictive.reserve_joint(means[-1])
-                whole = [run.whole()] if joint or samples is not None else None
-                parts = [predictive.variances(factors, some) for some in whole or run.jacobians()]
-                variances.append(xp.reshape(xp.concat(parts, axis=1), means[-1].shape))
-                if whole and joint:
-                    kept += whole
+                whole = run.whole() if joint or samples is not None else None
+                classes = likelihood.centred_classes(run.outputs.shape) if samples is None else None
+                some = [whole] if whole else run.jacobians(classes)
+                found = predictive.variances(factors, some, classes)
+                variances.append(xp.reshape(found, (*means[-1].shape, found.shape[-1])))
+                if whole and joint:  # there is only one run
+                    covariance = predictive.joint_covariance(factors, whole.jacobians)
                 if whole and samples is not None:
                     rng, stream = call.ops.streams(rng, 2, run.outputs)
-                    draws.append(_draws(self.posterior, run, whole[0], binary, samples, stream))
+                    draws.append(
+                        _draws(self.posterior, run, whole.jacobians, binary, samples, stream)
+                    )
         mean, variance = xp.concat(means, axis=0), xp.concat(variances, axis=0)
-        explain(tap, inputs, "The predictive variance", variance)
-        covariance = predictive.joint_covariance(factors, kept[0]) if joint else None
+        explain(tap, inputs, "The predictive variance", variance[..., 0])
         joined = predictive.concat_draws(draws) if draws else None
         return predictive.prediction(call, likelihood, mean, variance, covariance, noise, joined)
 

@@ -12,8 +12,10 @@ from bnncore.laplace.checks import require_logits
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Jacobian
 from bnncore.laplace.likelihoods import Classes, Likelihood
+from bnncore.laplace.predictive import Jacobians, Outputs
 from bnncore.laplace.stream import SEVERAL_INPUTS, iterate, split_batch
 from bnncore.laplace.tap import Linearization, Tap
+from bnncore.linalg import concat
 from bnncore.memory import CHUNK, chunks
 
 _OUTPUTS_AT_ONCE = 16
@@ -41,51 +43,67 @@ class Run:
     def like_outputs(self, x: Array) -> Array:
         return backend_of(x).xp.reshape(x, self.outputs.shape)
 
-    def _units(self, count: int) -> Iterator[tuple[slice, Array]]:
-        ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
-        index = ops.xp.arange(math.prod(shape), device=ops.device(self.outputs))
-        for some in self._some(count):
-            units = ops.xp.astype(index[some, None] == index, self.outputs.dtype)
-            k = some.stop - some.start
-            yield some, ops.xp.broadcast_to(ops.xp.reshape(units, (1, k, *shape)), (n, k, *shape))
+    def _units(self, classes: int | None) -> Iterator[tuple[Array, int]]:
+        """Directions ``(n, k, ...)`` that pick each output in turn, and how many they pick.
 
-    def _some(self, count: int) -> Iterator[slice]:
-        cost = self.outputs.shape[0] * (self.tap.output_cost + math.prod(self.outputs.shape[1:]))
+        With `classes`, they hold what `subtract_mean` needs.
+        """
+        ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
+        xp, size, group = ops.xp, math.prod(shape), classes or 1
+        index = xp.arange(size, device=ops.device(self.outputs))
+        for sets in self._some(size // group, group):
+            start, stop = sets.start * group, sets.stop * group
+            for some in (
+                self._some(stop - start)
+                if sets.stop - sets.start == 1
+                else [slice(0, stop - start)]
+            ):
+                picked = index[start + some.start : start + some.stop, None] == index
+                count = picked.shape[0]
+                if count < group:
+                    others = (index >= start) & (index < stop) & ~xp.any(picked, axis=0)
+                    picked = xp.concat([picked, others[None, :]], axis=0)
+                units = xp.reshape(xp.astype(picked, self.outputs.dtype), (1, -1, *shape))
+                yield xp.broadcast_to(units, (n, *units.shape[1:])), count
+
+    def _some(self, count: int, outputs: int = 1) -> Iterator[slice]:
+        """Runs of `count` items that have so many `outputs` each."""
+        cost = self.outputs.shape[0] * self.tap.output_cost * outputs
         return chunks(count, cost, 2 * _budget(self.tap))
 
     def _pull(self, directions: Array) -> dict[str, Jacobian]:
         shape = (*directions.shape[:2], *self.linear.outputs.shape[1:])
         return self.linear.pullback(backend_of(directions).xp.reshape(directions, shape))
 
-    def jacobians(self) -> Iterator[dict[str, Jacobian]]:
-        """The Jacobians of the outputs, some outputs at a time."""
+    def jacobians(self, classes: int | None = None) -> Iterator[Outputs]:
+        """The Jacobians of the outputs, some outputs at a time, in runs that can be centred."""
         if self.linear.direct is not None:
-            yield {self.tap.parts[0].name: self.linear.direct}
+            yield self.whole()
             return
-        for _, units in self._units(math.prod(self.outputs.shape[1:])):
-            yield self._pull(units)
+        for units, count in self._units(classes):
+            yield Outputs(self._pull(units), count)
 
-    def whole(self) -> dict[str, Jacobian]:
+    def whole(self) -> Outputs:
         """The Jacobians of all outputs at once."""
+        count = math.prod(self.outputs.shape[1:])
         if self.linear.direct is not None:
-            return next(self.jacobians())
-        units = [units for _, units in self._units(math.prod(self.outputs.shape[1:]))]
-        return self._pull(backend_of(self.outputs).xp.concat(units, axis=1))
+            return Outputs({self.tap.parts[0].name: self.linear.direct}, count)
+        return Outputs(self._pull(concat([units for units, _ in self._units(None)], axis=1)), count)
 
     def roots(
         self, hessian: OutputHessian, samples: int | None, rng: Any
-    ) -> Iterator[tuple[dict[str, Jacobian], OutputHessian]]:
+    ) -> Iterator[tuple[Jacobians, OutputHessian]]:
         """Jacobians whose Gauss-Newton matrices, each under its Hessian, add up to the run's.
 
         With `samples`, that many random directions a row stand in for all outputs, without bias.
         """
         if self.linear.direct is not None:
-            yield next(self.jacobians()), hessian
+            yield self.whole().jacobians, hessian
             return
         ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
         weights = OutputHessian(weight=hessian.weight)
         if samples is None:
-            for _, units in self._units(math.prod(shape)):
+            for units, _ in self._units(None):
                 yield self._pull(hessian.directions(units)), weights
             return
         runs = list(self._some(samples))

@@ -1,7 +1,7 @@
 """The Laplace posterior: weights, a summary of the data, and a prior."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from bnncore.laplace.heldout import HeldOut
 from bnncore.laplace.jacobian import spans_of
 from bnncore.laplace.likelihoods import Gaussian, make_likelihood
 from bnncore.laplace.regression import is_fitted, summarize_first, summarize_next, takes_solver
+from bnncore.laplace.stream import iterate
 from bnncore.laplace.summary import Summary
 from bnncore.linalg import epsilon, nan_unless
 from bnncore.memory import reserve
@@ -205,7 +206,9 @@ class LaplaceApproximation:
         if joint:
             predictive.reserve_joint(mean)
         batch.require_finite()
-        variance = predictive.variances(self.factors, batch.jacobians)
+        classes = likelihood.centred_classes(batch.outputs.shape) if samples is None else None
+        whole = predictive.Outputs(batch.jacobians, batch.outputs.shape[1])
+        variance = predictive.variances(self.factors, [whole], classes)
         covariance = predictive.joint_covariance(self.factors, batch.jacobians) if joint else None
         draws = None
         if samples is not None:
@@ -291,7 +294,7 @@ class LaplaceApproximation:
                 alike = call.xp.abs(ratio / call.xp.mean(ratio) - 1) < 16 * epsilon(ratio)
                 rule = "a multiple of the fitted one (or fit again)"
                 new = Gaussian(call.require("noise_variance", new.noise_variance, alike, rule))
-            summary = replace(summary, likelihood=new)
+                summary = replace(summary, likelihood=new)
         return self._factored(self.mean, prior_precision, summary, self.factors, check)
 
     @is_fitted
@@ -310,30 +313,33 @@ class LaplaceApproximation:
         self,
         *,
         validation: Iterable[Any] | None = None,
+        leave_one_out: Iterable[Any] | None = None,
         per_layer: bool = False,
         noise: bool = True,
     ) -> "LaplaceApproximation":
         """A posterior with the best prior and noise, at the fixed weights.
 
         A prior with several entries keeps their ratios, and so does the noise. Where there is no
-        finite optimum, the error is a `NoOptimumError`.
+        finite optimum, the error is a `NoOptimumError`. Where the marginal likelihood's prior may
+        leave a classifier underconfident, there is a `BnnWarning`.
 
         Parameters
         ----------
         validation
             Batches ``(jacobian, outputs, targets)``, with or without a fourth ``sample_weight``.
             Their log-likelihood is maximised in place of the marginal likelihood.
+        leave_one_out
+            The *training* batches, in the same form. An estimate of their log-likelihood, had each
+            row been left out of the training, is maximised in place of the marginal likelihood.
         per_layer
             Give each layer a prior of its own (marginal likelihood only).
         noise
             False keeps the noise as it is.
         """
-        if validation is None:
-            return tuning.by_evidence(self, per_layer, noise)
-        return tuning.by_validation(self, self._held_out(validation), per_layer, noise)
+        return tuning.tune(self, validation, leave_one_out, self._held_out, per_layer, noise)
 
-    def _held_out(self, validation: Iterable[Any]) -> Iterator[HeldOut]:
-        for item in validation:
+    def _held_out(self, validation: Iterable[Any]) -> Generator[HeldOut, None, None]:
+        for item in iterate(validation):
             jacobian, outputs, targets, weight = unpack(item, "jacobian", "outputs", "targets")
             batch, arrays = self._read(
                 jacobian, True, outputs=outputs, targets=targets, sample_weight=weight
@@ -342,7 +348,7 @@ class LaplaceApproximation:
             likelihood, shape = self.summary.likelihood, batch.outputs.shape
             targets = likelihood.check_targets(batch.call, "targets", arrays["targets"], shape)
             yield HeldOut(
-                [batch.jacobians],
+                [predictive.Outputs(batch.jacobians, shape[1])],
                 batch.outputs,
                 targets,
                 batch.sample_weight(arrays["sample_weight"]),

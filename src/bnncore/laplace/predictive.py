@@ -1,28 +1,39 @@
 """From a posterior's factors and some Jacobians to a prediction."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bnncore.backend import Array, backend_of
-from bnncore.classes import ClassPrediction, average_draws, probit_log_probs
+from bnncore.classes import ClassPrediction, average_draws
 from bnncore.errors import InvalidValueError
 from bnncore.inputs import Call, whole
 from bnncore.laplace.factors import Factor
 from bnncore.laplace.jacobian import Jacobian
 from bnncore.laplace.likelihoods import Classes, Gaussian, Likelihood
 from bnncore.laplace.summary import by_block
-from bnncore.linalg import as_matrix
+from bnncore.linalg import as_matrix, concat
 from bnncore.memory import capacity, chunks, reserve
 from bnncore.prediction import Prediction, covariance_root, noise_for_rows
 
 Jacobians = Mapping[str, Jacobian]
 
 
-def variances(factors: Sequence[Factor], jacobians: Jacobians) -> Array:
-    """The marginal variances, ``(n, c)``."""
-    pairs = zip(factors, by_block(jacobians, len(factors)), strict=True)
-    return sum(factor.variance(jacobian) for factor, jacobian in pairs)
+class Outputs(NamedTuple):
+    """The Jacobians of `size` outputs. One more may follow them, for `subtract_mean`."""
+
+    jacobians: Jacobians
+    size: int
+
+
+def variances(factors: Sequence[Factor], runs: Iterable[Outputs], classes: int | None) -> Array:
+    """The marginal variances ``(n, c, 1)``; with `classes`, also those of the centred logits."""
+    parts = []
+    for jacobians, count in runs:
+        pairs = zip(factors, by_block(jacobians, len(factors)), strict=True)
+        total: Array = sum(factor.variances_of(jacobian, classes) for factor, jacobian in pairs)
+        parts.append(total[:, :count, :])
+    return concat(parts, axis=1)
 
 
 def joint_covariance(factors: Sequence[Factor], jacobians: Jacobians) -> Array:
@@ -72,24 +83,54 @@ def monte_carlo(
 ) -> Draws:
     """Average over logits that are drawn with their full covariance within each row."""
     ops, n, c = backend_of(mean), mean.shape[0], math.prod(mean.shape[1:])
-    reserve("One row's covariance of the logits", (c, c), mean, "Leave samples out", 0)
     pairs = list(zip(factors, by_block(jacobians, len(factors)), strict=True))
     # Factored blocks keep their roots small; a dense block's are as wide as its parameters.
-    runs = list(chunks(n, c * max(c, samples, *(min(f.size, 2**16) for f in factors))))
-    results = []
+    widths = [
+        max(c, min(f.size, 2**16)) for f, j in pairs if f.sampler(j.rows(slice(0, 0))) is None
+    ]
+    if widths:
+        reserve("One row's covariance of the logits", (c, c), mean, "Leave samples out", 0)
+    runs, results = list(chunks(n, c * max([samples, *widths]))), []
     for rows, stream in zip(runs, ops.streams(rng, len(runs), mean), strict=True):
-        covariance = sum(
-            ops.matmul(root, root.mT)
-            for factor, jacobian in pairs
-            for root in factor.roots(jacobian.rows(rows), joint=False)
-        )
         part = mean[rows, ...]
-        noise = ops.normal(stream, (part.shape[0], samples, c), mean)
-        offsets = ops.xp.permute_dims(ops.matmul(noise, covariance_root(covariance).mT), (1, 0, 2))
+        own = [(factor, jacobian.rows(rows)) for factor, jacobian in pairs]
+        offsets = _offsets(own, (samples, part.shape[0], c), stream, mean)
         results.append(
             average_draws(part + ops.xp.reshape(offsets, (samples, *part.shape)), binary)
         )
     return concat_draws(results)
+
+
+def _offsets(
+    pairs: Sequence[tuple[Factor, Jacobian]], shape: tuple[int, int, int], rng: Any, like: Array
+) -> Array:
+    """Draws ``(samples, n, c)`` of each row's outputs about their mean.
+
+    A narrow root takes normals of its own. Wide ones are summed into each row's covariance, whose
+    own root costs ``c^3``.
+    """
+    ops, (samples, n, c), total, covariance = backend_of(like), shape, 0.0, None
+
+    def normal(*shape: int) -> Array:
+        nonlocal rng
+        rng, stream = ops.streams(rng, 2, like)
+        return ops.normal(stream, shape, like)
+
+    def drawn(root: Array) -> Array:
+        product = ops.matmul(normal(n, samples, root.shape[2]), root.mT)
+        return ops.xp.permute_dims(product, (1, 0, 2))
+
+    for factor, jacobian in pairs:
+        if sampler := factor.sampler(jacobian):
+            total = total + sampler(normal(*shape))
+            continue
+        for root in factor.roots(jacobian, joint=False):
+            if root.shape[2] <= c:
+                total = total + drawn(root)
+            else:
+                product = ops.matmul(root, root.mT)
+                covariance = product if covariance is None else covariance + product
+    return total if covariance is None else total + drawn(covariance_root(covariance))
 
 
 def concat_draws(parts: Sequence[tuple[Array, Array]]) -> Draws:
@@ -102,13 +143,13 @@ def prediction(
     call: Call,
     likelihood: Likelihood,
     mean: Array,
-    variance: Array,
+    variances: Array,
     covariance: Array | None,
     noise: Array | None,
     draws: Draws | None,
 ) -> Prediction:
-    """Put the moments of the outputs through the likelihood."""
-    variance = call.xp.reshape(variance, mean.shape)
+    """Put the moments of the outputs through the likelihood. `variances` is from `variances`."""
+    variance = call.xp.reshape(variances[..., 0], mean.shape)
     if isinstance(likelihood, Gaussian):
         if noise is None:
             likelihood.check_outputs(mean.shape[-1] if mean.ndim > 1 else 1)
@@ -118,5 +159,6 @@ def prediction(
     if noise is not None:
         raise InvalidValueError(f'noise_variance is for "regression", not "{likelihood.name}".')
     binary, no_noise = likelihood.binary, 0 * likelihood.noise_scale(mean)
-    log_probs, entropy = draws or (probit_log_probs(mean, variance, binary), None)
+    linked = call.xp.reshape(variances[..., -1], mean.shape)
+    log_probs, entropy = draws or (likelihood.log_probs(mean, linked), None)
     return ClassPrediction(mean, variance, no_noise, covariance, log_probs, entropy, binary)

@@ -1,15 +1,16 @@
 """Bases in which both the curvature and the prior are diagonal, and posteriors in them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
 from bnncore.errors import ShapeError
 from bnncore.laplace.factors import Factor
-from bnncore.laplace.jacobian import Dense, Jacobian
-from bnncore.linalg import as_matrix, project
+from bnncore.laplace.jacobian import Dense, Direct, Jacobian
+from bnncore.linalg import as_matrix, concat, project
 
 
 class Basis(ABC):
@@ -40,9 +41,20 @@ class Basis(ABC):
         """What the map's own scaling adds to ``log det H``."""
         return 0.0
 
-    def weigh(self, jacobian: Jacobian, variances: Array) -> Array:
-        """Predictive variances ``(n, c, k)`` for ``k`` sets of the coordinates' variances."""
-        return self.rotate(jacobian).weigh(variances)
+    def rotated_runs(self, jacobian: Jacobian) -> Iterator[Jacobian]:
+        """`rotate`, in runs of rows that bound the memory."""
+        yield self.rotate(jacobian)
+
+    def weigh(self, jacobian: Jacobian, variances: Array, classes: int | None = None) -> Array:
+        """Predictive variances ``(n, c, k)`` for ``k`` sets of the coordinates' variances.
+
+        With `classes`, ``k`` more follow for the centred logits.
+        """
+        parts = []
+        for run in self.rotated_runs(jacobian):
+            forms = [run, run.centred(classes)] if classes else [run]
+            parts.append(concat([form.weigh(variances) for form in forms], axis=-1))
+        return concat(parts, axis=0)
 
 
 class Spectrum(NamedTuple):
@@ -104,9 +116,8 @@ class Rotation(Basis):
         xp = backend_of(self.values).xp
         return self.size * xp.mean(xp.log(self.prior))
 
-    def weigh(self, jacobian: Jacobian, variances: Array) -> Array:
-        parts = [self.rotate(piece).weigh(variances) for _, piece in jacobian.pieces()]
-        return backend_of(variances).xp.concat(parts, axis=0)
+    def rotated_runs(self, jacobian: Jacobian) -> Iterator[Jacobian]:
+        return (self.rotate(piece) for _, piece in jacobian.pieces())
 
 
 @record(variances="m")
@@ -143,8 +154,12 @@ class SpectralFactor(Factor):
     def marginals(self) -> Array:
         return self.basis.marginals(self.variances)
 
-    def variance(self, jacobian: Jacobian) -> Array:
-        return self.basis.weigh(jacobian, self.variances[None, :])[..., 0]
+    def variances_of(self, jacobian: Jacobian, classes: int | None = None) -> Array:
+        return self.basis.weigh(jacobian, self.variances[None, :], classes)
+
+    def sampler(self, jacobian: Jacobian) -> Callable[[Array], Array] | None:
+        rotated = self.basis.rotate(jacobian) if isinstance(jacobian, Direct) else None
+        return partial(rotated.draw, self.variances) if isinstance(rotated, Direct) else None
 
     def roots(self, jacobian: Jacobian, joint: bool) -> Iterator[Array]:
         return self.basis.rotate(jacobian).roots(self.variances, joint)

@@ -19,7 +19,7 @@ from bnncore.laplace.curvature import (
 )
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Dense, Jacobian, join
-from bnncore.laplace.likelihoods import Gaussian, Likelihood, make_likelihood
+from bnncore.laplace.likelihoods import Categorical, Gaussian, Likelihood, make_likelihood
 from bnncore.linalg import epsilon
 
 _GATHER: dict[str, Callable[..., Curvature]] = {
@@ -79,7 +79,7 @@ class Summary:
         outputs: Any,
         targets: Any,
         *,
-        likelihood: str = "regression",
+        likelihood: str | Likelihood = "regression",
         structure: str = "full",
         noise_variance: Any = 1.0,
         sample_weight: Any = None,
@@ -96,7 +96,8 @@ class Summary:
         outputs, targets
             The model's outputs (logits, for classes), and real targets or labels.
         likelihood
-            ``"regression"``, ``"classification"`` or ``"binary"``.
+            ``"regression"``, ``"classification"`` or ``"binary"``, or an object from
+            `bnncore.likelihoods`.
         structure
             ``"full"``, ``"qr"``, ``"diag"``, ``"kron"`` or ``"lowrank"`` (of this `rank`; it does
             not add). With ``"kron"``, a layer that is given as an array gets a diagonal block.
@@ -168,11 +169,13 @@ class Summary:
             same = call.xp.abs(a - b) <= 8 * epsilon(a) * a
             call.require("The second noise_variance", b, same, "that of the first summary")
         curvature = tuple(a + b for a, b in zip(self.curvature, other.curvature, strict=True))
-        return replace(self, curvature=curvature, totals=self.totals + other.totals)
+        if isinstance(theirs, Categorical) and theirs.link == "probit":
+            own = theirs  # a summary that was saved with this link keeps it, on either side
+        return replace(self, likelihood=own, curvature=curvature, totals=self.totals + other.totals)
 
 
 def read_settings(
-    batch: Batch, likelihood: str, noise: Any, weight: Any
+    batch: Batch, likelihood: str | Likelihood, noise: Any, weight: Any
 ) -> tuple[Likelihood, Array]:
     """The likelihood and the sample weight. They follow the data's dtype, and never widen it."""
     call, (noise, weight) = accept(

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Generator, Iterable
+from typing import TYPE_CHECKING, Any
 
 from bnncore.backend import Array, backend_of
-from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError
+from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError, warn
+from bnncore.laplace import leave_one_out
 from bnncore.laplace import prior as priors
 from bnncore.laplace.curvature.decompositions import widened
 from bnncore.laplace.evidence import Share, maximize
-from bnncore.laplace.heldout import HeldOut, rank_candidates
+from bnncore.laplace.heldout import HeldOut, Ranking, Search, rank_by_validation
 from bnncore.laplace.jacobian import spans_of
-from bnncore.laplace.likelihoods import Gaussian
+from bnncore.laplace.likelihoods import Classes, Gaussian
 from bnncore.laplace.summary import Summary
 from bnncore.transfer import map_arrays
 
@@ -132,25 +133,93 @@ def _search(posterior: LaplaceApproximation, per_layer: bool, noise: bool) -> La
     return _rescaled(posterior, prior, multipliers, 1 / precision)
 
 
-def by_validation(
-    posterior: LaplaceApproximation, validation: Iterable[HeldOut], per_layer: bool, noise: bool
+def _energy(posterior: LaplaceApproximation, prior: priors.Prior) -> float:
+    """``w' P w``."""
+    total = sum(priors.energies(prior, posterior.summary.layers, posterior.mean))
+    return float(backend_of(total).to_host(total))
+
+
+def _warn_if_underconfident(tuned: LaplaceApproximation) -> None:
+    """Warn if the posterior's variance at least doubles a classifier's loss on its own rows.
+
+    To second order it adds half the number of well-determined parameters, and at the marginal
+    likelihood's maximum that number is ``w' P w``.
+    """
+    summary, ops = tuned.summary, backend_of(tuned.mean)
+    determined, loss = _energy(tuned, tuned.prior_precision), float(ops.to_host(summary.totals[1]))
+    if (block := summary.curvature[0]).structure == "lowrank":
+        # The directions that were cut keep the prior's variance. Count as many as were kept.
+        prior = priors.for_blocks(tuned.prior_precision, summary.layers, 1)[0]
+        values = ops.to_host(block.eigenvalues(prior, tuned.factors[0]))
+        determined += float(values.min()) * min(len(values), block.size - len(values))
+    if determined / 2 > loss:
+        warn(
+            "The marginal likelihood's prior may leave this classifier underconfident: the "
+            f"variance of {list(dict(summary.layers))[:8]} adds about {determined / 2:.3g} nats to "
+            f"a training loss of {loss:.3g}. Use tune(validation=...) with held-out rows, or "
+            "tune(leave_one_out=...) with the training batches."
+        )
+
+
+def _rank_left_out(
+    posterior: LaplaceApproximation, search: Search, batches: Iterable[HeldOut], noise: bool
+) -> Ranking:
+    """Leave-one-out tuning starts from the marginal likelihood's prior, or else from its own."""
+    summary, ops, unit = (
+        posterior.summary,
+        backend_of(posterior.mean),
+        _energy(posterior, _start(posterior)),
+    )
+    start = posterior
+    with contextlib.suppress(NoOptimumError, NotPositiveDefiniteError):
+        start = by_evidence(posterior, False, noise)
+    multiplier = (_energy(start, start.prior_precision) / unit if unit else 0.0) or 1.0
+    if isinstance(summary.likelihood, Classes):
+        # Where the curvature has vanished, count at least one parameter as determined.
+        weakest = max(multiplier, 1 / unit) if unit else multiplier
+        count = float(ops.to_host(summary.totals[0]))
+        return leave_one_out.rank_classes(search, batches, weakest, count)
+    new, old = (p.summary.likelihood.noise_scale(p.mean) for p in (start, posterior))
+    structure = summary.curvature[0].structure
+    trained = multiplier * float(ops.to_host(new / old))
+    return leave_one_out.rank_regression(search, batches, trained, structure, noise)
+
+
+def tune(
+    posterior: LaplaceApproximation,
+    validation: Iterable[Any] | None,
+    left_out: Iterable[Any] | None,
+    read: Callable[[Iterable[Any]], Generator[HeldOut, None, None]],
+    per_layer: bool,
+    noise: bool,
 ) -> LaplaceApproximation:
-    """The posterior with the best held-out log-likelihood."""
+    """The tuned posterior. `read` turns either kind of batches into labelled Jacobians."""
+    summary, batches = posterior.summary, left_out if validation is None else validation
+    if batches is None:
+        tuned = by_evidence(posterior, per_layer, noise)
+        if isinstance(summary.likelihood, Classes):
+            _warn_if_underconfident(tuned)
+        return tuned
+    if validation is not None and left_out is not None:
+        raise InvalidValueError("Give tune either validation or leave_one_out, not both.")
     if per_layer:
         raise InvalidValueError(
-            "Held-out tuning searches one multiplier. Call tune(per_layer=True) first, then "
-            "tune(validation=...) scales those priors together."
+            "Tuning on batches searches one multiplier. Call tune(per_layer=True) first; "
+            "validation= or leave_one_out= then scales those priors together."
         )
-    summary, prior = posterior.summary, _start(posterior)
+    prior, noise = _start(posterior), noise and isinstance(summary.likelihood, Gaussian)
     own = priors.for_blocks(prior, summary.layers, len(summary.curvature))
     spectra = [
         block.spectrum(*pair)
         for block, *pair in zip(summary.curvature, own, posterior.factors, strict=True)
     ]
-    noise = noise and isinstance(summary.likelihood, Gaussian)
-    for multiplier, scale in rank_candidates(
-        spectra, summary.likelihood, validation, posterior.mean, noise
-    ):
+    search = Search(spectra, summary.likelihood, posterior.mean)
+    with contextlib.closing(read(batches)) as rows:  # a model is put back as it was, at once
+        if left_out is None:
+            ranking = rank_by_validation(search, rows, noise)
+        else:
+            ranking = _rank_left_out(posterior, search, rows, noise)
+    for multiplier, scale in ranking:
         # A prior below the rounding error of the curvature has a score but no posterior.
         with contextlib.suppress(NotPositiveDefiniteError):
             return _rescaled(posterior, prior, [multiplier], scale)

@@ -43,7 +43,7 @@ class Member:
         for rows in chunks(x.shape[0], self.posterior.mean.shape[0], _ENTRIES):
             outputs, jacobian = factored(self.network, x[rows, :])
             means.append(outputs[:, 0])
-            variances.append(self.posterior.factors[0].variance(jacobian)[:, 0])
+            variances.append(self.posterior.factors[0].variances_of(jacobian)[:, 0, 0])
         return backend_of(x).xp.concat(means), backend_of(x).xp.concat(variances)
 
     def squared_slopes(self, x: Array) -> Array:

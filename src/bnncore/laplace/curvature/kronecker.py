@@ -1,6 +1,7 @@
 """Kronecker-factored curvature (Martens and Grosse, 2015), with the prior added exactly."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -55,17 +56,15 @@ class KroneckerBasis(Basis):
     def marginals(self, variances: Array) -> Array:
         return _transform(variances, self.input_vectors.mT**2, self.output_vectors.mT**2)
 
-    def weigh(self, jacobian: Jacobian, variances: Array) -> Array:
-        if isinstance(jacobian, Factored) and jacobian.a.shape[1] > 1:
-            # With many positions, it is cheaper to sum over them first and to rotate the sum.
-            (_, c, t, out), width = jacobian.g.shape, jacobian.a.shape[2]
-            if c * out * width * (out + width) < t * (width * width + c * out * out):
-                parts = [
-                    self.rotate(Dense(piece.dense())).weigh(variances)
-                    for _, piece in jacobian.pieces()
-                ]
-                return backend_of(variances).xp.concat(parts, axis=0)
-        return super().weigh(jacobian, variances)
+    def rotated_runs(self, jacobian: Jacobian) -> Iterator[Jacobian]:
+        if not isinstance(jacobian, Factored) or jacobian.a.shape[1] == 1:
+            yield self.rotate(jacobian)
+            return
+        # With many positions, it is cheaper to sum over them first and to rotate the sum.
+        (_, c, t, out), width = jacobian.g.shape, jacobian.a.shape[2]
+        sum_first = c * out * width * (out + width) < t * (width * width + c * out * out)
+        for _, piece in (jacobian if sum_first else self.rotate(jacobian)).pieces():
+            yield self.rotate(Dense(piece.dense())) if sum_first else Dense(piece.dense())
 
 
 def _transform(x: Array, right: Array, left: Array) -> Array:
@@ -147,7 +146,11 @@ class KroneckerCurvature(Curvature):
         if again and isinstance(onto, KroneckerCurvature):
             return cls(onto.inputs, onto.outputs + outputs, onto.count)
         count = ops.from_host(float(n * t), outputs.dtype, ops.device(outputs))
-        if hessian.weight is not None:
+        if isinstance(jacobian, Factored) and jacobian.positions is not None:
+            count = ops.xp.sum(
+                jacobian.positions * (1 if hessian.weight is None else hessian.weight)
+            )
+        elif hessian.weight is not None:
             count = t * ops.xp.sum(hessian.weight)
         batch = cls(ops.gram(as_matrix(hessian.weighted(jacobian.a))), outputs, count)
         return batch if onto is None else onto + batch
