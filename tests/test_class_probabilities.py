@@ -28,7 +28,7 @@ def by_definition(logits, jacobian, covariance):
     return (logits / (1 + torch.pi / 8 * variance).sqrt()).softmax(-1)
 
 
-@pytest.mark.parametrize("budget", [None, 1, 150, 700])
+@pytest.mark.parametrize("budget", [None, 0.5, 1, 1.5])
 @pytest.mark.parametrize("subset", ["last_layer", "all"])
 @pytest.mark.parametrize("structure", STRUCTURES)
 @pytest.mark.parametrize("name", ["mlp", "sequence out", "conv1d"])
@@ -39,10 +39,10 @@ def test_the_probit_takes_centred_logits(monkeypatch, name, structure, subset, b
         model, [(x, y)], likelihood="classification", structure=structure, subset=subset
     )
     tuned = laplace.tune(validation=[(x, y)]).prior_precision
-    if budget:  # outputs then come one, two or several sets at a time
+    if budget:  # outputs then come one, two or three at a time, and a set has three
         monkeypatch.setattr("bnncore.laplace.heldout.CHUNK", 200)
         monkeypatch.setattr(
-            "bnncore.laplace.passes._budget", lambda tap: budget // 10 * tap.output_cost // 10 + 1
+            "bnncore.laplace.passes._budget", lambda tap: int(budget * tap.output_cost) + 1
         )
     names = [name for name, _ in model.named_parameters() if name in laplace.structures]
     logits, jacobian = brute_force(model, x, names)
