@@ -8,7 +8,6 @@ import torch
 from common import extra_memory, isolated, once, race, show
 from torch import nn
 
-import bnncore
 from bnn_adapters.torch import fit_laplace
 
 

@@ -80,9 +80,10 @@ def test_partial_fit_centres_wide_inputs_too():
 
 @pytest.mark.parametrize("value", [3e-6, 0, -3e-12, 7.3, 1e25])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-def test_a_constant_target_of_any_size(fit, value, dtype):
+@pytest.mark.parametrize("roundings", [0, 1])
+def test_a_constant_target_of_any_size(fit, value, dtype, roundings):
     y = np.full(200, value, dtype)
-    y[3] *= 1 + np.finfo(dtype).eps
+    y[3] *= 1 + roundings * np.finfo(dtype).eps
     prediction = fit(X.astype(dtype), y).predict(X)
     size = abs(value) or 1e-12
     assert np.sqrt(prediction.total_variance).max() < 1e-3 * size
@@ -114,6 +115,8 @@ def test_frames_are_matched_by_name(fit, tmp_path):
         with pytest.raises(bnncore.InvalidValueError, match=r"y has the columns \('u', 'w'\)"):
             model.partial_fit(x, y.rename(columns={"v": "w"}))
     np.testing.assert_allclose(model.predict(x[["b", "a"]]).mean, plain.predict(X).mean, atol=1e-4)
+    prediction = model.predict(x)
+    np.testing.assert_allclose(prediction.log_prob(y[["v", "u"]]), prediction.log_prob(y.to_numpy()))
     with pytest.raises(bnncore.InvalidValueError, match="fitted with"):
         model.predict(x[["a", "a"]])
 

@@ -92,7 +92,7 @@ def average_draws(logits: Array, binary: bool) -> tuple[Array, Array]:
     return log_mean_exp(log_probs), backend_of(logits).xp.mean(entropy(log_probs), axis=0)
 
 
-@record(static=("binary",))
+@record(static=("binary", "columns"))
 class ClassPrediction(Prediction):
     """Class probabilities. `mean`, `variance`, `interval` and `sample` are those of the logits.
 

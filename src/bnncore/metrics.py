@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from bnncore.backend import Array, backend_of
 from bnncore.classes import ClassPrediction, entropy, expected_log, indicators, outcomes
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.inputs import accept, same_shape, whole
-from bnncore.prediction import Prediction, sum_by_row
+from bnncore.inputs import accept, whole
+from bnncore.prediction import Prediction, read_targets, sum_by_row
 
 __all__ = [
     "Entropy",
@@ -111,9 +111,7 @@ def calibration_error(probs: Any, labels: Any, *, bins: int = 15, binary: bool =
 def interval_coverage(prediction: Prediction, targets: Any, *, level: float = 0.95) -> Array:
     """The share of the targets that lie in the prediction's central interval."""
     lower, upper = prediction.interval(level)
-    call, (targets,) = accept(targets=targets, like=lower)
-    targets = call.finite("targets", targets)
-    targets = same_shape(call.xp, "targets", targets, "the prediction", lower.shape)
+    call, targets = read_targets(prediction, "targets", targets)
     return call.xp.mean(call.xp.astype((lower <= targets) & (targets <= upper), lower.dtype))
 
 

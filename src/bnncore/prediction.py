@@ -1,6 +1,7 @@
 """Predictive distributions of real-valued outputs."""
 
 import math
+from dataclasses import field
 from statistics import NormalDist
 from typing import Any
 
@@ -8,7 +9,7 @@ from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError, warn
 from bnncore.gaussian import log_density
-from bnncore.inputs import Call, accept, broadcastable, number, same_shape, whole
+from bnncore.inputs import Call, accept, broadcastable, column_names, number, same_shape, whole
 from bnncore.linalg import diagonal, epsilon
 from bnncore.memory import reserve
 from bnncore.special import log_mean_exp, normal_cdf, safe_sqrt
@@ -63,7 +64,7 @@ def _tail(level: float) -> float:
     return (1 - number("level", level, above=0, below=1)) / 2
 
 
-@record()
+@record(static=("columns",))
 class Prediction:
     """A Gaussian predictive distribution.
 
@@ -76,12 +77,16 @@ class Prediction:
     covariance
         After ``joint=True``, the model's covariance between all outputs of all rows, as
         ``(n c, n c)`` with a row's outputs side by side. Otherwise None.
+    columns
+        The outputs' names, if an estimator was fitted on a data frame of targets. A frame with
+        these names is then matched to the outputs by name.
     """
 
     mean: Array
     variance: Array
     noise_variance: Array
     covariance: Array | None = None
+    columns: tuple[str, ...] | None = field(default=None, kw_only=True)
 
     @staticmethod
     def from_draws(draws: Any, noise_variance: Any = 0.0, *, check: bool = True) -> "Prediction":
@@ -108,7 +113,7 @@ class Prediction:
 
     def log_prob(self, y: Any) -> Array:
         """The log density of each row of `y`, noise included, summed over its outputs."""
-        call, y = self._targets(y)
+        call, y = read_targets(self, "y", y)
         variance = self.total_variance
         variance = call.require("total_variance", variance, variance != 0, "above 0 for a density")
         return sum_by_row(log_density(y - self.mean, variance))
@@ -124,13 +129,18 @@ class Prediction:
             draws = ops.matmul(draws, covariance_root(self.covariance).mT)
         return self.mean + ops.xp.reshape(draws, (shape[0], *self.mean.shape))
 
-    def _targets(self, y: Any) -> tuple[Call, Array]:
-        call, (y,) = accept(y=y, like=self.mean)
-        y = call.finite("y", y)
-        return call, same_shape(call.xp, "y", y, "the prediction", self.mean.shape)
+
+def read_targets(prediction: Prediction, name: str, given: Any) -> tuple[Call, Array]:
+    """Targets, checked and laid out as the prediction's outputs are."""
+    call, (y,) = accept(like=prediction.mean, check=True, **{name: given})
+    y = same_shape(call.xp, name, call.finite(name, y), "the prediction", prediction.mean.shape)
+    found, wanted = column_names(given) or (), prediction.columns or ()
+    if found != wanted and sorted(found) == sorted(set(wanted)):
+        y = call.xp.stack([y[:, found.index(column)] for column in wanted], axis=1)
+    return call, y
 
 
-@record()
+@record(static=("columns",))
 class MixturePrediction(Prediction):
     """An equal mixture of Gaussians, which `interval` and `log_prob` use.
 
@@ -155,7 +165,7 @@ class MixturePrediction(Prediction):
 
     def log_prob(self, y: Any) -> Array:
         """The mixture's log density of each row of `y`, summed over its outputs."""
-        _, y = self._targets(y)
+        _, y = read_targets(self, "y", y)
         return sum_by_row(log_mean_exp(log_density(y - self.member_means, self.member_variances)))
 
     def _quantile(self, means: Array, tail: float) -> Array:

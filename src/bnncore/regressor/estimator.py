@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from bnncore.backend import Array, backend_of
@@ -124,7 +125,8 @@ class LaplaceRegressor(TableModel[RegressorState]):
             shape = (outputs, len(members) // outputs, columns[0].shape[0])
             return xp.permute_dims(xp.reshape(xp.stack(list(columns)), shape), (1, 2, 0))
 
-        return MixturePrediction.of(*scaling.restore(*map(by_member, (means, variances, noise))))
+        mixture = MixturePrediction.of(*scaling.restore(*map(by_member, (means, variances, noise))))
+        return replace(mixture, columns=scaling.y_columns)
 
     @property
     def relevance(self) -> Array:
