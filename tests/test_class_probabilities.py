@@ -132,7 +132,7 @@ def head(classes, rows, structure="kron"):
 
 
 def test_tuning_on_one_large_batch_needs_bounded_memory():
-    posterior, batch = head(300, 2500, "diag")
+    posterior, batch = head(300, 4000, "diag")
     tracemalloc.start()
     try:
         posterior.tune(validation=[batch])

@@ -116,7 +116,9 @@ def test_frames_are_matched_by_name(fit, tmp_path):
             model.partial_fit(x, y.rename(columns={"v": "w"}))
     np.testing.assert_allclose(model.predict(x[["b", "a"]]).mean, plain.predict(X).mean, atol=1e-4)
     prediction = model.predict(x)
-    np.testing.assert_allclose(prediction.log_prob(y[["v", "u"]]), prediction.log_prob(y.to_numpy()))
+    np.testing.assert_allclose(
+        prediction.log_prob(y[["v", "u"]]), prediction.log_prob(y.to_numpy())
+    )
     with pytest.raises(bnncore.InvalidValueError, match="fitted with"):
         model.predict(x[["a", "a"]])
 

@@ -17,7 +17,7 @@ from bnn_adapters.jax.trees import named_leaves, trained
 from bnncore.backend import Array, backend_of
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.laplace import checks
-from bnncore.laplace.jacobian import Jacobian
+from bnncore.laplace.jacobian import Dense, Factored, Jacobian
 from bnncore.laplace.tap import Linearization, Part, Tap, require_arguments, select, with_row_axis
 
 _CHECKED_ROWS = 4
@@ -177,16 +177,16 @@ class JaxTap(Tap):
         count = len(alone)
         if count in traced.independent:
             return
-        rows = list(range(count)) if count > 1 else [0, 0]
-        inputs, alone = self.take(inputs, rows), widened(self.take(alone, rows))
-        outputs = self.outputs(inputs)
+        if count == 1:
+            inputs, alone = self.take((inputs, alone), [0, 0])
+        outputs, alone = self.outputs(inputs), widened(alone)
         if outputs.shape != alone.shape:
             raise ShapeError(
                 f"The model gave outputs of shape {alone.shape[1:]} for one row, but "
-                f"{outputs.shape} for {len(rows)} rows."
+                f"{outputs.shape} for {len(alone)} rows."
             )
         epsilon = self._program(traced).epsilon
-        numbers = range(len(rows))
+        numbers = range(len(alone))
         if checks.require_independent(self, inputs, outputs, numbers, alone, epsilon) or count == 1:
             traced.independent.add(count)
 
@@ -197,17 +197,25 @@ class JaxTap(Tap):
 
         The rows cannot be confused under ``vmap``, so a few of them show all that can be wrong.
         """
+        # The sums are on the host, where their many small shapes need no compiling.
         rows = slice(_CHECKED_ROWS)
-        directions = directions[rows]
-        draws = np.random.default_rng(0).standard_normal(directions.shape[:2])
-        least = math.sqrt(float(np.finfo(directions.dtype).tiny))
-        weights = checks.random_weights(directions, jnp.asarray(draws, directions.dtype), least)
+        some = np.asarray(directions)[rows]
+        draws = np.random.default_rng(0).standard_normal(some.shape[:2]).astype(some.dtype)
+        weights = checks.random_weights(some, draws, math.sqrt(np.finfo(some.dtype).tiny))
         chosen = {name: self._floats[name] for name in self.parameter_names}
         outputs, pull = jax.vjp(lambda free: self._call(free, self.take(inputs, rows)), chosen)
-        (named,) = pull(checks.combine(weights, directions)[:, 0].astype(outputs.dtype))
+        (found,) = pull(checks.combine(weights, some)[:, 0].astype(outputs.dtype))
+        named = {name: np.asarray(x, some.dtype) for name, x in found.items()}
+
+        def mixed(jacobian: Jacobian) -> Jacobian:
+            if not isinstance(jacobian, Factored):
+                return Dense(checks.combine(weights, np.asarray(jacobian.dense())[rows]))
+            a, g = (np.asarray(x)[rows] for x in (jacobian.a, jacobian.g))
+            return Factored(a, checks.combine(weights, g))
+
         return checks.unexplained(
-            {name: checks.combine_outputs(weights, x.rows(rows)) for name, x in jacobians.items()},
-            {part.name: widened(part.pack(named)) for part in self.parts},
+            {name: mixed(jacobian) for name, jacobian in jacobians.items()},
+            {part.name: part.pack(named) for part in self.parts},
             epsilon**0.25,  # the two passes round apart, and a ReLU near 0 may then switch
         )
 

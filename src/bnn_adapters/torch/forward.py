@@ -15,10 +15,18 @@ from bnncore.errors import InvalidValueError
 from bnncore.laplace import checks
 from bnncore.laplace.jacobian import Dense, Direct, Factored, Jacobian
 from bnncore.laplace.tap import Part
-from bnncore.linalg import with_ones
+from bnncore.linalg import project, with_ones
 
 Layouts = tuple[bool, ...]
 """For each use, whether its rows are interleaved, as in ``(time, batch)``, or follow each other."""
+
+
+_PROJECTIONS = 4
+
+
+def _normal(*shape: int) -> Tensor:
+    """Draws that are the same each time, and leave the global generator alone."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _split_rows(x: Tensor, rows: int, interleaved: bool) -> Tensor:
@@ -185,8 +193,7 @@ class Forward:
         Returns the layouts (None if the rows cannot be told apart), the parameters that have a
         use which was not seen, and whether every row put every use to the test.
         """
-        generator = torch.Generator().manual_seed(0)
-        draws = torch.randn(directions.shape[:2], generator=generator, device="cpu")
+        draws = _normal(*directions.shape[:2])
         weights = checks.random_weights(directions, draws.to(directions), self.least)
         stand_ins = {n: self._recorder.stand_ins[n] for part in parts for n in part.parameters}
         variables = [*(use.term for use in self.uses), *stand_ins.values()]
@@ -220,6 +227,9 @@ class Forward:
             return False
         if use.positions % self.rows:
             return None
+        if use.features > _PROJECTIONS:  # a few random mixes of the features show as much
+            mix = _normal(use.features, _PROJECTIONS).to(g)
+            g, mixed = project(g, mix), project(mixed, mix)
         by_shape = use.term.ndim > 2 and len(use.term) != self.rows == use.term.shape[1]
         for interleaved in (by_shape, not by_shape):
             found = checks.combine(weights, _split_rows(g, self.rows, interleaved))

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bnncore.backend import Array, backend_of, get_backend
+from bnncore.backend import Array, backend_of
 from bnncore.errors import InvalidValueError
 from bnncore.laplace.jacobian import Dense, Factored, Jacobian
 from bnncore.laplace.tap import Tap
@@ -18,9 +18,8 @@ _COMPARED_OUTPUTS = 4096
 
 def _table(outputs: Array) -> Array:
     """Outputs on the host as ``(rows, columns)``, thinned out if there are very many."""
-    ops = backend_of(outputs)
-    flat = ops.xp.reshape(outputs, (outputs.shape[0], -1))
-    return ops.to_host(flat[:, :: 1 + flat.shape[1] // _COMPARED_OUTPUTS]).astype(float)
+    flat = backend_of(outputs).to_host(outputs).reshape(outputs.shape[0], -1)
+    return flat[:, :: 1 + flat.shape[1] // _COMPARED_OUTPUTS].astype(float)
 
 
 def require_independent(
@@ -31,7 +30,8 @@ def require_independent(
     `epsilon` is the precision that the model works in. The result says whether the test could
     have failed, which it cannot if all rows are alike.
     """
-    host, table = get_backend("numpy").xp, _table(outputs)
+    table = _table(outputs)
+    host = table.__array_namespace__()  # NumPy, without the wait for its adapter's SciPy
     if not host.isfinite(table).all():
         return False  # the caller reports that, with its cause
     by_column, largest = host.ptp(table, axis=0), host.abs(table).max(axis=0)
@@ -84,13 +84,6 @@ def combine(weights: Array, x: Array) -> Array:
     return xp.sum(weights * x, axis=1, keepdims=True)
 
 
-def combine_outputs(weights: Array, jacobian: Jacobian) -> Jacobian:
-    """`combine`, for a Jacobian."""
-    if isinstance(jacobian, Factored):
-        return Factored(jacobian.a, combine(weights, jacobian.g))
-    return Dense(combine(weights, jacobian.dense()))
-
-
 def same_rows(found: Array, wanted: Array, epsilon: float) -> bool:
     """Whether two arrays ``(n, ...)`` agree to rounding, with each row on its own scale."""
     xp = backend_of(found).xp
@@ -136,10 +129,11 @@ def require_logits(outputs: Array, epsilon: float, squashed: bool) -> None:
 
     `squashed` says that the model is known to end in a softmax or a sigmoid.
     """
-    xp = backend_of(outputs).xp
-    near_one = xp.abs(xp.sum(outputs, axis=-1) - 1) <= 4 * epsilon
-    summing = xp.all(outputs >= 0) & xp.all(near_one)
-    if squashed or (outputs.shape[-1] > 1 and backend_of(outputs).readable(summing) and summing):
+    ops, summing = backend_of(outputs), False
+    if ops.readable(outputs) and outputs.shape[-1] > 1:
+        host = ops.to_host(outputs)
+        summing = host.min() >= 0 and abs(host.sum(axis=-1) - 1).max() <= 4 * epsilon
+    if squashed or summing:
         raise InvalidValueError(
             "The model's outputs are probabilities, but the likelihood takes logits, and would "
             "squash them a second time. Leave out the model's last softmax or sigmoid."

@@ -47,6 +47,19 @@ class OutputHessian:
             z = z - self.centre[:, None, ...] * backend_of(z).xp.sum(z, axis=-1, keepdims=True)
         return z
 
+    def basis_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of `basis`'s argument for a row's outputs. Softmax has one direction fewer."""
+        return shape if self.centre is None else (*shape[:-1], shape[-1] - 1)
+
+    def basis(self, z: Array) -> Array:
+        """`directions` for unit vectors `z` ``(n, k, *basis_shape)``, which make up the Hessian."""
+        if self.centre is None or self.scale is None:
+            return self.directions(z)
+        # A reflection of the last axis onto sqrt(p), which R maps to 0, leaves that axis out.
+        xp, root = backend_of(z).xp, self.scale[:, None, ...]
+        last = -xp.sum(z * root[..., :-1], axis=-1, keepdims=True) / (1 + root[..., -1:])
+        return self.directions(xp.concat([z, last], axis=-1))
+
     def diagonal(self, shape: tuple[int, int], like: Array) -> Array:
         """Each row's diagonal, ``(n, c)``."""
         ops = backend_of(like)

@@ -330,9 +330,15 @@ def subtract_mean(x: Array, classes: int) -> Array:
     That axis holds whole sets of `classes` logits. Or it holds some of one set, and then the sum
     of the others, whose own entry in the result means nothing.
     """
-    xp, (n, c, *rest) = backend_of(x).xp, x.shape
-    sets = xp.reshape(x, (n, -(-c // classes), min(c, classes), *rest))
-    return xp.reshape(sets - xp.sum(sets, axis=2, keepdims=True) / classes, x.shape)
+    ops, (n, c, *rest) = backend_of(x), x.shape
+    if c <= classes:
+        return ops.fused(_less_mean, x, classes)
+    sets = ops.xp.reshape(x, (n * c // classes, classes, *rest))
+    return ops.xp.reshape(subtract_mean(sets, classes), x.shape)
+
+
+def _less_mean(x: Array, classes: int) -> Array:
+    return x - backend_of(x).xp.sum(x, axis=1, keepdims=True) / classes
 
 
 def spans_of(sizes: Sequence[int]) -> list[slice]:

@@ -139,7 +139,7 @@ class Classes(Likelihood):
     def log_probs(self, mean: Array, variance: Array) -> Array:
         """Log-probabilities for Gaussian logits. See `centred_classes` for the `variance`."""
         if self.centred_classes(mean.shape):
-            return centred_probit_log_probs(mean, variance)
+            return backend_of(mean).fused(centred_probit_log_probs, mean, variance)
         return probit_log_probs(mean, variance, self.binary)
 
 

@@ -43,21 +43,20 @@ class Run:
     def like_outputs(self, x: Array) -> Array:
         return backend_of(x).xp.reshape(x, self.outputs.shape)
 
-    def _units(self, classes: int | None) -> Iterator[tuple[Array, int]]:
-        """Directions ``(n, k, ...)`` that pick each output in turn, and how many they pick.
+    def _units(
+        self, shape: tuple[int, ...], classes: int | None = None
+    ) -> Iterator[tuple[Array, int]]:
+        """Directions ``(n, k, *shape)`` that pick each entry in turn, and how many they pick.
 
         With `classes`, they hold what `subtract_mean` needs.
         """
-        ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
+        ops, n = backend_of(self.outputs), self.outputs.shape[0]
         xp, size, group = ops.xp, math.prod(shape), classes or 1
         index = xp.arange(size, device=ops.device(self.outputs))
         for sets in self._some(size // group, group):
             start, stop = sets.start * group, sets.stop * group
-            for some in (
-                self._some(stop - start)
-                if sets.stop - sets.start == 1
-                else [slice(0, stop - start)]
-            ):
+            one_set = sets.stop - sets.start == 1  # which may still be too much at once
+            for some in self._some(group) if one_set else [slice(0, stop - start)]:
                 picked = index[start + some.start : start + some.stop, None] == index
                 count = picked.shape[0]
                 if count < group:
@@ -80,7 +79,7 @@ class Run:
         if self.linear.direct is not None:
             yield self.whole()
             return
-        for units, count in self._units(classes):
+        for units, count in self._units(self.outputs.shape[1:], classes):
             yield Outputs(self._pull(units), count)
 
     def whole(self) -> Outputs:
@@ -88,7 +87,8 @@ class Run:
         count = math.prod(self.outputs.shape[1:])
         if self.linear.direct is not None:
             return Outputs({self.tap.parts[0].name: self.linear.direct}, count)
-        return Outputs(self._pull(concat([units for units, _ in self._units(None)], axis=1)), count)
+        units = [units for units, _ in self._units(self.outputs.shape[1:])]
+        return Outputs(self._pull(concat(units, axis=1)), count)
 
     def roots(
         self, hessian: OutputHessian, samples: int | None, rng: Any
@@ -103,8 +103,8 @@ class Run:
         ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
         weights = OutputHessian(weight=hessian.weight)
         if samples is None:
-            for units, _ in self._units(None):
-                yield self._pull(hessian.directions(units)), weights
+            for units, _ in self._units(hessian.basis_shape(tuple(shape))):
+                yield self._pull(hessian.basis(units)), weights
             return
         runs = list(self._some(samples))
         for some, stream in zip(runs, ops.streams(rng, len(runs), self.outputs), strict=True):
