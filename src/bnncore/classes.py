@@ -10,7 +10,7 @@ from bnncore.inputs import Call, accept, same_shape
 from bnncore.prediction import Prediction, sum_by_row
 from bnncore.special import log_mean_exp, log_sigmoid, log_softmax
 
-_MASKED = 100.0  # nats below the likeliest class; float32 holds no such probability
+_MASKED = 500.0  # nats below the likeliest class; masks are -1e4 and lower
 
 
 def indicators(call: Call, name: str, labels: Array, shape: tuple[int, ...], binary: bool) -> Array:
@@ -68,22 +68,22 @@ def probit_log_probs(mean: Array, variance: Array, binary: bool) -> Array:
     return outcome_log_probs(mean / backend_of(mean).xp.sqrt(1 + (math.pi / 8) * variance), binary)
 
 
-def possible_classes(logits: Array, variance: Array) -> Array:
-    """1 for each logit, but 0 for one that is masked: so low that no variance gives it a chance."""
+def class_shares(logits: Array) -> Array:
+    """Each logit's share in their mean. All are equal, but a masked class has none."""
     xp = backend_of(logits).xp
-    behind = xp.max(logits, axis=-1, keepdims=True) - logits
-    return xp.astype(behind <= _MASKED * xp.sqrt(1 + (math.pi / 8) * variance), logits.dtype)
+    possible = xp.astype(xp.max(logits, axis=-1, keepdims=True) - logits < _MASKED, logits.dtype)
+    return possible / xp.sum(possible, axis=-1, keepdims=True)
 
 
 def centred_probit_log_probs(mean: Array, variance: Array) -> Array:
     """The probit approximation for the logits less their mean, which have this `variance`.
 
-    Like softmax, it ignores any shift of all logits. A masked logit is left out of their mean.
+    Like softmax, it ignores any shift of all logits.
     """
-    xp, possible = backend_of(mean).xp, possible_classes(mean, variance)
+    xp = backend_of(mean).xp
     mean = mean - xp.max(mean, axis=-1, keepdims=True)
-    total, count = (xp.sum(x, axis=-1, keepdims=True) for x in (possible * mean, possible))
-    return probit_log_probs(mean - total / count, variance, False)
+    centre = xp.sum(class_shares(mean) * mean, axis=-1, keepdims=True)
+    return probit_log_probs(mean - centre, variance, False)
 
 
 def average_draws(logits: Array, binary: bool) -> tuple[Array, Array]:

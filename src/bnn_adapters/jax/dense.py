@@ -13,6 +13,8 @@ from bnn_adapters.jax.products import Product, Weight, as_product, product_outpu
 from bnn_adapters.jax.views import SUMS, View, moved, onward
 from bnncore.backend import Array
 
+_PICKS = ("gather", "dynamic_slice", "select_n")
+
 
 class DenseLayer(NamedTuple):
     """A weight that only its `products` use, all in one way, and the bias that only they have."""
@@ -35,6 +37,7 @@ class Survey:
         self._graph = graph
         # For each value that does not depend on the data, the free leaves that it depends on.
         self._sources: dict[Value, frozenset[str]] = {}
+        self._picked: dict[Value, frozenset[str]] = {}  # the same, where the data only pick
         self._weights: dict[Value, Weight] = {}
         self._known: dict[Value, Array] = {}
         self._aliases: dict[Value, Value] = {}
@@ -104,8 +107,12 @@ class Survey:
         if None not in sources:
             own = frozenset() if node.name == "stop_gradient" else leaves
             self._sources |= dict.fromkeys(node.outputs, own)
-        elif leaves and not node.backward and (output := product_output(node)):
-            self._with_data.append((leaves, output))
+            return
+        picked = frozenset[str]().union(*(self._picked.get(value, ()) for value in node.inputs))
+        if (leaves or picked) and not node.backward and (output := product_output(node)):
+            self._with_data.append((leaves or picked, output))
+        elif node.name in _PICKS or len(node.inputs) == 1:
+            self._picked |= dict.fromkeys(node.outputs, leaves | picked)
 
     def _enter(self, node: Node, scans: tuple[Node, ...], exposable: bool) -> list[Value]:
         """Visit a node's bodies, and give the weights that it uses out of their sight."""
@@ -168,7 +175,8 @@ class Survey:
             # A model that returns a derivative needs the weight, but not the product itself.
             if output.users or (self._differentiates and any(self._uses[k] for k in leaves)):
                 steps = onward(output, View((None,) * len(output.shape)), self._number)
-                added = (self._source(other) for node, other, _ in steps if node.name in SUMS)
+                sums = (other for node, other, _ in steps if node.name in SUMS)
+                added = (self._source(other) or self._picked.get(other) for other in sums)
                 return {*leaves, *next(filter(None, added), ())}
         return set()
 

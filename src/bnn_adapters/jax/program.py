@@ -9,10 +9,14 @@ import jax.numpy as jnp
 
 from bnn_adapters.jax.dense import DenseLayer, Survey
 from bnn_adapters.jax.graph import Graph
-from bnn_adapters.jax.views import View, moved
 from bnncore.backend import Array
 from bnncore.laplace.jacobian import Dense, Direct, Factored, Jacobian
 from bnncore.laplace.tap import Part
+
+_KEEPS_VALUES = {
+    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy"),
+    *("slice", "dynamic_slice", "clamp", "max", "min"),
+}
 
 
 def widened(x: Array) -> Array:
@@ -60,11 +64,16 @@ class Program:
 
     @property
     def squashed(self) -> bool:
-        """Whether the outputs come from a sigmoid."""
+        """Whether the outputs come from a sigmoid, or from a softmax."""
         node = self.graph.outputs[0].maker
-        while node and moved(node, node.inputs[0], View.of(node.inputs[0].shape), lambda _: None):
-            node = node.inputs[0].maker
-        return node is not None and node.name == "logistic"
+        while node and node.name in _KEEPS_VALUES:
+            node = max(node.inputs, key=lambda value: len(value.shape)).maker
+        above = node.inputs[0].maker if node and node.name == "div" else None
+        below = node.inputs[1].maker if node and node.name == "div" else None
+        while below and below.name in _KEEPS_VALUES:
+            below = below.inputs[0].maker
+        softmax = above and below and (above.name, below.name) == ("exp", "reduce_sum")
+        return bool(softmax or (node and node.name == "logistic"))
 
     def costs(self) -> tuple[int, int]:
         """The numbers that a row needs, and that it needs more for each output."""

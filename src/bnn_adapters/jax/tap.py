@@ -12,6 +12,7 @@ import numpy as np
 
 from bnn_adapters.jax.dense import Survey
 from bnn_adapters.jax.graph import Graph
+from bnn_adapters.jax.mixing import may_mix, telltale_rows
 from bnn_adapters.jax.program import Program, layer_parts, widened
 from bnn_adapters.jax.trees import named_leaves, trained
 from bnncore.backend import Array, backend_of
@@ -19,6 +20,7 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.laplace import checks
 from bnncore.laplace.jacobian import Dense, Factored, Jacobian
 from bnncore.laplace.tap import Linearization, Part, Tap, require_arguments, select, with_row_axis
+from bnncore.linalg import nan_unless
 
 _CHECKED_ROWS = 4
 
@@ -39,6 +41,7 @@ class _Traced:
     """The model for rows of one shape, and what the checks have shown of it."""
 
     graph: Graph
+    may_mix: bool
     program: Program | None = None
     slow: set[str] = field(default_factory=set)
     independent: set[int] = field(default_factory=set)
@@ -70,6 +73,9 @@ class JaxTap(Tap):
             raise InvalidValueError("params holds no floating-point array.")
         self._traced: dict[Any, _Traced] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_traced": {}}  # programs cannot be copied, and are made again
+
     def state(self) -> Mapping[str, Array]:
         return {
             k: v for k, v in self._state.items() if not jnp.issubdtype(v.dtype, jax.dtypes.prng_key)
@@ -85,7 +91,10 @@ class JaxTap(Tap):
             return tuple(self.convert(item, name) for item in value)
         value = _as_array(value, name)
         floating = jnp.issubdtype(value.dtype, jnp.floating) and name in ("x", "inputs")
-        return value.astype([*self._floats.values()][-1].dtype) if floating else value
+        dtype = jnp.result_type(*self._floats.values())
+        if dtype.itemsize < 4 <= value.dtype.itemsize:  # half precision may lose what matters
+            dtype = jnp.dtype(jnp.float32)
+        return value.astype(dtype) if floating else value
 
     def leaves(self, inputs: Any) -> Mapping[str, Array]:
         return {f"inputs {name}".strip(): leaf for name, leaf in named_leaves(inputs).items()}
@@ -109,7 +118,10 @@ class JaxTap(Tap):
             result = self._apply(params, inputs)
         except TypeError:
             require_arguments(self._apply, params, inputs)
-            raise
+            dtype = jnp.result_type(*self._floats.values())
+            if dtype.itemsize >= 4 or getattr(inputs, "dtype", None) != jnp.float32:
+                raise
+            result = self._apply(params, inputs.astype(dtype))  # a convolution takes one dtype
         outputs = result.get("logits") if isinstance(result, Mapping) else result
         outputs = getattr(outputs, "logits", outputs)
         if not isinstance(outputs, jax.Array):
@@ -122,15 +134,21 @@ class JaxTap(Tap):
     def outputs(self, inputs: Any) -> Array:
         return widened(self._call({}, inputs))
 
+    def _graph(self, inputs: Any, rows: int) -> Graph:
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), inputs)
+
+        def function(leaves: list[Array], batch: Any) -> Array:
+            return self._call(dict(zip(self._floats, leaves, strict=True)), batch)
+
+        return Graph(jax.make_jaxpr(function)(list(self._floats.values()), batch))
+
     def _trace(self, inputs: Any) -> _Traced:
-        row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), inputs)
-        key = jax.tree.structure(row), *jax.tree.leaves(row)
+        key = jax.tree.structure(inputs), *((x.shape[1:], x.dtype) for x in jax.tree.leaves(inputs))
         if key not in self._traced:
-            names = list(self._floats)
-            program = jax.make_jaxpr(
-                lambda leaves, row: self._call(dict(zip(names, leaves, strict=True)), row)
-            )(list(self._floats.values()), row)
-            self._traced[key] = _Traced(Graph(program))
+            graph, mixing = self._graph(inputs, 1), True
+            with contextlib.suppress(TypeError, ValueError):  # it may not take that many rows
+                mixing = may_mix(self._graph(inputs, rows := telltale_rows(graph)), rows)
+            self._traced[key] = _Traced(graph, mixing)
         return self._traced[key]
 
     def _program(self, traced: _Traced) -> Program:
@@ -173,9 +191,12 @@ class JaxTap(Tap):
         self.row_cost, self.output_cost = self._program(traced).costs()
 
     def _require_independent(self, traced: _Traced, inputs: Any, alone: Array) -> None:
-        """Compare each row's outputs with those in the batch, once for each batch size."""
+        """Compare each row's outputs with those in the batch, once for each batch size.
+
+        A model that may mix its rows could do so only for some data, and is compared each time.
+        """
         count = len(alone)
-        if count in traced.independent:
+        if count in traced.independent and not traced.may_mix:
             return
         if count == 1:
             inputs, alone = self.take((inputs, alone), [0, 0])
@@ -226,6 +247,10 @@ class JaxTap(Tap):
         readable = _concrete(outputs)
         if readable:
             self._require_independent(traced, inputs, outputs)
+        elif traced.may_mix:  # nothing can be raised, so a failure must show as NaN
+            gaps, slack = jnp.abs(self.outputs(inputs) - outputs), math.sqrt(program.epsilon)
+            sound = jnp.all(gaps <= slack * (jnp.abs(outputs) + jnp.median(jnp.abs(outputs))))
+            outputs, a = jax.tree.map(lambda x: nan_unless(sound, x), (outputs, a))
 
         def pullback(directions: Array) -> dict[str, Jacobian]:
             own = self._program(traced)

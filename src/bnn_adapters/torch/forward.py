@@ -64,6 +64,7 @@ class Forward:
     ) -> None:
         self.inputs, self.outputs, self.rows = inputs, outputs, len(outputs)
         self.uses, self.differentiable = recorder.uses, differentiable
+        self.merges_rows, self.transformed = recorder.merges_rows, recorder.transformed
         self.calls = hash(tuple(recorder.calls))
         self._recorder, self._chosen, self._graph = recorder, chosen, Graph(outputs)
         self._inputs: dict[int, Tensor] = {}
@@ -90,9 +91,18 @@ class Forward:
         reached = self.elsewhere | self._graph.reached(self._recorder.stand_ins)
         return [name for name in self._chosen if name in self._recorder.ungraphed - reached]
 
+    def _require_graph(self, available: bool) -> None:
+        if not available:
+            raise InvalidValueError(
+                f"Inside this torch.func transform, autograd cannot reach {list(self._chosen)}. "
+                "Predict whole batches outside it, with inputs that require a gradient if you "
+                "need one."
+            )
+
     def _gradients(
         self, variables: list[Tensor], directions: Tensor, differentiable: bool
     ) -> list[Tensor]:
+        self._require_graph(self.outputs.requires_grad or not self.transformed)
         try:
             return gradients(self.outputs, variables, directions, differentiable)
         except torch.OutOfMemoryError:
@@ -172,6 +182,7 @@ class Forward:
 
     def by_autograd(self, parts: Sequence[Part], directions: Tensor) -> dict[str, Jacobian]:
         """The parts' Jacobians ``(1, k, d)``, summed over the rows, with no guess about uses."""
+        self._require_graph(not self.transformed)
         names, stand_ins = [n for p in parts for n in p.parameters], self._recorder.stand_ins
         leaves = [(name, self._chosen[name]) for name in names]
         leaves += [(name, stand_ins[name]) for name in names if name in stand_ins]

@@ -11,9 +11,13 @@ from torch.autograd.function import BackwardCFunction
 # Nodes that may move values by an index, or whose insides cannot be seen.
 _MAY_REORDER = re.compile(
     "Index|Gather|Scatter|Take|Put|Sort|Topk|MaskedSelect|Pack|Embedding|Sparse|GridSampler"
+    "|(Min|Max|Amin|Amax|Minimum|Maximum|Median|Kthvalue|Where)Backward"
     "|CppFunction|CppNode|DifferentiableGraph"
 )
-_KEEPS_VALUES = re.compile("(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Permute|Transpose|Clone|ToCopy")
+_KEEPS_VALUES = re.compile(
+    "(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Permute|Transpose|Clone|ToCopy"
+    "|Select|Slice|Split|Unbind|Index|Clamp"
+)
 
 
 class Graph:

@@ -61,7 +61,7 @@ class Guard:
         return {k: x for k, x in self._model.state_dict(keep_vars=True).items() if _readable(x)}
 
     def read_settings(self) -> dict[str, Any]:
-        """The modules' types, plain attributes and unsaved buffers.
+        """The modules' types, hooks, plain attributes and unsaved buffers.
 
         A change here may or may not change the outputs, since some of these are caches.
         """
@@ -71,8 +71,12 @@ class Guard:
             attributes = vars(module) | dict(module.named_buffers(recurse=False))
             for key, value in attributes.items():
                 label = f"{name}.{key}".lstrip(".")
-                if isinstance(value, int | float | str) and key != "training":
+                if isinstance(value, int | float | str | tuple | None) and key != "training":
                     settings[label] = repr(value)
+                elif key in ("_forward_hooks", "_forward_pre_hooks"):
+                    settings[label] = tuple(value)
+                elif callable(value):
+                    settings[label] = id(value)
                 elif label not in self._digests and _readable(value):
                     settings[label] = _version(value), _digest(value, _SAMPLE)
         return settings

@@ -38,7 +38,8 @@ def _is_argument(item: Any, container: Any) -> bool:
 
 
 def as_tensors(value: Any, name: str, like: Tensor) -> Any:
-    """Inputs, targets or weights on the device of `like`. Inputs also take its floating dtype."""
+    """Inputs, targets or weights on the device of `like`. Floating inputs take its dtype,
+    but are not narrowed to half precision."""
     if isinstance(value, Mapping):
         return {
             key: as_tensors(item, name, like)
@@ -51,7 +52,9 @@ def as_tensors(value: Any, name: str, like: Tensor) -> Any:
     if not isinstance(value, Tensor):
         ops = backend_of(value)
         value = torch.tensor(ops.to_host(ops.plain(value, name)).copy())
-    dtype = like.dtype if value.is_floating_point() and name in ("x", "inputs") else None
+    dtype = None
+    if value.is_floating_point() and name in ("x", "inputs"):
+        dtype = torch.float32 if like.itemsize < 4 <= value.itemsize else like.dtype
     return value.to(like.device, dtype, copy=value.is_inference())
 
 

@@ -20,6 +20,7 @@ from bnn_adapters.torch.uses import MAPS, SIGNATURES, Use
 _READS_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"} | {
     f"__{name}__" for name in ("bool", "int", "float", "index", "array", "contains")
 }
+_DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -54,6 +55,10 @@ class Recorder(TorchFunctionMode):
     reads_data
         Whether the model's Python code read values, or it built a table of rows against rows.
         Other data may then take other ways through it.
+    merges_rows
+        Whether a call made fewer numbers of all rows, as a mean over the batch does.
+    transformed
+        Whether the whole pass is inside ``torch.func`` or ``vmap``, where no leaf can be made.
     ungraphed, inside_functions
         The chosen parameters that were used with gradients off, and those of them for which
         that was inside an ``autograd.Function``.
@@ -69,17 +74,20 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self._differentiates = differentiates
         self._names, self._rows = {id(p): name for name, p in chosen.items()}, rows
-        self.stand_ins = {name: chosen[name].detach().requires_grad_() for name in watched}
+        self.transformed = not untransformed()
+        self.stand_ins = {name: chosen[name].detach() for name in watched}
+        for stand_in in () if self.transformed else self.stand_ins.values():
+            stand_in.requires_grad_()
         self.uses: list[Use] = []
         self.calls: list[str] = []
         self.dtypes: set[torch.dtype] = set()
-        self.reads_data = False
+        self.reads_data = self.merges_rows = False
         self.ungraphed, self.inside_functions = set[str](), set[str]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         self.calls.append(name)
-        if func is torch.autograd.grad:
+        if func in _DERIVATIVES:
             through = Graph(*tensors_in(args[0])).reached(self.stand_ins)
             if through or not self._differentiates:
                 raise InnerDerivative(through)
@@ -90,8 +98,17 @@ class Recorder(TorchFunctionMode):
             self.reads_data |= name in _READS_VALUES
             return result
         self.dtypes.add(result.dtype)
+        if result.is_nested:
+            return result
+        if result.shape[:1] != (self._rows,) and result.is_floating_point() and self._rows > 1:
+            x = (
+                args[0]
+                if args and isinstance(args[0], Tensor) and not args[0].is_nested
+                else result
+            )
+            self.merges_rows |= x.shape[:1] == (self._rows,) and result.numel() < x.numel()
         if not result.requires_grad:
-            self.reads_data |= not result.is_nested and result.shape.count(self._rows) > 1
+            self.reads_data |= result.shape.count(self._rows) > 1
             if not torch.is_grad_enabled():
                 self._note_ungraphed([args, kwargs])
         return result
@@ -113,7 +130,8 @@ class Recorder(TorchFunctionMode):
             if (name := self._names.get(id(arguments.get(role)))) in self.stand_ins
         }
         plain_map = arguments.get("groups", 1) == 1 and func in MAPS and weight.ndim > 1
-        if not (names and (plain_map or func not in MAPS) and not x.is_nested and untransformed()):
+        in_sight = not x.is_nested and (self.transformed or untransformed())
+        if not (names and in_sight and (plain_map or func not in MAPS)):
             return func(**arguments)
         if func in MAPS and "bias" in names and arguments["bias"].shape != weight.shape[:1]:
             return func(**arguments)

@@ -16,9 +16,21 @@ from bnn_adapters.torch.uses import Use
 from bnncore.errors import InvalidValueError
 from bnncore.laplace.tap import Part, select
 
-_PRODUCTS = {"linear", "matmul", "rmatmul", "mm", "mv", "addmm", "addmv", "einsum", "tensordot"} | {
-    f"conv{rank}d" for rank in (1, 2, 3)
+_PRODUCTS = {
+    *("linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "addmv"),
+    *(
+        "einsum",
+        "tensordot",
+        "inner",
+        "linalg_vecdot",
+        "cdist",
+        "cosine_similarity",
+        "conv1d",
+        "conv2d",
+        "conv3d",
+    ),
 }
+_SELECTIONS = ("getitem", "index_select", "gather", "take_along_dim")
 
 
 class _Products(TorchFunctionMode):
@@ -27,19 +39,29 @@ class _Products(TorchFunctionMode):
     def __init__(self, inputs: Any, events: list[Any]) -> None:
         super().__init__()
         self._data, self._events = {id(x): x for x in named_tensors(inputs).values()}, events
+        self._picked: set[int] = set()  # data that are only weights which the data picked
         self._last: Any = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").strip("_")
         operands = list(tensors_in([args, kwargs]))
         fixed = [x for x in operands if id(x) not in self._data]
-        if len(fixed) < len(operands):
-            self._data |= {id(x): x for x in tensors_in(args[0] if name == "setitem" else result)}
-            if name in _PRODUCTS:
-                self._last = result, fixed
-                self._events.append(fixed)
-            elif name in ("add", "radd") and any(self._last and x is self._last[0] for x in args):
-                self._last[1].extend(fixed)
+        if len(fixed) == len(operands):
+            return result
+        self._data |= {id(x): x for x in tensors_in(args[0] if name == "setitem" else result)}
+        picked = [x for x in operands if id(x) in self._picked]
+        if len(picked) == len(operands) or (name in _SELECTIONS and id(args[0]) not in self._data):
+            self._picked |= {id(x) for x in tensors_in(result)}
+        # Pairing the data with each entry of a matrix is a product, whose sum comes later.
+        widens = isinstance(result, Tensor) and all(x.numel() < result.numel() for x in operands)
+        if name in _PRODUCTS or (widens and any(x.squeeze().ndim > 1 for x in fixed)):
+            self._last = result, fixed or picked
+            self._events.append(self._last[1])
+        elif self._last and any(x is self._last[0] for x in operands):
+            if name in ("add", "radd"):
+                self._last[1].extend(fixed or picked)
+            elif len(operands) == 1 and name in ("sum", "squeeze", "view", "reshape", "getitem"):
+                self._last = result, self._last[1]
         return result
 
 
@@ -73,7 +95,8 @@ def _last_layer(model: nn.Module, inputs: Any, trainable: Collection[str]) -> li
         elif not later:
             names = Graph(*event).reached(floats) & used & set(trainable)
             found: list[Tensor] = sorted((floats[name] for name in names), key=lambda p: -p.ndim)
-            later = found if sum(p.ndim > 1 for p in found) == 1 else []
+            ranks = [p.ndim for p in found]
+            later = found if ranks and ranks[0] > 1 and ranks.count(ranks[0]) == 1 else []
     if not later:
         raise InvalidValueError(
             "No last layer with a gradient was found; give the names of its parameters as subset."

@@ -2,6 +2,8 @@
 
 import contextlib
 import sys
+import threading
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -21,15 +23,17 @@ from bnn_adapters.torch.inputs import (
     run_model,
 )
 from bnn_adapters.torch.models import switched
-from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.primitives import untransformed, widened
 from bnn_adapters.torch.recorder import InnerDerivative, Recorder
 from bnncore.backend import Array
-from bnncore.errors import InvalidValueError, warn
+from bnncore.errors import InvalidValueError, ShapeError, warn
 from bnncore.laplace import checks
 from bnncore.laplace.jacobian import Jacobian, stack_rows
 from bnncore.laplace.tap import Linearization, Part, Tap, with_row_axis
 
 _PROBE_ROWS = 3
+# A model's flags are switched while it is used, so threads take turns with it.
+_LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -41,7 +45,7 @@ def _random_state(device: torch.device) -> Tensor:
 
 def _detached(x: Tensor) -> Tensor:
     """`x` without its history. A model that differentiates in it may need it to be marked."""
-    return x.detach().requires_grad_(x.requires_grad)
+    return x.detach().requires_grad_() if x.requires_grad and untransformed() else x.detach()
 
 
 class TorchTap(Tap):
@@ -61,8 +65,9 @@ class TorchTap(Tap):
         self._guard = Guard(model)
         self._chosen: dict[str, Tensor] = {}
         self._flags = contextlib.ExitStack()
-        self._probe: tuple[Any, Tensor] | None = None
-        self._switched = self._differentiates = False
+        self._probe: tuple[Any, Tensor, dict[str, Any]] | None = None
+        self._shared: set[str] = set()
+        self._switched = self._differentiates = self._narrows = False
         # What the checks have shown so far.
         self._unwatched: set[str] = set()
         self._explained: set[int] = set()
@@ -76,11 +81,14 @@ class TorchTap(Tap):
     def require_unchanged(self, thorough: bool = False) -> None:
         self._guard.check(None if thorough else set(self.parameter_names))
         old, new = self._guard.settings, self._guard.read_settings()
-        if new != old and self._probe is not None:
-            name = next(name for name in old | new if old.get(name) != new.get(name))
-            inputs, wanted = self._probe
+        names = [name for name in old | new if old.get(name) != new.get(name)]
+        for name in names if self._probe is None else ():
+            if isinstance(old.get(name), type):  # a module, and no outputs to compare yet
+                raise changed(name)
+        if names and self._probe is not None:
+            name, (inputs, wanted, autocast) = names[0], self._probe
             try:
-                with self.evaluating():
+                with self.evaluating(), torch.autocast(**autocast):
                     run = self._run(inputs, ())
                 slack = run.epsilon**0.75
                 torch.testing.assert_close(
@@ -92,6 +100,11 @@ class TorchTap(Tap):
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        with _LOCKS.setdefault(self._model, threading.RLock()), self._in_eval_mode():
+            yield
+
+    @contextlib.contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
         # Loading a state_dict may have put new objects in the parameters' places.
         current = dict(self._model.named_parameters())
         self._like = next(iter(current.values()))
@@ -106,6 +119,9 @@ class TorchTap(Tap):
             enter(torch.inference_mode(False))
             enter(torch.enable_grad())
             enter(switched(modules, "training", False))
+            for parameter in (p for p in current.values() if p.is_leaf):  # against backward()
+                stack.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
             # Inside the model, too, no rank may wait for another that has fewer batches.
             enter(switched(parallel, "broadcast_buffers", False))
             enter(switched(parallel, "require_backward_grad_sync", False))
@@ -142,12 +158,23 @@ class TorchTap(Tap):
 
     def take(self, inputs: Any, rows: slice | list[int]) -> Any:
         count = self.count_rows(inputs)
-        return map_tensors(lambda x: x[rows] if x.ndim and len(x) == count else x, inputs)
+        # An input that all rows share stays so, even where a batch happens to be as long as it.
+        named = named_tensors(inputs)
+        self._shared |= {name for name, x in named.items() if x.shape[:1] != (count,)}
+        by_row = {id(x) for name, x in named.items() if name not in self._shared}
+        return map_tensors(lambda x: x[rows] if id(x) in by_row else x, inputs)
+
+    def _arguments(self, inputs: Any) -> Any:
+        """A copy for the model, whose first activation may work in place."""
+        dtype = self._like.dtype if self._narrows else None
+        return map_tensors(
+            lambda x: x.to(dtype if x.is_floating_point() else None, copy=True), inputs
+        )
 
     def _run(self, inputs: Any, watched: Collection[str], differentiable: bool = False) -> Forward:
         rows = self.count_rows(inputs)
         inputs = inputs if differentiable else map_tensors(_detached, inputs)
-        copied = self.copy(inputs)  # a first activation may work in place
+        copied = self._arguments(inputs)
         recorder = Recorder(
             self._chosen, set(watched) - self._unwatched, rows, self._differentiates
         )
@@ -183,19 +210,42 @@ class TorchTap(Tap):
         parameters = dict(self._model.named_parameters())
         buffers = [(x, x.clone()) for x in self._model.buffers()]
         try:
-            names = survey.choose(self._model, self._subset, self.copy(probe), self._trainable)
+            # A model in half precision may need that of its inputs, or be harmed by it.
+            self._narrows = self._like.itemsize < 4 and not self._runs(probe)
+            names = survey.choose(
+                self._model, self._subset, self._arguments(probe), self._trainable
+            )
             self._chosen = {name: parameters[name] for name in names}
             self._set_flags()
             self._survey(probe)
-        except BaseException:
+        except BaseException as error:
             self._chosen = {}
+            sliced = isinstance(error, RuntimeError | IndexError) and self._runs(inputs)
             for x, before in buffers:  # a model that ignores eval mode has updated them
                 x.data = before
+            if sliced:
+                raise ShapeError(
+                    f"The model fails on {_PROBE_ROWS} rows of a batch that it takes whole: {error}"
+                    " It must take any number of rows. What differs by row must be a tensor with "
+                    "the rows on its first axis, and no other tensor may have that length there."
+                ) from error
             raise
+
+    def _runs(self, inputs: Any) -> bool:
+        """Whether the model takes these inputs."""
+        with contextlib.suppress(RuntimeError, IndexError):
+            run_model(self._model, self._arguments(inputs))
+            return True
+        return False
 
     def _survey(self, probe: Any) -> None:
         run = self._run(probe, self._chosen)
-        self._probe = probe, run.outputs.detach()
+        kind = self._like.device.type
+        autocast = {
+            "enabled": torch.is_autocast_enabled(kind),
+            "dtype": torch.get_autocast_dtype(kind),
+        }
+        self._probe = probe, run.outputs.detach(), autocast | {"device_type": kind}
         self._unwatched |= run.elsewhere
         parts = self.parts or tuple(survey.parts_of(self._chosen, run.uses, self._unwatched))
         if run.direct(parts) is None:
@@ -226,7 +276,18 @@ class TorchTap(Tap):
             )
 
     def _require_independent(self, run: Forward) -> None:
-        """Compare the first and last row with a batch of their own, once for each batch size."""
+        """Compare the first and last row with a batch of their own, once for each batch size.
+
+        Where the model merges its rows, which other data may make matter, compare all rows.
+        """
+        if run.transformed:
+            return
+        if run.merges_rows:
+            for rows in (list(range(start, run.rows, 2)) for start in (0, 1)):
+                rows = rows * 2 if len(rows) == 1 else rows
+                apart = self.outputs(self.take(run.inputs, rows))
+                if apart.shape[1:] == run.outputs.shape[1:]:
+                    self._compare(run, rows, apart)
         if (run.calls, run.rows) in self._independent:
             return
         rows = [0, run.rows - 1] if run.rows > 2 else [0, 0, run.rows - 1]
@@ -238,6 +299,8 @@ class TorchTap(Tap):
             self._independent.add((run.calls, run.rows))
 
     def _compare(self, run: Forward, rows: list[int], apart: Tensor) -> bool:
+        if run.transformed:
+            return False
         outputs, apart = (widened(x.detach()) for x in (run.outputs, apart))
         return checks.require_independent(self, run.inputs, outputs, rows, apart, run.epsilon)
 
@@ -281,12 +344,13 @@ class TorchTap(Tap):
         self, run: Forward, directions: Tensor, g: list[Tensor], parts: Collection[Part]
     ) -> tuple[Layouts | None, bool]:
         """`Forward.examine`, which tests the weights' uses once for each sequence of calls."""
-        fast = [p for p in parts if not self._slow(run, p) and run.calls not in self._explained]
+        new = run.calls not in self._explained and not run.transformed
+        fast = [part for part in parts if new and not self._slow(run, part)]
         if not run.uses or (run.rows == 1 and not fast):
             return (False,) * len(run.uses), True
         layouts, unseen, thorough = run.examine(directions, g, fast)
         self._unwatched.update(unseen)
-        if thorough:
+        if thorough and new:
             self._explained.add(run.calls)
         return layouts, thorough
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
-from bnncore.laplace.jacobian import Dense, Direct, Jacobian, subtract_mean
+from bnncore.laplace.centre import Centre
+from bnncore.laplace.jacobian import Dense, Direct, Jacobian
 from bnncore.linalg import (
     concat,
     identity,
@@ -54,20 +55,20 @@ class Factor(ABC):
     def _piece_entries(self) -> int:
         return CHUNK
 
-    def variances_of(self, jacobian: Jacobian, classes: int | None = None) -> Array:
+    def variances_of(self, jacobian: Jacobian, centre: Centre | None = None) -> Array:
         """``diag(J H^-1 J')`` as ``(n, c, 1)``: a sum of squares, so never negative.
 
-        With `classes`, the last axis also has that of the centred logits.
+        With a `centre`, the last axis also has that of the centred logits.
         """
         ops, results = backend_of(jacobian.like), []
-        for _, piece in jacobian.pieces(self._piece_entries()):
-            if classes:
+        for rows, piece in jacobian.pieces(self._piece_entries()):
+            if centre:
                 roots = list(self.roots(piece, joint=False))
-                forms = roots, [subtract_mean(root, classes) for root in roots]
+                forms = roots, [centre.rows(rows).subtract(root) for root in roots]
                 squares = ops.xp.stack([sum(map(ops.sum_squares, form)) for form in forms], axis=-1)
             else:
                 squares = ops.fused(_whitened_squares, self, piece.matrix())
-            results.append(ops.xp.reshape(squares, (*piece.shape[:2], 2 if classes else 1)))
+            results.append(ops.xp.reshape(squares, (*piece.shape[:2], 2 if centre else 1)))
         return concat(results, axis=0)
 
     def sampler(self, jacobian: Jacobian) -> Callable[[Array], Array] | None:
@@ -126,10 +127,10 @@ class TriangularFactor(Factor):
         # A few hundred rows keep BLAS at full speed, and their temporaries well below the factor.
         return min(CHUNK, max(CHUNK // 8, 256 * self.size))
 
-    def variances_of(self, jacobian: Jacobian, classes: int | None = None) -> Array:
+    def variances_of(self, jacobian: Jacobian, centre: Centre | None = None) -> Array:
         n, c, d = jacobian.shape
         if not isinstance(jacobian, Direct) or n * c < d or c == 1:
-            return super().variances_of(jacobian, classes)
+            return super().variances_of(jacobian, centre)
         # An output depends on its own row of the weight alone: c times less work than a solve.
         ops, width = backend_of(self.lower), d // c
         xp, units, starts = ops.xp, identity(d, self.lower)[:, :width], range(0, d, width)
@@ -142,9 +143,9 @@ class TriangularFactor(Factor):
             return ops.sum_squares(ops.matmul(jacobian.a[:, 0, :], ops.qr_triangle(block).mT))
 
         forms = [[variance(block) for block in blocks]]
-        if classes:
-            centre = sum(map(filled, blocks)) / c
-            forms.append([variance(filled(block) - centre) for block in blocks])
+        if centre:
+            mean = sum(map(filled, blocks)) / c
+            forms.append([variance(filled(block) - mean) for block in blocks])
         return self.noise * xp.stack([xp.stack(form, axis=1) for form in forms], axis=-1)
 
 

@@ -9,7 +9,7 @@ from bnncore.classes import expected_log, outcomes
 from bnncore.errors import NoOptimumError, ShapeError
 from bnncore.laplace.jacobian import Direct
 from bnncore.laplace.likelihoods import Classes, Gaussian, Likelihood
-from bnncore.laplace.predictive import Jacobians, Outputs
+from bnncore.laplace.predictive import Outputs
 from bnncore.laplace.spectral import Spectrum
 from bnncore.laplace.summary import by_block
 from bnncore.linalg import concat
@@ -67,22 +67,23 @@ class Search:
         largest = max(float(ops.to_host(top)) for top in tops)
         return [min((largest or 1.0) * 10.0**decade, 1e30) for decade in _DECADES]
 
-    def _variances(self, grid: Array, jacobians: Jacobians, classes: int | None) -> Array:
+    def _variances(self, grid: Array, outputs: Outputs) -> Array:
         """``(n, c, candidates)``."""
-        total, blocks = 0.0, by_block(jacobians, len(self.spectra))
+        total: Array = 0.0
+        blocks = by_block(outputs.jacobians, len(self.spectra))
         for (basis, prior), jacobian in zip(self.spectra, blocks, strict=True):
             values = basis.eigenvalues() / self._noise
-            jacobian = jacobian.centred(classes) if classes else jacobian
+            jacobian = jacobian.centred(outputs.centre) if outputs.centre else jacobian
             parts = [
                 basis.weigh(jacobian, 1 / (values + grid[some, None] * prior))
                 for some in chunks(grid.shape[0], values.shape[0], 8 * CHUNK)
             ]
             total = total + concat(parts, axis=-1)
-        return total
+        return total[:, : outputs.size, :]
 
     def _rows(self, batch: HeldOut, grid: Array) -> Iterator[Rows]:
         xp, (n, *shape), parts = backend_of(grid).xp, batch.outputs.shape, []
-        classes, size = self.likelihood.centred_classes(batch.outputs.shape), math.prod(shape)
+        size = math.prod(shape)
 
         def pieces(start: int, variance: Array, direct: bool) -> Iterator[Rows]:
             for some in chunks(variance.shape[0], size * grid.shape[0], CHUNK // 4):
@@ -92,14 +93,13 @@ class Search:
                 weight = None if batch.weight is None else batch.weight[rows]
                 yield Rows(xp.reshape(own, (-1, *outputs.shape)), outputs, targets, weight, direct)
 
-        for jacobians, count in batch.jacobians:
-            if count < size:  # the rows of such a batch are already few
-                parts.append(self._variances(grid, jacobians, classes)[:, :count, :])
+        for some in batch.jacobians:
+            if some.size < size:  # the rows of such a batch are already few
+                parts.append(self._variances(grid, some))
                 continue
-            direct = [type(jacobian) for jacobian in jacobians.values()] == [Direct]
+            direct = [type(jacobian) for jacobian in some.jacobians.values()] == [Direct]
             for rows in chunks(n, size * grid.shape[0], 4 * CHUNK):
-                some = {name: jacobian.rows(rows) for name, jacobian in jacobians.items()}
-                yield from pieces(rows.start, self._variances(grid, some, classes), direct)
+                yield from pieces(rows.start, self._variances(grid, some.rows(rows)), direct)
         if parts:
             yield from pieces(0, concat(parts, axis=1), False)
 

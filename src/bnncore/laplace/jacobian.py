@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bnncore.backend import Array, backend_of
+from bnncore.laplace.centre import Centre
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.linalg import as_matrix, identity, project
 from bnncore.memory import CHUNK, capacity, chunks, reserve
@@ -43,9 +44,9 @@ class Jacobian(ABC):
         """``R J``, whose Gram matrix is the Gauss-Newton matrix."""
         return self if hessian.is_identity else Dense(hessian.apply(self.dense()))
 
-    def centred(self, classes: int) -> "Jacobian":
-        """The Jacobian of the logits less their mean, as `subtract_mean` has it."""
-        return Dense(subtract_mean(self.dense(), classes))
+    def centred(self, centre: Centre) -> "Jacobian":
+        """The Jacobian of the logits less their mean."""
+        return Dense(centre.subtract(self.dense()))
 
     def pieces(self, entries: int = CHUNK) -> Iterator[tuple[slice, "Jacobian"]]:
         """Runs of rows that are small when dense."""
@@ -134,8 +135,8 @@ class Factored(Jacobian):
         positions = None if self.positions is None else self.positions[rows]
         return Factored(self.a[rows, ...], self.g[rows, ...], positions)
 
-    def centred(self, classes: int) -> "Factored":
-        return Factored(self.a, subtract_mean(self.g, classes))
+    def centred(self, centre: Centre) -> "Factored":
+        return Factored(self.a, centre.subtract(self.g))
 
     def dense(self) -> Array:
         ops, (n, c, t, out) = backend_of(self.a), self.g.shape
@@ -201,7 +202,7 @@ class Direct(Jacobian):
     """A layer whose outputs are the model's: `a` is ``(n, 1, in)`` and ``g`` the identity.
 
     After a rotation, every row shares the ``g`` in `mixing`, ``(c, c)``. If `is_centred`, the
-    outputs' mean is subtracted from them.
+    outputs' plain mean is subtracted from them.
     """
 
     a: Array
@@ -219,14 +220,14 @@ class Direct(Jacobian):
 
     def _factored(self) -> Factored:
         g = identity(self.outputs, self.a) if self.mixing is None else self.mixing
-        g = subtract_mean(g[None, ...], self.outputs)[0, ...] if self.is_centred else g
+        g = g - backend_of(g).xp.mean(g, axis=0) if self.is_centred else g
         shape = (self.a.shape[0], self.outputs, 1, self.outputs)
         return Factored(self.a, backend_of(g).xp.broadcast_to(g[None, :, None, :], shape))
 
     def rows(self, rows: slice) -> "Direct":
         return replace(self, a=self.a[rows, ...])
 
-    def centred(self, classes: int) -> "Direct":
+    def centred(self, centre: Centre) -> "Direct":
         return replace(self, is_centred=True)
 
     def dense(self) -> Array:
@@ -291,8 +292,8 @@ class Joined(Jacobian):
     def scaled(self, hessian: OutputHessian) -> "Joined":
         return Joined([part.scaled(hessian) for part in self.parts])
 
-    def centred(self, classes: int) -> "Joined":
-        return Joined([part.centred(classes) for part in self.parts])
+    def centred(self, centre: Centre) -> "Joined":
+        return Joined([part.centred(centre) for part in self.parts])
 
     def times(self, vectors: Array) -> Array:
         spans = spans_of([part.shape[2] for part in self.parts])
@@ -322,23 +323,6 @@ def stack_rows(rows: Sequence[Jacobian]) -> Jacobian:
     a = xp.concat([padded(row.a) for row in factored], axis=0)
     g = xp.concat([padded(row.g) for row in factored], axis=0)
     return Factored(a, g, xp.asarray(counts, dtype=a.dtype, device=ops.device(a)))
-
-
-def subtract_mean(x: Array, classes: int) -> Array:
-    """`x` ``(n, c, ...)``, which is linear in logits along its second axis, for centred logits.
-
-    That axis holds whole sets of `classes` logits. Or it holds some of one set, and then the sum
-    of the others, whose own entry in the result means nothing.
-    """
-    ops, (n, c, *rest) = backend_of(x), x.shape
-    if c <= classes:
-        return ops.fused(_less_mean, x, classes)
-    sets = ops.xp.reshape(x, (n * c // classes, classes, *rest))
-    return ops.xp.reshape(subtract_mean(sets, classes), x.shape)
-
-
-def _less_mean(x: Array, classes: int) -> Array:
-    return x - backend_of(x).xp.sum(x, axis=1, keepdims=True) / classes
 
 
 def spans_of(sizes: Sequence[int]) -> list[slice]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from bnncore.backend import Array, backend_of
-from bnncore.classes import expected_log, outcome_log_probs, outcomes, possible_classes
+from bnncore.classes import class_shares, expected_log, outcome_log_probs, outcomes
 from bnncore.laplace.heldout import (
     HeldOut,
     Ranking,
@@ -35,8 +35,7 @@ def _class_totals(likelihood: Classes, rows: Rows) -> Array:
     weight = None if rows.weight is None else xp.clip(rows.weight, max=1.0)  # one copy leaves
     left_out = rows.outputs - rows._replace(weight=weight).weighted(rows.variance * residual)
     log_probs = likelihood.log_probs(left_out, rows.variance)
-    possible = xp.ones_like(log_probs) if binary else possible_classes(rows.outputs, rows.variance)
-    uniform = possible / xp.sum(possible, axis=-1, keepdims=True)
+    uniform = xp.full_like(log_probs, 0.5) if binary else class_shares(rows.outputs)
     own, even = (-expected_log(x, log_probs) for x in (outcomes(rows.targets, binary), uniform))
     seen = xp.astype(rows.weighted(xp.ones_like(own)) > 0, own.dtype)
     return totals(rows.weighted(own), rows.weighted(even), seen)

@@ -237,10 +237,9 @@ class NetworkLaplace:
                 means.append(accept(outputs=run.linear.outputs)[1][0])
                 if joint:
                     predictive.reserve_joint(means[-1])
-                whole = run.whole() if joint or samples is not None else None
                 classes = likelihood.centred_classes(run.outputs.shape) if samples is None else None
-                some = [whole] if whole else run.jacobians(classes)
-                found = predictive.variances(factors, some, classes)
+                whole = run.whole(classes) if joint or samples is not None else None
+                found = predictive.variances(factors, [whole] if whole else run.jacobians(classes))
                 variances.append(xp.reshape(found, (*means[-1].shape, found.shape[-1])))
                 if whole and joint:  # there is only one run
                     covariance = predictive.joint_covariance(factors, whole.jacobians)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from bnncore.backend import Array, backend_of
+from bnncore.classes import class_shares
 from bnncore.errors import BnnError, located
 from bnncore.inputs import accept, same_shape
+from bnncore.laplace.centre import Centre
 from bnncore.laplace.checks import require_logits
 from bnncore.laplace.hessian import OutputHessian
 from bnncore.laplace.jacobian import Jacobian
@@ -15,7 +17,6 @@ from bnncore.laplace.likelihoods import Classes, Likelihood
 from bnncore.laplace.predictive import Jacobians, Outputs
 from bnncore.laplace.stream import SEVERAL_INPUTS, iterate, split_batch
 from bnncore.laplace.tap import Linearization, Tap
-from bnncore.linalg import concat
 from bnncore.memory import CHUNK, chunks
 
 _OUTPUTS_AT_ONCE = 16
@@ -43,27 +44,14 @@ class Run:
     def like_outputs(self, x: Array) -> Array:
         return backend_of(x).xp.reshape(x, self.outputs.shape)
 
-    def _units(
-        self, shape: tuple[int, ...], classes: int | None = None
-    ) -> Iterator[tuple[Array, int]]:
-        """Directions ``(n, k, *shape)`` that pick each entry in turn, and how many they pick.
-
-        With `classes`, they hold what `subtract_mean` needs.
-        """
+    def _units(self, shape: tuple[int, ...], some: slice) -> Array:
+        """Directions ``(n, k, *shape)`` that each pick one of some entries."""
         ops, n = backend_of(self.outputs), self.outputs.shape[0]
-        xp, size, group = ops.xp, math.prod(shape), classes or 1
-        index = xp.arange(size, device=ops.device(self.outputs))
-        for sets in self._some(size // group, group):
-            start, stop = sets.start * group, sets.stop * group
-            one_set = sets.stop - sets.start == 1  # which may still be too much at once
-            for some in self._some(group) if one_set else [slice(0, stop - start)]:
-                picked = index[start + some.start : start + some.stop, None] == index
-                count = picked.shape[0]
-                if count < group:
-                    others = (index >= start) & (index < stop) & ~xp.any(picked, axis=0)
-                    picked = xp.concat([picked, others[None, :]], axis=0)
-                units = xp.reshape(xp.astype(picked, self.outputs.dtype), (1, -1, *shape))
-                yield xp.broadcast_to(units, (n, *units.shape[1:])), count
+        xp, index = ops.xp, ops.xp.arange(math.prod(shape), device=ops.device(self.outputs))
+        units = xp.reshape(
+            xp.astype(index[some, None] == index, self.outputs.dtype), (1, -1, *shape)
+        )
+        return xp.broadcast_to(units, (n, *units.shape[1:]))
 
     def _some(self, count: int, outputs: int = 1) -> Iterator[slice]:
         """Runs of `count` items that have so many `outputs` each."""
@@ -75,20 +63,39 @@ class Run:
         return self.linear.pullback(backend_of(directions).xp.reshape(directions, shape))
 
     def jacobians(self, classes: int | None = None) -> Iterator[Outputs]:
-        """The Jacobians of the outputs, some outputs at a time, in runs that can be centred."""
+        """The Jacobians of some outputs at a time, to be centred in sets of `classes`."""
         if self.linear.direct is not None:
-            yield self.whole()
+            yield self.whole(classes)
             return
-        for units, count in self._units(self.outputs.shape[1:], classes):
-            yield Outputs(self._pull(units), count)
+        xp, (n, *shape), group = backend_of(self.outputs).xp, self.outputs.shape, classes or 1
+        by_set = xp.reshape(self.outputs, (n, -1, group))
+        for sets in self._some(by_set.shape[1], group):
+            span = slice(sets.start * group, sets.stop * group)
+            if len(parts := list(self._some(group))) == 1:
+                yield Outputs.of(
+                    self._pull(self._units(tuple(shape), span)), by_set[:, sets, :], classes
+                )
+            else:
+                yield from (self._part_of_set(span, some) for some in parts)
 
-    def whole(self) -> Outputs:
+    def _part_of_set(self, span: slice, some: slice) -> Outputs:
+        """Some logits of a set that is too large to come at once, and then the set's mean."""
+        xp, (n, *shape) = backend_of(self.outputs).xp, self.outputs.shape
+        size, count = math.prod(shape), some.stop - some.start
+        shares = xp.reshape(class_shares(self.outputs), (n, size))
+        zeros = xp.zeros_like(shares)
+        mean = xp.concat([zeros[:, : span.start], shares[:, span], zeros[:, span.stop :]], axis=1)
+        units = self._units((size,), slice(span.start + some.start, span.start + some.stop))
+        only_last = xp.concat([zeros[:, :count], 1 + zeros[:, :1]], axis=1)
+        jacobians = self._pull(xp.concat([units, mean[:, None, :]], axis=1))
+        return Outputs(jacobians, count, Centre(count + 1, only_last))
+
+    def whole(self, classes: int | None = None) -> Outputs:
         """The Jacobians of all outputs at once."""
-        count = math.prod(self.outputs.shape[1:])
         if self.linear.direct is not None:
-            return Outputs({self.tap.parts[0].name: self.linear.direct}, count)
-        units = [units for units, _ in self._units(self.outputs.shape[1:])]
-        return Outputs(self._pull(concat(units, axis=1)), count)
+            return Outputs.of({self.tap.parts[0].name: self.linear.direct}, self.outputs, classes)
+        units = self._units(self.outputs.shape[1:], slice(math.prod(self.outputs.shape[1:])))
+        return Outputs.of(self._pull(units), self.outputs, classes)
 
     def roots(
         self, hessian: OutputHessian, samples: int | None, rng: Any
@@ -103,8 +110,9 @@ class Run:
         ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
         weights = OutputHessian(weight=hessian.weight)
         if samples is None:
-            for units, _ in self._units(hessian.basis_shape(tuple(shape))):
-                yield self._pull(hessian.basis(units)), weights
+            own = hessian.basis_shape(tuple(shape))
+            for some in self._some(math.prod(own)):
+                yield self._pull(hessian.basis(self._units(own, some))), weights
             return
         runs = list(self._some(samples))
         for some, stream in zip(runs, ops.streams(rng, len(runs), self.outputs), strict=True):

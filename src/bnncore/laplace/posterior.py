@@ -207,8 +207,8 @@ class LaplaceApproximation:
             predictive.reserve_joint(mean)
         batch.require_finite()
         classes = likelihood.centred_classes(batch.outputs.shape) if samples is None else None
-        whole = predictive.Outputs(batch.jacobians, batch.outputs.shape[1])
-        variance = predictive.variances(self.factors, [whole], classes)
+        whole = predictive.Outputs.of(batch.jacobians, batch.outputs, classes)
+        variance = predictive.variances(self.factors, [whole])
         covariance = predictive.joint_covariance(self.factors, batch.jacobians) if joint else None
         draws = None
         if samples is not None:
@@ -348,7 +348,11 @@ class LaplaceApproximation:
             likelihood, shape = self.summary.likelihood, batch.outputs.shape
             targets = likelihood.check_targets(batch.call, "targets", arrays["targets"], shape)
             yield HeldOut(
-                [predictive.Outputs(batch.jacobians, shape[1])],
+                [
+                    predictive.Outputs.of(
+                        batch.jacobians, batch.outputs, likelihood.centred_classes(shape)
+                    )
+                ],
                 batch.outputs,
                 targets,
                 batch.sample_weight(arrays["sample_weight"]),

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bnncore.backend import Array, backend_of
-from bnncore.classes import ClassPrediction, average_draws
+from bnncore.classes import ClassPrediction, average_draws, class_shares
 from bnncore.errors import InvalidValueError
 from bnncore.inputs import Call, whole
+from bnncore.laplace.centre import Centre
 from bnncore.laplace.factors import Factor
-from bnncore.laplace.jacobian import Jacobian
+from bnncore.laplace.jacobian import Direct, Jacobian
 from bnncore.laplace.likelihoods import Classes, Gaussian, Likelihood
 from bnncore.laplace.summary import by_block
 from bnncore.linalg import as_matrix, concat
@@ -20,19 +21,39 @@ Jacobians = Mapping[str, Jacobian]
 
 
 class Outputs(NamedTuple):
-    """The Jacobians of `size` outputs. One more may follow them, for `subtract_mean`."""
+    """The Jacobians of `size` outputs, and their `centre` if predictions need one.
+
+    Where they are only some of a set of logits, one more output follows them: the set's mean.
+    """
 
     jacobians: Jacobians
     size: int
+    centre: Centre | None
+
+    @classmethod
+    def of(cls, jacobians: Jacobians, outputs: Array, classes: int | None) -> "Outputs":
+        """From the Jacobians of all `outputs`, to be centred in sets of `classes`."""
+        ops, size = backend_of(outputs), math.prod(outputs.shape[1:])
+        if not classes:
+            return cls(jacobians, size, None)
+        # No mask can have cut a direct layer's output off from what all logits share.
+        if any(isinstance(jacobian, Direct) for jacobian in jacobians.values()):
+            return cls(jacobians, size, Centre(classes))
+        shares = ops.xp.reshape(ops.fused(class_shares, outputs), (outputs.shape[0], size))
+        return cls(jacobians, size, Centre(classes, shares))
+
+    def rows(self, rows: slice) -> "Outputs":
+        jacobians = {name: jacobian.rows(rows) for name, jacobian in self.jacobians.items()}
+        return Outputs(jacobians, self.size, self.centre and self.centre.rows(rows))
 
 
-def variances(factors: Sequence[Factor], runs: Iterable[Outputs], classes: int | None) -> Array:
-    """The marginal variances ``(n, c, 1)``; with `classes`, also those of the centred logits."""
+def variances(factors: Sequence[Factor], runs: Iterable[Outputs]) -> Array:
+    """The marginal variances ``(n, c, 1)``; with a centre, also those of the centred logits."""
     parts = []
-    for jacobians, count in runs:
+    for jacobians, size, centre in runs:
         pairs = zip(factors, by_block(jacobians, len(factors)), strict=True)
-        total: Array = sum(factor.variances_of(jacobian, classes) for factor, jacobian in pairs)
-        parts.append(total[:, :count, :])
+        total: Array = sum(factor.variances_of(jacobian, centre) for factor, jacobian in pairs)
+        parts.append(total[:, :size, :])
     return concat(parts, axis=1)
 
 

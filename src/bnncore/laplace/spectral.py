@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
 from bnncore.errors import ShapeError
+from bnncore.laplace.centre import Centre
 from bnncore.laplace.factors import Factor
 from bnncore.laplace.jacobian import Dense, Direct, Jacobian
 from bnncore.linalg import as_matrix, concat, project
@@ -45,14 +46,15 @@ class Basis(ABC):
         """`rotate`, in runs of rows that bound the memory."""
         yield self.rotate(jacobian)
 
-    def weigh(self, jacobian: Jacobian, variances: Array, classes: int | None = None) -> Array:
+    def weigh(self, jacobian: Jacobian, variances: Array, centre: Centre | None = None) -> Array:
         """Predictive variances ``(n, c, k)`` for ``k`` sets of the coordinates' variances.
 
-        With `classes`, ``k`` more follow for the centred logits.
+        With a `centre`, ``k`` more follow for the centred logits.
         """
-        parts = []
+        parts, stop = [], 0
         for run in self.rotated_runs(jacobian):
-            forms = [run, run.centred(classes)] if classes else [run]
+            start, stop = stop, stop + run.shape[0]
+            forms = [run, run.centred(centre.rows(slice(start, stop)))] if centre else [run]
             parts.append(concat([form.weigh(variances) for form in forms], axis=-1))
         return concat(parts, axis=0)
 
@@ -154,8 +156,8 @@ class SpectralFactor(Factor):
     def marginals(self) -> Array:
         return self.basis.marginals(self.variances)
 
-    def variances_of(self, jacobian: Jacobian, classes: int | None = None) -> Array:
-        return self.basis.weigh(jacobian, self.variances[None, :], classes)
+    def variances_of(self, jacobian: Jacobian, centre: Centre | None = None) -> Array:
+        return self.basis.weigh(jacobian, self.variances[None, :], centre)
 
     def sampler(self, jacobian: Jacobian) -> Callable[[Array], Array] | None:
         rotated = self.basis.rotate(jacobian) if isinstance(jacobian, Direct) else None

@@ -1,0 +1,35 @@
+"""Subtracting the logits' mean from whatever is linear in them."""
+
+from typing import NamedTuple
+
+from bnncore.backend import Array, backend_of
+
+
+class Centre(NamedTuple):
+    """The mean of each set of `classes` outputs, with each output's share ``(n, c)`` in it.
+
+    Without `shares`, they are equal.
+    """
+
+    classes: int
+    shares: Array | None = None
+
+    def rows(self, rows: slice) -> "Centre":
+        return self if self.shares is None else Centre(self.classes, self.shares[rows, ...])
+
+    def subtract(self, x: Array) -> Array:
+        """`x` ``(n, c, ...)`` for the centred outputs."""
+        ops, (n, c, *rest) = backend_of(x), x.shape
+        if c == self.classes:
+            return ops.fused(_less_mean, x, self.shares)
+        sets = n * c // self.classes, self.classes
+        shares = None if self.shares is None else ops.xp.reshape(self.shares, sets)
+        return ops.xp.reshape(_less_mean(ops.xp.reshape(x, (*sets, *rest)), shares), x.shape)
+
+
+def _less_mean(x: Array, shares: Array | None) -> Array:
+    ops = backend_of(x)
+    if shares is None:
+        return x - ops.xp.mean(x, axis=1, keepdims=True)
+    shares = ops.xp.reshape(shares, (*shares.shape, *[1] * (x.ndim - 2)))
+    return x - ops.xp.sum(shares * x, axis=1, keepdims=True)
