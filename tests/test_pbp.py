@@ -9,7 +9,7 @@ import torch
 
 import bnncore
 from bnncore import ProbabilisticBackpropagation as PBP
-from bnncore.pbp import prior, step
+from bnncore.pbp import derivatives, prior, step
 
 
 def data(rows=300, seed=0):
@@ -62,7 +62,9 @@ def test_one_row_is_the_papers_update_and_a_batch_sums_the_gradients(sizes):
     updated, _ = step.update(start, (x[:1], y[:1], np.ones((1, 1))))
     for (m, v), (dm, dv), new in zip(start.layers, rows[0], updated.layers, strict=True):
         np.testing.assert_allclose(new, (m + v * dm, v - v * v * (dm * dm - 2 * dv)), rtol=1e-10)
-    summed = step.gradients(start, x, y, np.array([[1.0], [1], [1], [0]]))[0]
+    tape, mean, variance = derivatives.forward(start.layers, x[:3])
+    total, residual = variance + 0.5, y[:3] - mean
+    summed = derivatives.gradients(tape, residual / total, (residual**2 - total) / (2 * total**2))
     for found, each in zip(summed, zip(*rows, strict=True), strict=True):
         dm, dv = np.swapaxes(each, 0, 1)
         np.testing.assert_allclose(

@@ -11,6 +11,10 @@ from bnncore.pbp.step import Belief, gamma_change
 
 _INFORMED = 1e-6  # a smaller precision from the data says nothing about the prior
 
+Gamma = tuple[Array, Array]
+Weights = tuple[Array, ...]
+"""Some weights' mean, variance, site precision, site shape and site rate."""
+
 
 @record(shape="", rate="", site_precision="w", site_shape="w", site_rate="w")
 class WeightPrior:
@@ -36,9 +40,7 @@ def _flat(belief: Belief, moment: int) -> Array:
     return xp.concat([xp.reshape(layer[moment], (-1,)) for layer in belief.layers])
 
 
-def _refine_sites(
-    gamma: tuple[Array, Array], weights: tuple[Array, ...]
-) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+def _match_sites(gamma: Gamma, weights: Weights) -> Weights:
     """Take some weights' prior factors out of the posterior, and match them again."""
     m, v, site_precision, site_shape, site_rate = weights
     xp, (shape, rate) = backend_of(m).xp, gamma
@@ -51,17 +53,39 @@ def _refine_sites(
     prior_precision = (own_shape - 1) / own_rate
     new_v = 1 / (precision + prior_precision)
     new = (m * new_v / v, new_v, prior_precision, *changes)
-    new = tuple(xp.where(valid, x, old) for x, old in zip(new, weights, strict=True))
-    new_shape, new_rate = shape + xp.sum(new[3] - site_shape), rate + xp.sum(new[4] - site_rate)
+    return tuple(xp.where(valid, x, old) for x, old in zip(new, weights, strict=True))
+
+
+def _refine_one(gamma: Gamma, weight: Weights) -> tuple[Gamma, Weights]:
+    """The paper's step. It is skipped if it would leave no valid Gamma."""
+    xp, (shape, rate), new = backend_of(gamma[0]).xp, gamma, _match_sites(gamma, weight)
+    new_shape, new_rate = shape + (new[3] - weight[3]), rate + (new[4] - weight[4])
     valid = (new_shape > 1) & (new_rate > 0)
     gamma = xp.where(valid, new_shape, shape), xp.where(valid, new_rate, rate)
-    return gamma, tuple(xp.where(valid, x, old) for x, old in zip(new, weights, strict=True))
+    return gamma, tuple(xp.where(valid, x, old) for x, old in zip(new, weight, strict=True))
+
+
+def _refine_all(gamma: Gamma, weights: Weights) -> tuple[Gamma, Weights]:
+    """Every weight's step at once, damped. Damping leaves the fixed points where they are.
+
+    Each weight corrects the Gamma as if no other did, so their sum can overshoot. Only so much of
+    it is taken that the prior variance ``rate / (shape - 1)`` at most doubles or halves, and that
+    ``shape - 1`` at most halves. The Gamma then stays valid.
+    """
+    xp, (shape, rate), new = backend_of(gamma[0]).xp, gamma, _match_sites(gamma, weights)
+    d_shape, d_rate = new[3] - weights[3], new[4] - weights[4]
+    shape_growth, rate_growth = xp.sum(d_shape) / (shape - 1), xp.sum(d_rate) / rate
+    doubling, halving = rate_growth - 2 * shape_growth, shape_growth - 2 * rate_growth
+    fraction = 1 / xp.max(xp.stack([xp.ones_like(shape), doubling, halving, -2 * shape_growth]))
+    d_shape, d_rate = fraction * d_shape, fraction * d_rate
+    gamma = shape + xp.sum(d_shape), rate + xp.sum(d_rate)
+    return gamma, (*new[:3], weights[3] + d_shape, weights[4] + d_rate)
 
 
 def refine(belief: Belief, prior: WeightPrior, sequential: bool) -> tuple[Belief, WeightPrior]:
     """One sweep over the weights: one at a time, as in the paper, or all at once."""
     ops = backend_of(belief.skipped)
-    xp, layout = ops.xp, (-1, 1) if sequential else (1, -1)
+    xp, gamma = ops.xp, (prior.shape, prior.rate)
     weights = (
         _flat(belief, 0),
         _flat(belief, 1),
@@ -69,10 +93,11 @@ def refine(belief: Belief, prior: WeightPrior, sequential: bool) -> tuple[Belief
         prior.site_shape,
         prior.site_rate,
     )
-    gamma, results = ops.scan(
-        _refine_sites, (prior.shape, prior.rate), tuple(xp.reshape(x, layout) for x in weights)
-    )
-    m, v, *sites = (xp.reshape(x, (-1,)) for x in results)
+    if sequential:
+        gamma, results = ops.scan(_refine_one, gamma, weights)
+    else:
+        gamma, results = ops.fused(_refine_all, gamma, weights)
+    m, v, *sites = results
     shapes = [layer[0].shape for layer in belief.layers]
     pairs = zip(spans_of([math.prod(shape) for shape in shapes]), shapes, strict=True)
     layers = tuple(

@@ -1,11 +1,13 @@
-"""One assumed-density update from some rows, with closed-form gradients (sections 3.1 to 3.4)."""
+"""One assumed-density update from some rows (sections 3.1 to 3.4), and a batch's bounds."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 from bnncore.backend import Array, backend_of
 from bnncore.backend.records import record
-from bnncore.moments import propagate_linear, unit_relu
-from bnncore.pbp.network import Moments, layer_scale, with_bias
+from bnncore.pbp.derivatives import Gradients, Visit, forward, gradients, output_change
+from bnncore.pbp.network import Moments
+
+_REACH = 2.0  # how many of its own deviations a row of a batch may move its prediction
 
 
 @record(noise_shape="c", noise_rate="c", skipped="")
@@ -21,14 +23,6 @@ class Belief:
     @property
     def noise_variance(self) -> Array:
         return self.noise_rate / (self.noise_shape - 1)
-
-
-class Gradients(NamedTuple):
-    """Sums over the rows of ``d log Z / dm``, of its square, and of ``d log Z / dv``."""
-
-    mean: Array
-    mean_squared: Array
-    variance: Array
 
 
 def gamma_change(
@@ -60,72 +54,73 @@ def gamma_change(
     )
 
 
-def gradients(
-    belief: Belief, x: Array, y: Array, mask: Array
-) -> tuple[list[Gradients], Array, Array]:
-    """Each layer's gradients of ``log Z``, and the rows' residuals and predictive variances."""
-    ops, tape = backend_of(x), list[Any]()
-    xp, mean, variance = ops.xp, x, None
-    for index, (m, v) in enumerate(belief.layers):
-        slopes: Any = None
-        if index:  # the ReLU, and the slopes of its two moments in the two below
-            deviation = xp.sqrt(variance)
-            cdf, pdf, unit_mean, unit_variance = unit_relu(mean / deviation)
-            mean, variance = deviation * unit_mean, variance * unit_variance
-            slopes = cdf, 0.5 * pdf / deviation, 2 * mean * (1 - cdf), cdf - unit_mean * pdf
-        a, av = with_bias(mean, variance)
-        tape.append((a, av, slopes))
-        mean, variance = propagate_linear(a, av, m, v, layer_scale(m))
+def _pool(v: Array, gradient: Gradients, count: Array) -> tuple[Array, Array, Array]:
+    """A layer's move of its means, its new variances, and where the update is valid.
 
-    residual, precision = y - mean, mask / (variance + belief.noise_variance)
-    d_mean = residual * precision
-    d_variance = 0.5 * (d_mean * d_mean - precision)
-    result = []
-    for (m, v), (a, av, slopes) in zip(belief.layers[::-1], tape[::-1], strict=True):
-        scale, square = layer_scale(m), a * a
-        dm, dv = scale * d_mean, (scale * scale) * d_variance
-        # A row's gradient in the weight means is dm a' + 2 m * (dv av').
-        total, squared = ops.matmul(dm.mT, a), ops.matmul((dm * dm).mT, square)
-        if slopes is None:
-            result.append(Gradients(total, squared, ops.matmul(dv.mT, square)))
-            break
-        cross = ops.matmul((dm * dv).mT, a * av) + m * ops.matmul((dv * dv).mT, av * av)
-        total = total + 2 * m * ops.matmul(dv.mT, av)
-        result.append(Gradients(total, squared + 4 * m * cross, ops.matmul(dv.mT, square + av)))
-        m, v = m[:, :-1], v[:, :-1]
-        d_a = ops.matmul(dm, m) + a[:, :-1] * ops.matmul(2 * dv, v)
-        d_av = ops.matmul(dv, m * m + v)
-        d_mean, d_variance = d_a * slopes[0] + d_av * slopes[2], d_a * slopes[1] + d_av * slopes[3]
-    return result[::-1], residual, variance
+    For one row these are the paper's ``v dm`` and ``v - v^2 (dm^2 - 2 dv)``. Rows that narrow a
+    weight add their precisions, each taken as that of the mean row. Rows that widen it add their
+    variances: negative precisions could sum to nearly none, and the move would have no limit.
+    """
+    xp = backend_of(v).xp
+    gain = v * (gradient.mean_squared - 2 * gradient.variance)
+    kept = 1 - xp.where(gain > 0, gain / count, gain)
+    divisor = kept + gain
+    valid = (kept > 0) & (divisor > 0)
+    step = v / xp.where(valid, divisor, xp.full_like(v, xp.inf))
+    return step * gradient.mean, xp.where(valid, step * kept, v), valid
+
+
+def _overshoot(
+    tape: Sequence[Visit], by_layer: Sequence[Gradients], moves: Sequence[Array], precision: Array
+) -> Array:
+    """The length of the `moves`, in units of the length that suits their batch best.
+
+    With the outputs linear in the means, a fraction ``t`` of the moves adds
+    ``t slope - t^2 curvature / 2`` to ``log Z``, which is greatest at ``slope / curvature``.
+    """
+    xp = backend_of(precision).xp
+    slope = sum(xp.sum(g.mean * move) for g, move in zip(by_layer, moves, strict=True))
+    change = output_change(tape, moves)
+    return xp.sum(precision * change * change) / xp.where(slope > 0, slope, xp.ones_like(slope))
+
+
+def _update_noise(
+    belief: Belief, residual: Array, variance: Array, mask: Array
+) -> tuple[Array, Array]:
+    xp = backend_of(residual).xp
+    changes = gamma_change(belief.noise_shape, belief.noise_rate, residual, variance)
+    shape = belief.noise_shape + xp.sum(mask * changes[0], axis=0)
+    rate = belief.noise_rate + xp.sum(mask * changes[1], axis=0)
+    valid = (shape > 1) & (rate > 0)
+    return xp.where(valid, shape, belief.noise_shape), xp.where(valid, rate, belief.noise_rate)
 
 
 def update(belief: Belief, rows: tuple[Array, ...]) -> tuple[Belief, tuple[Array, ...]]:
     """The belief after the `rows` ``(x, y, mask)``, where a mask of 0 marks padding.
 
-    For one row this is the paper's ``m + v dm`` and ``v - v^2 (dm^2 - 2 dv)``. Several rows add
-    their precisions, each taken as that of the batch's mean row.
+    One row gets the paper's update. A batch's update is bounded, and also gives its overshoot.
     """
     x, y, mask = rows
-    xp = backend_of(x).xp
-    by_layer, residual, variance = gradients(belief, x, y, mask)
-    count, layers, skipped = xp.sum(mask), [], belief.skipped
-    for (m, v), gradient in zip(belief.layers, by_layer, strict=True):
-        gain = v * (gradient.mean_squared - 2 * gradient.variance)
-        kept = 1 - gain / count
-        divisor = kept + gain
-        valid = (kept > 0) & (divisor > 0)
-        step = v / xp.where(valid, divisor, xp.ones_like(v))
-        layers.append(
-            (xp.where(valid, m + step * gradient.mean, m), xp.where(valid, step * kept, v))
-        )
-        skipped = skipped + xp.sum(xp.astype(~valid, v.dtype))
+    xp, batched = backend_of(x).xp, x.shape[0] > 1
+    tape, mean, variance = forward(belief.layers, x)
+    residual, precision = y - mean, mask / (variance + belief.noise_variance)
+    d_mean = residual * precision
+    if batched:
+        # A row moves its own prediction by variance * d_mean, and the slopes on the tape are
+        # averages over the belief: they say nothing about weights far outside it.
+        limit = _REACH / xp.sqrt(variance)
+        d_mean = xp.maximum(-limit, xp.minimum(d_mean, limit))
+    by_layer, count = gradients(tape, d_mean, 0.5 * (d_mean * d_mean - precision)), xp.sum(mask)
+    pooled = (_pool(visit.v, g, count) for visit, g in zip(tape, by_layer, strict=True))
+    moves, variances, valid = zip(*pooled, strict=True)
 
-    changes = gamma_change(belief.noise_shape, belief.noise_rate, residual, variance)
-    shape = belief.noise_shape + xp.sum(mask * changes[0], axis=0)
-    rate = belief.noise_rate + xp.sum(mask * changes[1], axis=0)
-    valid = (shape > 1) & (rate > 0)
-    shape, rate = (
-        xp.where(valid, shape, belief.noise_shape),
-        xp.where(valid, rate, belief.noise_rate),
-    )
-    return Belief(tuple(layers), shape, rate, skipped), ()
+    report: tuple[Array, ...] = ()
+    if batched:
+        # Similar rows each correct the same error, and together they can pass it many times over.
+        overshoot = _overshoot(tape, by_layer, moves, precision)
+        fraction = 1 / xp.maximum(overshoot, xp.ones_like(overshoot))
+        moves, report = tuple(fraction * move for move in moves), (overshoot,)
+    means = (visit.m + move for visit, move in zip(tape, moves, strict=True))
+    skipped = sum((xp.sum(xp.astype(~own, x.dtype)) for own in valid), belief.skipped)
+    shape, rate = _update_noise(belief, residual, variance, mask)
+    return Belief(tuple(zip(means, variances, strict=True)), shape, rate, skipped), report

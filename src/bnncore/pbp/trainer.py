@@ -1,8 +1,7 @@
 """The trainer: passes over shuffled rows, in batches that grow from one row."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -14,15 +13,14 @@ from bnncore.layers import layer_classes
 from bnncore.memory import chunks
 from bnncore.mlp import MLP
 from bnncore.pbp import network
+from bnncore.pbp.batches import default_batch, learn, schedule
 from bnncore.pbp.prior import WeightPrior, refine
-from bnncore.pbp.step import Belief, update
+from bnncore.pbp.step import Belief
+from bnncore.pbp.verdict import baseline_error, check_fit
 from bnncore.prediction import Prediction
 from bnncore.progress import progress_bar
 from bnncore.tables import FittedState, Scaling, TableModel, host_generator
 from bnncore.transfer import move_like
-
-_LARGEST_BATCH = 128
-_ROWS_PER_GROWTH = 64
 
 
 @record(static=("layer_sizes", "seed", "rows_seen", "passes"))
@@ -54,49 +52,11 @@ class PBPState(FittedState):
         return model
 
 
-def _power_of_four(most: int) -> int:
-    """Batches come in few sizes, since each size is compiled apart."""
-    return int(4 ** ((max(1, most).bit_length() - 1) // 2))
-
-
-def _default_batch(rows: int) -> int:
-    """The largest size that leaves a pass 16 steps, and at least 4 rows."""
-    return min(_LARGEST_BATCH, max(4, _power_of_four(rows // 16)))
-
-
-def _schedule(seen: int, rows: int, largest: int) -> Iterator[tuple[int, int, int]]:
-    """``(start, stop, batch size)`` for the runs of one pass.
-
-    A large batch diverges while the variances are large, so the size may grow by one for every
-    64 rows seen.
-    """
-    start = 0
-    while start < rows:
-        allowed = 1 + (seen + start) // _ROWS_PER_GROWTH
-        size = largest if allowed >= largest else _power_of_four(allowed)
-        until = rows if size == largest else (min(4 * size, largest) - 1) * _ROWS_PER_GROWTH - seen
-        stop = min(rows, start + size * math.ceil((until - start) / size))
-        yield start, stop, size
-        start = stop
-
-
 def _one_pass(state: PBPState, x: Array, y: Array, largest: int) -> PBPState:
-    ops, host = backend_of(x), get_backend("numpy").xp
-    xp, device, belief, rows = ops.xp, ops.device(x), state.belief, x.shape[0]
-    if state.passes == 1 and largest > 1:
-        # The residuals of an untrained network would stay in the noise for ever, and batches make
-        # them larger. Keep the estimate at half its weight: with much less, a batch can diverge.
-        shape = (belief.noise_shape + network.GAMMA_PRIOR) / 2
-        belief = replace(belief, noise_shape=shape, noise_rate=(shape - 1) * belief.noise_variance)
+    belief, rows = state.belief, x.shape[0]
     order = host_generator(state.seed, state.passes + 1).permutation(rows)
-    for start, stop, size in _schedule(state.rows_seen, rows, largest):
-        # Spread the padding over the run: a last batch of a few rows would waste its step.
-        steps = math.ceil((stop - start) / size)
-        slots = host.arange(steps * size).reshape(size, steps).T
-        index = ops.from_host(order[start + slots.ravel() % (stop - start)], xp.int32, device)
-        mask = ops.from_host((slots < stop - start)[..., None].astype(float), x.dtype, device)
-        batches = (xp.reshape(xp.take(a, index, axis=0), (steps, size, a.shape[1])) for a in (x, y))
-        belief, _ = ops.scan(update, belief, (*batches, mask))
+    for start, stop, size in schedule(state.rows_seen, rows, largest):
+        belief = learn(belief, x, y, order[start:stop], size)
     belief, prior = refine(belief, state.prior, sequential=largest == 1)
     return replace(
         state, belief=belief, prior=prior, rows_seen=state.rows_seen + rows, passes=state.passes + 1
@@ -139,14 +99,12 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
     ) -> Self:
         x, y = state.scaling.data(x, y)
         largest = (
-            _default_batch(x.shape[0]) if batch_size is None else whole("batch_size", batch_size)
+            default_batch(x.shape[0]) if batch_size is None else whole("batch_size", batch_size)
         )
+        baseline = baseline_error(state.belief, x, y)
         for _ in progress_bar(range(whole("epochs", epochs)), "PBP", progress):
             state = _one_pass(state, x, y, min(largest, x.shape[0]))
-        call, _ = accept(like=x)
-        for m, v in state.belief.layers:
-            call.finite("After training, the weight means", m)
-            call.positive("After training, the weight variances", v)
+        check_fit(state.belief, x, y, baseline)
         self._state = state
         return self
 
@@ -162,7 +120,8 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
         """Train afresh on `x` ``(n, in)`` and `y` ``(n,)`` or ``(n, out)``.
 
         `batch_size` is the most rows in a step: 1 is the paper's method, and the default is from 4
-        to 128, by the size of the data.
+        to 256, by the size of the data. A fit that ends far worse on these rows than their mean
+        warns, and raises `InvalidValueError` if most rows are lost; the model then stays as it was.
         A progress bar appears after two seconds, unless `progress` is false.
         """
         return self._train(self._start(x, y), x, y, epochs, batch_size, progress)
