@@ -54,9 +54,14 @@ def tables(folder, seeds):
 
 
 def rmse(array, table, batch_size):
+    """Infinite for a fit that is refused as diverged."""
     x, y, test_x, test_y = table
     model = bnncore.ProbabilisticBackpropagation([x.shape[1], 50, 1])
-    model.fit(array(x), array(y), batch_size=batch_size, progress=False)
+    try:
+        model.fit(array(x), array(y), batch_size=batch_size, progress=False)
+    except bnncore.InvalidValueError as error:
+        print(f"batch_size={batch_size}: {error}")
+        return np.inf
     mean = bnncore.to_backend(model.state, "numpy").estimator().predict(test_x).mean
     return float(np.sqrt(np.mean((mean - test_y) ** 2)))
 

@@ -1,6 +1,7 @@
 """Probabilistic backpropagation against autograd, mpmath and its own promises."""
 
 import math
+from pathlib import Path
 
 import mpmath
 import numpy as np
@@ -217,3 +218,18 @@ def test_one_gross_outlier_adds_no_more_noise_than_it_has():
     x, y = data(2000)
     y[0] += 100
     assert PBP([3, 10, 1]).fit(x, y, 10).noise_variance == pytest.approx(100**2 / 2000, rel=0.5)
+
+
+def test_the_advice_for_a_stream_holds():
+    """The page's example is the exact Bayesian linear model, and one pass of PBP is far worse."""
+    page = (Path(__file__).parents[1] / "docs" / "pbp.md").read_text()
+    code = page.partition("## Streams")[2].partition("```python")[2].partition("```")[0]
+    example = {"np": np, "bnncore": bnncore, "rng": np.random.default_rng(3)}
+    exec(code, example)
+    rng, curve, grid = np.random.default_rng(3), example["curve"], example["grid"]
+    x = rng.uniform(-2, 2, 600)
+    y, phi = curve(x) + 0.1 * rng.standard_normal(600), example["features"](x)
+    ridge = np.linalg.lstsq(np.r_[phi / 0.1, np.eye(20)], np.r_[y / 0.1, np.zeros(20)])[0]
+    np.testing.assert_allclose(example["prediction"].mean, example["features"](grid) @ ridge, 1e-7)
+    one_pass = PBP([1, 50, 1]).partial_fit(x, y).predict(grid).mean
+    assert np.sqrt(np.mean((one_pass - curve(grid)) ** 2)) == pytest.approx(0.65, abs=0.03)
