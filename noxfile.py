@@ -24,6 +24,7 @@ bensemble==0.2.2 mlxtend
 BENCHMARKS = [
     "dense",
     "pbp",
+    "pbp_stability",
     "layer",
     "networks",
     "checks",

@@ -163,7 +163,11 @@ def test_advice_for_too_large_a_prediction(memory_limit, outputs, fewer):
     if fewer:
         posterior.predict(first, logits[:1], joint=True)
     else:
-        text = message(bnncore.TooLargeError, posterior.predict, layer, logits, samples=2, rng=0)
+        inner = bnncore.LayerJacobian(np.ones((1, 1)), np.ones((1, outputs, outputs)))
+        text = message(
+            bnncore.TooLargeError, posterior.predict, inner, logits[:1], samples=2, rng=0
+        )
         assert "Leave samples out" in text
+        posterior.predict(inner, logits[:1])
         assert "Use predict or sample" in message(bnncore.TooLargeError, posterior.covariance)
         posterior.sample(1, rng=0)

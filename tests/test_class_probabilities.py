@@ -86,6 +86,23 @@ def test_masked_classes_do_not_move_the_centre():
     torch.testing.assert_close(found[1:], found[:-1])
 
 
+@pytest.mark.parametrize("budget", [None, 1])
+def test_masked_classes_change_nothing_for_the_others(monkeypatch, budget):
+    net, x = make("mlp", rows=6)
+    loader, shift = [(x, torch.randint(3, (6,)))], nn.Linear(4, 1).double()
+    nn.init.zeros_(shift.weight)
+    wanted = fit_laplace(net, loader, likelihood="classification", subset="all").predict(x).probs
+    if budget:
+        monkeypatch.setattr("bnncore.laplace.passes._budget", lambda tap: budget)
+    padded = Custom(
+        lambda m, x: nn.functional.pad(m.net(x) + m.shift(x), (0, 4), value=-1e9),
+        net=net,
+        shift=shift,
+    )
+    found = fit_laplace(padded, loader, likelihood="classification", subset="all").predict(x).probs
+    torch.testing.assert_close(found, nn.functional.pad(wanted, (0, 4)))
+
+
 def test_saved_files_keep_their_formula(tmp_path):
     logits, jacobian = NETWORK.linearize(X)
     old = bnncore.load(Path(__file__).parent / "saved/version-1/kron.safetensors")

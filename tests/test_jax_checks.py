@@ -1,5 +1,6 @@
 """JAX models in any framework and style get the same posterior, or a refusal with the cause."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -86,6 +87,7 @@ def test_every_framework_gives_the_posterior_of_torch(jax, build, subset):
         ),
         (lambda jax, p, h: jax.grad(lambda h: jnp.sin(h @ p["o"]).sum())(h), "o", "diag"),
         (lambda jax, p, h: (h @ p["o"], h @ p["v"])[0], "o", "kron"),
+        (lambda jax, p, h: (h * p["o"].T[(h[:, 0] > 0) * 1]).sum(1), "o", "diag"),
     ],
 )
 def test_the_last_layer_is_the_last_product_with_the_data(jax, head, names, kind):
@@ -233,6 +235,26 @@ def test_batches_and_models_as_people_have_them(jax):
     ):
         with pytest.raises(bnncore.BnnError, match=words):
             call()
+
+
+def test_rows_that_mix_for_some_data_or_under_a_transform(jax):
+    def apply(p, x):
+        return jnp.where(x == 0, x.mean(0), x) @ p["w"]
+
+    params, holed = {"w": W[:, :2]}, X * (np.arange(18).reshape(6, 3) != 7)
+    laplace = copy.deepcopy(fit(apply, params))
+    np.testing.assert_allclose(jax.jit(laplace.predict)(X).mean, apply(params, X))
+    laplace.predict(X)
+    with pytest.raises(bnncore.InvalidValueError, match="other rows"):
+        laplace.predict(holed)
+    assert np.isnan(jax.jit(laplace.predict)(holed).mean).all()
+    assert np.isnan(jax.jit(lambda x: fit(apply, params, x).log_marginal_likelihood())(holed))
+
+
+def test_inputs_are_not_narrowed_to_one_leaf_in_half_precision():
+    params = {"w": W[:, :2].astype(np.float32), "z": jnp.ones(2, jnp.bfloat16)}
+    found = fit(lambda p, x: jnp.sin(x @ p["w"]) * p["z"], params, 100 * X).predict(100 * X).mean
+    np.testing.assert_allclose(found, np.sin(100 * X @ W[:, :2]), atol=1e-3)
 
 
 SHARDED = """

@@ -99,7 +99,6 @@ def test_a_constant_target_gets_its_scale_when_it_varies():
     assert revised.y_constant == (False, True)
 
 
-@pytest.mark.xfail(strict=True, reason="partial_fit does not call Scaling.revised yet")
 def test_a_stream_may_start_with_a_constant_target():
     model = PBP([2, 10, 1]).partial_fit(X[:5], np.zeros(5)).partial_fit(X, Y, 20)
     assert np.std(model.predict(X).mean - Y) < 0.3

@@ -1,5 +1,6 @@
 """torch models off the usual path get the right variance, or a refusal that names the cause."""
 
+import concurrent.futures
 import copy
 import itertools
 
@@ -246,6 +247,7 @@ def test_probabilities_are_not_taken_for_logits(subset):
         (lambda f: f.softmax(1), 2, "classification"),
         (lambda f: f.exp() / f.exp().sum(1, keepdim=True), 2, "classification"),
         (lambda f: f.sigmoid().squeeze(1), 1, "binary"),
+        (lambda f: f.softmax(1)[:, 1].clamp(min=1e-6), 2, "binary"),
     ):
         model = Custom(lambda m, x, end=end: end(m.net(x)), net=mlp(3, outputs))
         with pytest.raises(bnncore.InvalidValueError, match=r"probabilities.*logits.*softmax"):
@@ -276,6 +278,7 @@ def reverse_units(model):
         lambda m: m.order.copy_(m.order.flip(0)),
         lambda m: setattr(m, "temperature", 2.0),
         lambda m: m.net.__setitem__(1, nn.ReLU()),
+        lambda m: m.net.register_forward_hook(lambda module, args, output: -output),
         lambda m: m.net.__delitem__(2),
         lambda m: delattr(m, "net"),
     ],
@@ -411,3 +414,95 @@ def test_wrapped_and_missing_models():
     ):
         with pytest.raises(bnncore.BnnError, match=words):
             call()
+
+
+@pytest.mark.parametrize("subset", ["last_layer", "all"])
+def test_rows_that_mix_only_in_a_later_batch_are_refused(subset):
+    model = Custom(lambda m, x: m.net(torch.where(x == 0, x.mean(0), x)), net=mlp())
+    x = torch.randn(24, 3)
+    laplace = assert_exact(model, x, subset=subset)
+    x[20, 1] = 0
+    for use in (lambda: fit(model, x, subset=subset), lambda: laplace.predict(x[16:])):
+        with pytest.raises(bnncore.InvalidValueError, match="other rows"):
+            use()
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_verdict_on_a_harmless_first_batch_is_not_reused():
+    def forward(m, x):
+        m.net(x.requires_grad_()).sum().backward(create_graph=True)
+        return m.net(x) + x[:, :1].detach().relu() * x.grad[:, :2]
+
+    model, x = Custom(forward, net=mlp()), torch.randn(16, 3)
+    x[:8, 0] = -1
+    reference = Custom(lambda m, x: m.net(x) + x[:, :1].relu() * forces(m, x)[:, :2], net=model.net)
+    assert_exact(model, x, reference, subset="all")
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+    centres = 3 * torch.eye(4)
+    layer = nn.Linear(4, 4)
+    layer.weight.data = torch.eye(4)
+    model = Custom(lambda m, x: (x[:, None] - m.a(centres)).square().sum(2).min(1)[0], a=layer)
+    x = centres[[0, 1, 2, 3, 2, 2, 0, 1]] + 0.3 * torch.randn(8, 4)
+    assert_exact(model, x, size=4, subset="all")
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda h, o, x: torch.bmm(h[:, None], o[0].expand(len(h), 2, 2))[:, 0],
+        lambda h, o, x: (h[..., None] * o[0]).sum(1),
+        lambda h, o, x: (h[:, None] - o[0]).square().sum(2),
+        lambda h, o, x: torch.einsum("bi,bio->bo", h, o[(x[:, 0] > 0).long()]),
+    ],
+)
+def test_a_head_in_any_form_is_the_last_layer(head):
+    o = nn.Parameter(torch.randn(2, 2, 2))
+    model = Custom(lambda m, x: head(m.net(x).tanh(), m.o, x), net=mlp(), o=o)
+    assert set(assert_exact(model, torch.randn(8, 3)).structures) == {"o"}
+
+
+def test_an_input_that_all_rows_share_stays_whole():
+    class Mixed(nn.Linear):
+        def forward(self, x, shared):
+            return super().forward(x) @ shared.T
+
+    model, x, shared = Mixed(3, 2), torch.randn(13, 3), torch.randn(5, 2)
+    loader = [((some, shared), torch.zeros(len(some), 5)) for some in x.split(8)]
+    found = fit_laplace(model, loader, likelihood="regression", structure="diag")
+    reference = Custom(lambda m, x: m.net(x, shared), net=model)
+    wanted = assert_exact(reference, x).predict(x[:5]).variance
+    torch.testing.assert_close(found.predict((x[:5], shared)).variance, wanted)
+    with pytest.raises(bnncore.ShapeError, match="any number of rows"):
+        fit(Custom(lambda m, x: m.net(x) + torch.ones(8, 2), net=mlp()), x[:8])
+
+
+def test_a_half_precision_model_gets_the_inputs_that_it_takes():
+    model = Custom(lambda m, t: m.net(t.sin().bfloat16()), net=mlp().bfloat16())
+    t = torch.arange(1001, 1025).float().reshape(8, 3)
+    assert torch.equal(fit(model, t).predict(t).mean, model(t).float())
+
+
+@pytest.mark.parametrize("subset", ["last_layer", "all"])
+def test_predictions_under_torch_func_are_right_or_refused(subset):
+    laplace, x = fit(mlp(), torch.randn(8, 3), subset=subset), torch.randn(2, 3)
+
+    def variance(x):
+        return laplace.predict(x).variance
+
+    wanted = torch.autograd.functional.jacobian(variance, x)
+    torch.testing.assert_close(torch.func.jacrev(variance)(x), wanted)
+    if subset == "last_layer":
+        torch.testing.assert_close(torch.vmap(variance)(x[None])[0], variance(x))
+    else:
+        with pytest.raises(bnncore.InvalidValueError, match=r"torch\.func"):
+            torch.vmap(variance)(x[None])
+
+
+def test_threads_take_turns_with_a_model_in_training_mode():
+    model, x = nn.Sequential(mlp(3, 3), nn.Dropout(), mlp()), torch.randn(8, 3)
+    laplace = fit(model, x, subset="all")
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: laplace.predict(x).variance, range(60)))
+    torch.testing.assert_close(found, [laplace.predict(x).variance] * 60)
+    assert model[1].training

@@ -97,6 +97,7 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
     def _train(
         self, state: PBPState, x: Any, y: Any, epochs: int, batch_size: int | None, progress: bool
     ) -> Self:
+        state = replace(state, scaling=state.scaling.revised(x, y))
         x, y = state.scaling.data(x, y)
         largest = (
             default_batch(x.shape[0]) if batch_size is None else whole("batch_size", batch_size)
@@ -146,7 +147,8 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
         runs = chunks(x.shape[0], max(self.layer_sizes), 2**16)
         parts = [backend_of(x).fused(network.propagate, belief.layers, x[rows, :]) for rows in runs]
         mean, variance = (xp.concat(column, axis=0) for column in zip(*parts, strict=True))
-        return Prediction(*scaling.restore(mean, variance, belief.noise_variance))
+        restored = scaling.restore(mean, variance, belief.noise_variance)
+        return Prediction(*restored, columns=scaling.y_columns)
 
     @property
     def noise_variance(self) -> Array:
