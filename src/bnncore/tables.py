@@ -10,7 +10,7 @@ from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, NotFittedError, ShapeError
 from bnncore.inputs import Call, accept, column_names
 from bnncore.linalg import epsilon
-from bnncore.transfer import move_like
+from bnncore.transfer import float64_beside, move_like
 
 # The relative spread that a few roundings give one number. float32 has no digits to spare.
 _SINGLE_ROUNDING, _DOUBLE_ROUNDING = 4 * 2.0**-23, 32 * 2.0**-52
@@ -105,10 +105,8 @@ class _Table(NamedTuple):
 
 def _split(integers: Array, narrowed: Array) -> tuple[Array, Array]:
     """Two floating arrays whose sum is `integers`, in float64 if the device has it."""
-    ops = backend_of(integers)
-    xp, device = ops.xp, ops.device(integers)
-    info = getattr(xp, "__array_namespace_info__", None)
-    dtype = info().dtypes(device=device).get("float64", narrowed.dtype) if info else narrowed.dtype
+    xp, wide = backend_of(integers).xp, float64_beside(integers)
+    dtype = narrowed.dtype if wide is None else wide
     rounded = xp.astype(integers, dtype)
     # A step towards 0 keeps the head within the integers' range, and an unsigned tail above 0.
     head = xp.astype(rounded * (1 - epsilon(rounded)), integers.dtype)

@@ -32,6 +32,13 @@ def place(host: Array, ops: Primitives, device: Any) -> Array:
         ) from error
 
 
+def float64_beside(x: Array) -> Any:
+    """The dtype float64, if the backend and device of `x` have it; otherwise None."""
+    ops = backend_of(x)
+    info = getattr(ops.xp, "__array_namespace_info__", None)
+    return info and info().dtypes(device=ops.device(x)).get("float64")
+
+
 def move_like(x: Any, like: Array) -> Array:
     """Any array, list or data frame on the backend and device, and with the dtype, of `like`."""
     source, ops = backend_of(x), backend_of(like)

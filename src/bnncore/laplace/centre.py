@@ -1,5 +1,6 @@
 """Subtracting the logits' mean from whatever is linear in them."""
 
+import math
 from typing import NamedTuple
 
 from bnncore.backend import Array, backend_of
@@ -31,5 +32,7 @@ def _less_mean(x: Array, shares: Array | None) -> Array:
     ops = backend_of(x)
     if shares is None:
         return x - ops.xp.mean(x, axis=1, keepdims=True)
-    shares = ops.xp.reshape(shares, (*shares.shape, *[1] * (x.ndim - 2)))
-    return x - ops.xp.sum(shares * x, axis=1, keepdims=True)
+    mean = ops.matmul(
+        shares[:, None, :], ops.xp.reshape(x, (*shares.shape, math.prod(x.shape[2:])))
+    )
+    return x - ops.xp.reshape(mean, (x.shape[0], 1, *x.shape[2:]))

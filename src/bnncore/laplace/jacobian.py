@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from bnncore.backend import Array, backend_of
 from bnncore.laplace.centre import Centre
 from bnncore.laplace.hessian import OutputHessian
-from bnncore.linalg import as_matrix, identity, project
+from bnncore.linalg import as_matrix, concat, identity, project
 from bnncore.memory import CHUNK, capacity, chunks, reserve
 from bnncore.special import safe_sqrt
 
@@ -62,10 +62,16 @@ class Jacobian(ABC):
             for rows, piece in self.pieces()
         )
 
-    def weigh(self, variances: Array) -> Array:
-        """``sum_j J_j^2 v_j`` for each of the rows of `variances` ``(k, d)``: ``(n, c, k)``."""
-        parts = [project(piece.dense() ** 2, variances.mT) for _, piece in self.pieces()]
-        return backend_of(variances).xp.concat(parts, axis=0)
+    def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
+        """``sum_j J_j^2 v_j`` for each of the rows of `variances` ``(k, d)``: ``(n, c, k)``.
+
+        With a `centre`, ``k`` more follow for the centred outputs.
+        """
+        parts = []
+        for rows, piece in self.pieces():
+            forms = _with_centred(piece.dense(), centre and centre.rows(rows))
+            parts.append(concat([project(x**2, variances.mT) for x in forms], axis=-1))
+        return concat(parts, axis=0)
 
     def roots(self, variances: Array, joint: bool) -> Iterator[Array]:
         """Arrays ``(n, c, m)`` whose outer products add up to ``J diag(variances) J'``.
@@ -167,10 +173,12 @@ class Factored(Jacobian):
         ops, g = backend_of(self.a), self.scaled(hessian).g[:, :, 0, :]
         return _outer_squares(self.a, ops.xp.sum(g * g, axis=1))
 
-    def weigh(self, variances: Array) -> Array:
+    def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
         if self.a.shape[1] != 1:
-            return super().weigh(variances)
-        return backend_of(self.a).matmul(self.g[:, :, 0, :] ** 2, _spread(self.a, variances).mT)
+            return super().weigh(variances, centre)
+        ops, spread = backend_of(self.a), _spread(self.a, variances).mT
+        forms = _with_centred(self.g[:, :, 0, :], centre)
+        return concat([ops.matmul(g**2, spread) for g in forms], axis=-1)
 
     def roots(self, variances: Array, joint: bool) -> Iterator[Array]:
         (n, c, t, out), width = self.g.shape, self.a.shape[2]
@@ -245,9 +253,16 @@ class Direct(Jacobian):
     def squares(self, hessian: OutputHessian) -> Array:
         return _outer_squares(self.a, hessian.diagonal(self.shape[:2], self.a))
 
-    def weigh(self, variances: Array) -> Array:
-        spread, c = _spread(self.a, variances), self.outputs
-        xp = backend_of(spread).xp
+    def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
+        spread, forms = (
+            _spread(self.a, variances),
+            [self, self.centred(centre)] if centre else [self],
+        )
+        return concat([form._mixed(spread) for form in forms], axis=-1)
+
+    def _mixed(self, spread: Array) -> Array:
+        """The outputs' variances ``(n, c, k)``, from those before the mixing ``(n, k, c)``."""
+        xp, c = backend_of(spread).xp, self.outputs
         if self.mixing is None and self.is_centred:
             return (spread * (1 - 2 / c) + xp.sum(spread, axis=-1, keepdims=True) / c**2).mT
         if self.mixing is None:
@@ -332,6 +347,10 @@ def spans_of(sizes: Sequence[int]) -> list[slice]:
         spans.append(slice(start, start + size))
         start += size
     return spans
+
+
+def _with_centred(x: Array, centre: Centre | None) -> list[Array]:
+    return [x, centre.subtract(x)] if centre else [x]
 
 
 def _outer_squares(a: Array, g_squared: Array) -> Array:

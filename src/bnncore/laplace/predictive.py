@@ -111,7 +111,8 @@ def monte_carlo(
     ]
     if widths:
         reserve("One row's covariance of the logits", (c, c), mean, "Leave samples out", 0)
-    runs, results = list(chunks(n, c * max([samples, *widths]))), []
+    # Draws take many elementwise passes, which are quicker on arrays that stay in the cache.
+    runs, results = list(chunks(n, c * max([4 * samples, *widths]))), []
     for rows, stream in zip(runs, ops.streams(rng, len(runs), mean), strict=True):
         part = mean[rows, ...]
         own = [(factor, jacobian.rows(rows)) for factor, jacobian in pairs]

@@ -54,8 +54,7 @@ class Basis(ABC):
         parts, stop = [], 0
         for run in self.rotated_runs(jacobian):
             start, stop = stop, stop + run.shape[0]
-            forms = [run, run.centred(centre.rows(slice(start, stop)))] if centre else [run]
-            parts.append(concat([form.weigh(variances) for form in forms], axis=-1))
+            parts.append(run.weigh(variances, centre and centre.rows(slice(start, stop))))
         return concat(parts, axis=0)
 
 

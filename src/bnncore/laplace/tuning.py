@@ -153,9 +153,11 @@ def _warn_if_underconfident(tuned: LaplaceApproximation) -> None:
         values = ops.to_host(block.eigenvalues(prior, tuned.factors[0]))
         determined += float(values.min()) * min(len(values), block.size - len(values))
     if determined / 2 > loss:
+        layers = [repr(name) for name, _ in summary.layers]
+        names = ", ".join(layers[:3]) + (f" and {len(layers) - 3} more" if len(layers) > 3 else "")
         warn(
             "The marginal likelihood's prior may leave this classifier underconfident: the "
-            f"variance of {list(dict(summary.layers))[:8]} adds about {determined / 2:.3g} nats to "
+            f"variance of {names} adds about {determined / 2:.3g} nats to "
             f"a training loss of {loss:.3g}. Use tune(validation=...) with held-out rows, or "
             "tune(leave_one_out=...) with the training batches."
         )

@@ -6,7 +6,7 @@ space, so holding that space still gives the exact first derivative. The second 
 then lack a term, and is made NaN.
 
 A library's eigenvalues are accurate relative to the largest. Where columns differ much in scale,
-the small ones are in the data all the same, and float64 on the host finds them.
+the small ones are in the data all the same, and float64 finds them.
 """
 
 import functools
@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from bnncore.backend import Array, backend_of, get_backend
 from bnncore.linalg import diagonal, epsilon, identity, rounding_level, semidefinite
-from bnncore.transfer import move_like
+from bnncore.transfer import float64_beside, move_like
 
 Pair = tuple[Array, Array]
 
@@ -43,16 +43,16 @@ def widened(x: Array) -> Array:
     return get_backend("numpy").xp.asarray(backend_of(x).to_host(x), dtype=float)
 
 
-def _largest_first(a: Array) -> tuple[Array, Array]:
-    """The order in which LAPACK best keeps small eigenvalues, and `a` widened in that order."""
-    host, wide = get_backend("numpy").xp, widened(a)
-    order = host.argsort(-host.diagonal(wide))
-    return order, wide[host.ix_(order, order)]
+def _largest_first(wide: Array) -> tuple[Array, Array]:
+    """The order in which LAPACK best keeps small eigenvalues, and the matrix in that order."""
+    xp = backend_of(wide).xp
+    order = xp.argsort(-diagonal(wide))
+    return order, xp.take(xp.take(wide, order, axis=0), order, axis=1)
 
 
 def precise_eigvalsh(a: Array) -> Array:
     """``eigvalsh`` of a graded matrix."""
-    host, wide = get_backend("numpy"), _largest_first(a)[1]
+    host, wide = get_backend("numpy"), _largest_first(widened(a))[1]
     xp, squares = host.xp, diagonal(wide)
     if not is_graded(squares):
         return move_like(host.eigvalsh(wide), a)
@@ -65,9 +65,12 @@ def precise_eigvalsh(a: Array) -> Array:
 
 def precise_eigh(a: Array) -> Pair:
     """``eigh`` of a graded matrix."""
-    host, (order, wide) = get_backend("numpy"), _largest_first(a)
-    values, vectors = host.eigh(wide)
-    return move_like(values, a), move_like(vectors[host.xp.argsort(order), :], a)
+    # In its own library if that can: the host's BLAS threads would go on spinning beside torch's.
+    dtype = float64_beside(a)
+    wide = widened(a) if dtype is None else backend_of(a).xp.astype(a, dtype)
+    ops, (order, wide) = backend_of(wide), _largest_first(wide)
+    values, vectors = ops.eigh(wide)
+    return move_like(values, a), move_like(ops.xp.take(vectors, ops.xp.argsort(order), axis=0), a)
 
 
 def column_scales(squares: Array) -> Array:

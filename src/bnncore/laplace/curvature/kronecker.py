@@ -57,14 +57,12 @@ class KroneckerBasis(Basis):
         return _transform(variances, self.input_vectors.mT**2, self.output_vectors.mT**2)
 
     def rotated_runs(self, jacobian: Jacobian) -> Iterator[Jacobian]:
-        if not isinstance(jacobian, Factored) or jacobian.a.shape[1] == 1:
-            yield self.rotate(jacobian)
-            return
-        # With many positions, it is cheaper to sum over them first and to rotate the sum.
-        (_, c, t, out), width = jacobian.g.shape, jacobian.a.shape[2]
-        sum_first = c * out * width * (out + width) < t * (width * width + c * out * out)
-        for _, piece in (jacobian if sum_first else self.rotate(jacobian)).pieces():
-            yield self.rotate(Dense(piece.dense())) if sum_first else Dense(piece.dense())
+        if isinstance(jacobian, Factored) and jacobian.a.shape[1] > 1:
+            # With many positions, it is cheaper to sum over them first and to rotate the sum.
+            (_, c, t, out), width = jacobian.g.shape, jacobian.a.shape[2]
+            if c * out * width * (out + width) < t * (width * width + c * out * out):
+                return (self.rotate(Dense(piece.dense())) for _, piece in jacobian.pieces())
+        return super().rotated_runs(jacobian)
 
 
 def _transform(x: Array, right: Array, left: Array) -> Array:
