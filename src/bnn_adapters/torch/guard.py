@@ -5,8 +5,10 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from bnn_adapters.torch.forward import Forward
+from bnn_adapters.torch.runner import Runner
 from bnncore.errors import InvalidValueError
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
@@ -48,19 +50,27 @@ def _readable(x: object) -> bool:
 class Guard:
     """Hashes of a model's saved state, and a record of its other settings."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._model = runner, runner.model
+        self._probe: tuple[Any, Tensor, dict[str, Any]] | None = None
         state = self._state()
         self._most = _SAMPLE if sum(x.numel() for x in state.values()) > _SMALL_MODEL else None
         self._digests = {name: _digest(x) for name, x in state.items()}
         self._samples = {name: _digest(x, self._most) for name, x in state.items()}
         self._versions = {name: _version(x) for name, x in state.items()}
-        self.settings = self.read_settings()
+        self._settings = self._read_settings()
+
+    def remember(self, run: Forward) -> None:
+        """Keep a small pass, by which to tell whether a change in the settings matters."""
+        kind = run.outputs.device.type
+        enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+        autocast = {"device_type": kind, "enabled": enabled, "dtype": dtype}
+        self._probe = run.inputs, run.outputs.detach(), autocast
 
     def _state(self) -> dict[str, Tensor]:
         return {k: x for k, x in self._model.state_dict(keep_vars=True).items() if _readable(x)}
 
-    def read_settings(self) -> dict[str, Any]:
+    def _read_settings(self) -> dict[str, Any]:
         """The modules' types, hooks, plain attributes and unsaved buffers.
 
         A change here may or may not change the outputs, since some of these are caches.
@@ -82,7 +92,7 @@ class Guard:
         return settings
 
     def check(self, whole: Collection[str] | None) -> None:
-        """Raise if the saved state has changed.
+        """Raise if the model has changed.
 
         This reads all of the arrays named in `whole` (None is all), and of those that torch says
         were written. A fused optimiser or a write through ``.data`` leaves torch's own counter as
@@ -91,17 +101,36 @@ class Guard:
         state = self._state()
         for name in self._digests | state:
             if name not in state or name not in self._digests:
-                raise changed(name, "was removed" if name in self._digests else "was added")
+                raise _changed(name, "was removed" if name in self._digests else "was added")
             x = state[name]
             if whole is None or name in whole or _version(x) != self._versions[name]:
                 same = _digest(x) == self._digests[name]
             else:
                 same = _digest(x, self._most) == self._samples[name]
             if not same:
-                raise changed(name)
+                raise _changed(name)
             self._versions[name] = _version(x)
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        old, new = self._settings, self._read_settings()
+        names = [name for name in old | new if old.get(name) != new.get(name)]
+        if self._probe is None:  # with no outputs to compare yet, only a module counts
+            if modules := [name for name in names if isinstance(old.get(name), type)]:
+                raise _changed(modules[0])
+        elif names:
+            inputs, wanted, autocast = self._probe
+            try:
+                with self._runner.evaluating(), torch.autocast(**autocast):
+                    run = self._runner.run(inputs, False)
+                slack = run.epsilon**0.75
+                torch.testing.assert_close(
+                    run.outputs, wanted, rtol=slack, atol=slack * float(wanted.abs().median())
+                )
+            except Exception as error:
+                raise _changed(names[0]) from error
+        self._settings = new
 
 
-def changed(name: str, how: str = "has changed") -> InvalidValueError:
-    """The refusal of a model that is not the fitted one."""
+def _changed(name: str, how: str = "has changed") -> InvalidValueError:
     return InvalidValueError(f"The model's {name!r} {how} since the fit; fit again.")

@@ -1,39 +1,26 @@
 """A torch module, as the core's `Tap`."""
 
 import contextlib
-import sys
-import threading
-import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bnn_adapters.torch import survey
 from bnn_adapters.torch.forward import Forward, Layouts
 from bnn_adapters.torch.graph import is_squashed
-from bnn_adapters.torch.guard import Guard, changed
-from bnn_adapters.torch.inputs import (
-    as_tensors,
-    map_tensors,
-    named_tensors,
-    require_module,
-    run_model,
-)
-from bnn_adapters.torch.models import switched
-from bnn_adapters.torch.primitives import untransformed, widened
-from bnn_adapters.torch.recorder import InnerDerivative, Recorder
+from bnn_adapters.torch.guard import Guard
+from bnn_adapters.torch.inputs import as_tensors, map_tensors, named_tensors, require_module
+from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.runner import Runner, detached
 from bnncore.backend import Array
 from bnncore.errors import InvalidValueError, ShapeError, warn
 from bnncore.laplace import checks
 from bnncore.laplace.jacobian import Jacobian, stack_rows
-from bnncore.laplace.tap import Linearization, Part, Tap, with_row_axis
+from bnncore.laplace.tap import Linearization, Part, Tap
 
 _PROBE_ROWS = 3
-# A model's flags are switched while it is used, so threads take turns with it.
-_LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -41,11 +28,6 @@ def _random_state(device: torch.device) -> Tensor:
     return (
         torch.get_rng_state() if on_cpu else torch.get_device_module(device).get_rng_state(device)
     )
-
-
-def _detached(x: Tensor) -> Tensor:
-    """`x` without its history. A model that differentiates in it may need it to be marked."""
-    return x.detach().requires_grad_() if x.requires_grad and untransformed() else x.detach()
 
 
 class TorchTap(Tap):
@@ -60,16 +42,10 @@ class TorchTap(Tap):
         parameters = dict(require_module(model).named_parameters())
         if not parameters:
             raise InvalidValueError("model has no parameters.")
-        self._model, self._subset, self._like = model, subset, next(iter(parameters.values()))
+        self._model, self._subset, self._runner = model, subset, Runner(model)
         self._trainable = trainable or [name for name, p in parameters.items() if p.requires_grad]
-        self._guard = Guard(model)
-        self._chosen: dict[str, Tensor] = {}
-        self._flags = contextlib.ExitStack()
-        self._probe: tuple[Any, Tensor, dict[str, Any]] | None = None
-        self._shared: set[str] = set()
-        self._switched = self._differentiates = self._narrows = False
+        self._guard = Guard(self._runner)
         # What the checks have shown so far.
-        self._unwatched: set[str] = set()
         self._explained: set[int] = set()
         self._independent: set[tuple[int, int]] = set()
         self._layouts: dict[Any, Layouts] = {}
@@ -80,67 +56,9 @@ class TorchTap(Tap):
 
     def require_unchanged(self, thorough: bool = False) -> None:
         self._guard.check(None if thorough else set(self.parameter_names))
-        old, new = self._guard.settings, self._guard.read_settings()
-        names = [name for name in old | new if old.get(name) != new.get(name)]
-        for name in names if self._probe is None else ():
-            if isinstance(old.get(name), type):  # a module, and no outputs to compare yet
-                raise changed(name)
-        if names and self._probe is not None:
-            name, (inputs, wanted, autocast) = names[0], self._probe
-            try:
-                with self.evaluating(), torch.autocast(**autocast):
-                    run = self._run(inputs, ())
-                slack = run.epsilon**0.75
-                torch.testing.assert_close(
-                    run.outputs, wanted, rtol=slack, atol=slack * float(wanted.abs().median())
-                )
-            except Exception as error:
-                raise changed(name) from error
-        self._guard.settings = new
 
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        with _LOCKS.setdefault(self._model, threading.RLock()), self._in_eval_mode():
-            yield
-
-    @contextlib.contextmanager
-    def _in_eval_mode(self) -> Iterator[None]:
-        # Loading a state_dict may have put new objects in the parameters' places.
-        current = dict(self._model.named_parameters())
-        self._like = next(iter(current.values()))
-        self._chosen = {name: current[name] for name in self._chosen}
-        modules = list(self._model.modules())
-        parallel = [m for m in modules if isinstance(m, nn.parallel.DistributedDataParallel)]
-        self._switched = any(m.training for m in modules) or any(
-            p.requires_grad != (name in self._chosen) for name, p in current.items()
-        )
-        with contextlib.ExitStack() as stack, self._flags:
-            enter = stack.enter_context
-            enter(torch.inference_mode(False))
-            enter(torch.enable_grad())
-            enter(switched(modules, "training", False))
-            for parameter in (p for p in current.values() if p.is_leaf):  # against backward()
-                stack.callback(setattr, parameter, "grad", parameter.grad)
-                parameter.grad = None
-            # Inside the model, too, no rank may wait for another that has fewer batches.
-            enter(switched(parallel, "broadcast_buffers", False))
-            enter(switched(parallel, "require_backward_grad_sync", False))
-            if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled
-                enter(torch.compiler.set_stance("force_eager"))
-            if self._chosen:
-                self._set_flags()
-            yield
-
-    def _set_flags(self) -> None:
-        """Until `evaluating` ends, build a graph for the chosen parameters and for no others.
-
-        A checkpoint must find the same flags when the backward pass runs it again. A model that
-        takes derivatives itself may need the whole graph.
-        """
-        others = [p for name, p in self._model.named_parameters() if name not in self._chosen]
-        if not self._differentiates:
-            self._flags.enter_context(switched(others, "requires_grad", False))
-        self._flags.enter_context(switched(self._chosen.values(), "requires_grad", True))
+    def evaluating(self) -> contextlib.AbstractContextManager[Any]:
+        return self._runner.evaluating()
 
     def tracks(self, inputs: Any) -> bool:
         return torch.is_grad_enabled() and any(
@@ -148,7 +66,7 @@ class TorchTap(Tap):
         )
 
     def convert(self, value: Any, name: str) -> Any:
-        return as_tensors(value, name, self._like)
+        return as_tensors(value, name, self._runner.like)
 
     def copy(self, value: Any) -> Any:
         return map_tensors(torch.clone, value)
@@ -157,70 +75,30 @@ class TorchTap(Tap):
         return named_tensors(inputs)
 
     def take(self, inputs: Any, rows: slice | list[int]) -> Any:
-        count = self.count_rows(inputs)
-        # An input that all rows share stays so, even where a batch happens to be as long as it.
-        named = named_tensors(inputs)
-        self._shared |= {name for name, x in named.items() if x.shape[:1] != (count,)}
-        by_row = {id(x) for name, x in named.items() if name not in self._shared}
-        return map_tensors(lambda x: x[rows] if id(x) in by_row else x, inputs)
-
-    def _arguments(self, inputs: Any) -> Any:
-        """A copy for the model, whose first activation may work in place."""
-        dtype = self._like.dtype if self._narrows else None
-        return map_tensors(
-            lambda x: x.to(dtype if x.is_floating_point() else None, copy=True), inputs
-        )
-
-    def _run(self, inputs: Any, watched: Collection[str], differentiable: bool = False) -> Forward:
-        rows = self.count_rows(inputs)
-        inputs = inputs if differentiable else map_tensors(_detached, inputs)
-        copied = self._arguments(inputs)
-        recorder = Recorder(
-            self._chosen, set(watched) - self._unwatched, rows, self._differentiates
-        )
-        try:
-            with contextlib.ExitStack() as stack:
-                if differentiable or self._differentiates:  # the fused kernels have none
-                    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                if differentiable and self._switched:
-                    stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_LATE))
-                with recorder:
-                    outputs = run_model(self._model, copied)
-        except InnerDerivative as found:
-            self._unwatched.update(found.names)
-            self._differentiates = True
-            self._flags.close()
-            self._set_flags()
-            return self._run(inputs, watched, differentiable)
-        except RuntimeError as error:
-            if _LATE in str(error):
-                raise InvalidValueError(_LATE) from error
-            raise
-        return Forward(inputs, with_row_axis(outputs, rows), recorder, self._chosen, differentiable)
+        return self._runner.take(inputs, rows)
 
     def outputs(self, inputs: Any) -> Array:
-        return widened(self._run(inputs, ()).outputs.detach())
+        return widened(self._runner.run(inputs, False).outputs.detach())
 
     def prepare(self, inputs: Any) -> None:
-        if self._chosen:
+        runner = self._runner
+        if runner.chosen:
             return
         # In their order, which a packed sequence needs.
         rows = sorted(row % self.count_rows(inputs) for row in range(_PROBE_ROWS))
-        probe = map_tensors(_detached, self.take(inputs, rows))
-        parameters = dict(self._model.named_parameters())
+        probe = map_tensors(detached, self.take(inputs, rows))
         buffers = [(x, x.clone()) for x in self._model.buffers()]
         try:
             # A model in half precision may need that of its inputs, or be harmed by it.
-            self._narrows = self._like.itemsize < 4 and not self._runs(probe)
+            runner.narrows = runner.like.itemsize < 4 and not runner.accepts(probe)
             names = survey.choose(
-                self._model, self._subset, self._arguments(probe), self._trainable
+                self._model, self._subset, runner.arguments(probe), self._trainable
             )
-            self._chosen = {name: parameters[name] for name in names}
-            self._set_flags()
+            runner.choose(names)
             self._survey(probe)
         except BaseException as error:
-            self._chosen = {}
-            sliced = isinstance(error, RuntimeError | IndexError) and self._runs(inputs)
+            runner.choose(())
+            sliced = isinstance(error, RuntimeError | IndexError) and runner.accepts(inputs)
             for x, before in buffers:  # a model that ignores eval mode has updated them
                 x.data = before
             if sliced:
@@ -231,30 +109,19 @@ class TorchTap(Tap):
                 ) from error
             raise
 
-    def _runs(self, inputs: Any) -> bool:
-        """Whether the model takes these inputs."""
-        with contextlib.suppress(RuntimeError, IndexError):
-            run_model(self._model, self._arguments(inputs))
-            return True
-        return False
-
     def _survey(self, probe: Any) -> None:
-        run = self._run(probe, self._chosen)
-        kind = self._like.device.type
-        autocast = {
-            "enabled": torch.is_autocast_enabled(kind),
-            "dtype": torch.get_autocast_dtype(kind),
-        }
-        self._probe = probe, run.outputs.detach(), autocast | {"device_type": kind}
-        self._unwatched |= run.elsewhere
-        parts = self.parts or tuple(survey.parts_of(self._chosen, run.uses, self._unwatched))
+        runner = self._runner
+        run = runner.run(probe, True)
+        self._guard.remember(run)
+        runner.unwatched |= run.elsewhere
+        parts = self.parts or tuple(survey.parts_of(runner.chosen, run.uses, runner.unwatched))
         if run.direct(parts) is None:
             self._report_ungraphed(run)
             directions = torch.ones_like(widened(run.outputs))[:, None].cumsum(-1).sin()
-            singly = [Part.other(name, p) for name, p in self._chosen.items()]
+            singly = [Part.other(name, p) for name, p in runner.chosen.items()]
             self._examine(run, directions, run.output_gradients(directions), singly)
-            parts = self.parts or tuple(survey.parts_of(self._chosen, run.uses, self._unwatched))
-            uses = [use for use in run.uses if {use.weight, use.bias} - {None, *self._unwatched}]
+            parts = self.parts or tuple(survey.parts_of(runner.chosen, run.uses, runner.unwatched))
+            uses = [use for use in run.uses if {use.weight, use.bias} - {None, *runner.unwatched}]
             self.row_cost = sum(use.inputs().numel() for use in uses) // _PROBE_ROWS
             self.output_cost = sum(use.term.numel() for use in uses) // _PROBE_ROWS
             self.output_cost += run.outputs[0].numel()
@@ -266,8 +133,8 @@ class TorchTap(Tap):
         names, advice = run.without_gradient(), "Take torch.no_grad() out of the model's forward"
         if not run.outputs.requires_grad and (names or run.uses):
             raise InvalidValueError(
-                f"The model's outputs have no gradient in {list(self._chosen)}, so every variance "
-                f"would be 0. {advice}, and do not detach its outputs."
+                f"The model's outputs have no gradient in {list(self._runner.chosen)}, so every "
+                f"variance would be 0. {advice}, and do not detach its outputs."
             )
         if names:
             warn(
@@ -305,9 +172,9 @@ class TorchTap(Tap):
         return checks.require_independent(self, run.inputs, outputs, rows, apart, run.epsilon)
 
     def linearize(self, inputs: Any, differentiable: bool) -> Linearization:
-        before = _random_state(self._like.device)
-        run = self._run(inputs, self._chosen, differentiable)
-        if not torch.equal(before, _random_state(self._like.device)):
+        before = _random_state(self._runner.like.device)
+        run = self._runner.run(inputs, True, differentiable)
+        if not torch.equal(before, _random_state(self._runner.like.device)):
             # Some models draw numbers that they use only in training.
             first, second = self.outputs(inputs), self.outputs(inputs)
             if not torch.allclose(first, second, rtol=4 * run.epsilon, atol=0, equal_nan=True):
@@ -331,14 +198,16 @@ class TorchTap(Tap):
                     return self._jacobians(run, directions, g, layouts)
             failed = True
             self._layouts.pop(key, None)
-            return self._row_by_row(run, self.parts, directions, self._chosen)
+            return self._row_by_row(run, self.parts, directions, True)
 
         outputs = run.outputs if differentiable else run.outputs.detach()
         direct = run.direct(self.parts)
         return Linearization(outputs, pullback, direct, run.epsilon, is_squashed(run.outputs))
 
     def _slow(self, run: Forward, part: Part) -> bool:
-        return any(name in self._unwatched or name in run.elsewhere for name in part.parameters)
+        return any(
+            name in self._runner.unwatched or name in run.elsewhere for name in part.parameters
+        )
 
     def _examine(
         self, run: Forward, directions: Tensor, g: list[Tensor], parts: Collection[Part]
@@ -349,7 +218,7 @@ class TorchTap(Tap):
         if not run.uses or (run.rows == 1 and not fast):
             return (False,) * len(run.uses), True
         layouts, unseen, thorough = run.examine(directions, g, fast)
-        self._unwatched.update(unseen)
+        self._runner.unwatched.update(unseen)
         if thorough and new:
             self._explained.add(run.calls)
         return layouts, thorough
@@ -362,27 +231,27 @@ class TorchTap(Tap):
         if slow and run.rows == 1:
             found = run.by_autograd(slow, directions)
         elif slow:
-            found = self._row_by_row(run, slow, directions, ())
+            found = self._row_by_row(run, slow, directions, False)
         blank = directions.new_zeros(directions.shape[:2])
         return {p.name: found.get(p.name) or run.factored(p, g, layouts, blank) for p in self.parts}
 
     def _row_by_row(
-        self, run: Forward, parts: Collection[Part], directions: Tensor, watched: Collection[str]
+        self, run: Forward, parts: Collection[Part], directions: Tensor, watch: bool
     ) -> dict[str, Jacobian]:
-        """The slow, exact way. With nothing `watched`, the Jacobians are autograd's own."""
+        """The slow, exact way. Without `watch`, the Jacobians are autograd's own."""
         found, outputs, numbers = [], [], torch.arange(run.rows, device=directions.device)
         for row in range(run.rows):
             own, alone = directions[row : row + 1], None
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 inputs = self.take(run.inputs, slice(row, row + 1))
-                alone = self._run(inputs, watched, run.differentiable)
+                alone = self._runner.run(inputs, watch, run.differentiable)
             if alone is None or alone.outputs.shape[1:] != run.outputs.shape[1:]:
                 # The model fails on one row, or pads it less: pick the row out of the whole batch.
                 mask = (numbers == row).reshape(-1, *[1] * (directions.ndim - 1))
                 found.append(run.by_autograd(list(parts), directions * mask))
                 outputs.append(run.outputs[row : row + 1].detach())
                 continue
-            if watched:
+            if watch:
                 g = alone.output_gradients(own)
                 self._examine(alone, own, g, parts)
                 found.append(self._jacobians(alone, own, g, (False,) * len(g)))
@@ -391,11 +260,3 @@ class TorchTap(Tap):
             outputs.append(alone.outputs.detach())
         self._compare(run, list(range(run.rows)), torch.cat(outputs))
         return {part.name: stack_rows([own[part.name] for own in found]) for part in parts}
-
-
-_LATE = (
-    "A prediction that is differentiable in its inputs cannot go through activation "
-    "checkpointing, which would run the model again after its eval mode and requires_grad flags "
-    "were put back. Switch checkpointing off, or call model.eval() and freeze all parameters "
-    "outside subset."
-)

@@ -149,10 +149,7 @@ class Tap(ABC):
 
     def count_rows(self, inputs: Any) -> int:
         """The number of rows in the inputs."""
-        leaves = [leaf for leaf in self.leaves(inputs).values() if leaf.ndim]
-        if not leaves:
-            raise ShapeError("The inputs hold no array with an axis of rows.")
-        return int(leaves[0].shape[0])
+        return count_rows(self.leaves(inputs))
 
     def unfactor(self, names: Sequence[str]) -> None:
         """Make each of these parameters, and any that shares a part with one, a part of its own."""
@@ -169,6 +166,14 @@ class Tap(ABC):
         state = self.state()
         flat = [part.pack(state) for part in self.parts]
         return backend_of(flat[0]).xp.concat(flat)
+
+
+def count_rows(leaves: Mapping[str, Array]) -> int:
+    """The length of the first of the inputs' arrays that has one."""
+    for leaf in leaves.values():
+        if leaf.ndim:
+            return int(leaf.shape[0])
+    raise ShapeError("The inputs hold no array with an axis of rows.")
 
 
 def with_row_axis(outputs: Array, rows: int) -> Array:

@@ -148,7 +148,7 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
         parts = [backend_of(x).fused(network.propagate, belief.layers, x[rows, :]) for rows in runs]
         mean, variance = (xp.concat(column, axis=0) for column in zip(*parts, strict=True))
         restored = scaling.restore(mean, variance, belief.noise_variance)
-        return Prediction(*restored, columns=scaling.y_columns)
+        return replace(Prediction(*restored), columns=scaling.y_columns)
 
     @property
     def noise_variance(self) -> Array:
