@@ -166,7 +166,8 @@ class _Columns(NamedTuple):
         centred = table.minus(self.mean)
         if self.remainder is not None:
             centred = centred - _vector(self.remainder, centred)
-        centred = xp.astype(centred, self.mean.dtype, copy=False)
+        if centred.dtype != self.mean.dtype:
+            centred = xp.astype(centred, self.mean.dtype)
         if self.constant is None:
             return centred
         # In a constant column, the rounding of the table's dtype or of the model's is no change.
