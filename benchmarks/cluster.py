@@ -76,7 +76,7 @@ def summary_bytes():
     from networks import mlp
 
     from bnn_adapters.torch import fit_laplace
-    from bnncore.encoding import encode
+    from bnncore.storage.encoding import encode
 
     batch = torch.rand(200, 784), torch.randint(10, (200,))
     for structure, subset in (("kron", "all"), ("diag", "all"), ("full", "last_layer")):

@@ -40,9 +40,9 @@ def test_the_probit_takes_centred_logits(monkeypatch, name, structure, subset, b
     )
     tuned = laplace.tune(validation=[(x, y)]).prior_precision
     if budget:  # outputs then come one, two or three at a time, and a set has three
-        monkeypatch.setattr("bnncore.laplace.heldout.CHUNK", 200)
+        monkeypatch.setattr("bnncore.posterior.heldout.CHUNK", 200)
         monkeypatch.setattr(
-            "bnncore.laplace.passes._budget", lambda tap: int(budget * tap.output_cost) + 1
+            "bnncore.networks.passes._budget", lambda tap: int(budget * tap.output_cost) + 1
         )
     names = [name for name, _ in model.named_parameters() if name in laplace.structures]
     logits, jacobian = brute_force(model, x, names)
@@ -93,7 +93,7 @@ def test_masked_classes_change_nothing_for_the_others(monkeypatch, budget):
     nn.init.zeros_(shift.weight)
     wanted = fit_laplace(net, loader, likelihood="classification", subset="all").predict(x).probs
     if budget:
-        monkeypatch.setattr("bnncore.laplace.passes._budget", lambda tap: budget)
+        monkeypatch.setattr("bnncore.networks.passes._budget", lambda tap: budget)
     padded = Custom(
         lambda m, x: nn.functional.pad(m.net(x) + m.shift(x), (0, 4), value=-1e9),
         net=net,
@@ -164,7 +164,7 @@ def test_draws_for_many_classes_factor_no_covariance(monkeypatch, structure):
     posterior, (jacobian, logits, _) = head(40, 3, structure)
     covariance = posterior.predict(jacobian, logits, joint=True).covariance[:40, :40]
     draws = np.random.default_rng(0).multivariate_normal(logits[0], covariance, 40_000, tol=1e-3)
-    monkeypatch.delattr("bnncore.laplace.predictive.covariance_root")
+    monkeypatch.delattr("bnncore.posterior.predictive.covariance_root")
     found = posterior.predict(jacobian, logits, samples=40_000, rng=1).probs[0]
     np.testing.assert_allclose(found, special.softmax(draws, axis=1).mean(0), atol=0.008)
     assert np.abs(found - special.softmax(logits[0])).max() > 0.05

@@ -81,7 +81,7 @@ def test_progress_bars_are_for_terminals(monkeypatch, terminal, variable, progre
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr("sys.stderr", stream)
-    monkeypatch.setattr("bnncore.progress.DELAY", 0)
+    monkeypatch.setattr("bnncore.arrays.progress.DELAY", 0)
     monkeypatch.setenv("TQDM_DISABLE", variable)
     bnncore.LaplaceRegressor(2, members=1, steps=2).fit([1, 2], [1, 2], progress=progress)
     assert bool(stream.getvalue()) == shown

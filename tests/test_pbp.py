@@ -10,7 +10,7 @@ import torch
 
 import bnncore
 from bnncore import ProbabilisticBackpropagation as PBP
-from bnncore.pbp import derivatives, prior, step
+from bnncore.models.pbp import derivatives, prior, step
 
 
 def data(rows=300, seed=0):
@@ -209,7 +209,7 @@ def test_bad_input_leaves_a_trained_model_as_it_was():
 
 @pytest.mark.parametrize("shown", [True, False])
 def test_the_progress_bar_can_be_turned_off(monkeypatch, capsys, shown):
-    monkeypatch.setattr("bnncore.progress.DELAY", 0)
+    monkeypatch.setattr("bnncore.arrays.progress.DELAY", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     PBP([3, 1]).fit(*data(20), 2, progress=shown)
     assert ("PBP" in capsys.readouterr().err) == shown

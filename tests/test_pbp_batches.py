@@ -7,7 +7,7 @@ import pytest
 
 import bnncore
 from bnncore import ProbabilisticBackpropagation as PBP
-from bnncore.pbp import network, prior, step, trainer
+from bnncore.models.pbp import network, prior, step, trainer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -89,7 +89,7 @@ def test_copies_of_a_row_correct_its_error_once(sizes):
 
 @pytest.mark.parametrize("sizes", [[3, 2], [3, 5, 1], [3, 4, 5, 6, 2]])
 def test_the_change_of_the_outputs_is_a_central_difference(sizes):
-    from bnncore.pbp.derivatives import forward, output_change
+    from bnncore.models.pbp.derivatives import forward, output_change
 
     layers, rng = belief(sizes, 0.3, 1).layers, np.random.default_rng(1)
     x, moves = rng.standard_normal((7, 3)), [rng.standard_normal(m.shape) for m, _ in layers]

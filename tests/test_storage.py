@@ -13,7 +13,7 @@ from saved_objects import OBJECTS, X, observe, torch_model
 
 import bnncore
 from bnn_adapters.torch import attach
-from bnncore import storage
+from bnncore.storage import files
 
 BACKENDS = ["numpy", "torch", "jax"]
 VERSION_1 = Path(__file__).parent / "saved" / "version-1"
@@ -104,7 +104,7 @@ def test_every_cut_and_flipped_bit_is_noticed(path):
         ),
         (
             lambda meta, arrays: meta.update(tree=meta["tree"].replace("Categorical", "Popen")),
-            "inconsistent",
+            "'bnncore.Popen', which no imported package declares",
         ),
         (lambda meta, arrays: meta.update(tree=json.dumps("root.mean")), "inconsistent"),
     ],
@@ -114,7 +114,7 @@ def test_foreign_newer_and_inconsistent_files(path, change, words):
         metadata = file.metadata()
     arrays = safetensors.numpy.load_file(path)
     change(metadata, arrays)
-    metadata["sha256"] = storage._digest(metadata["tree"], arrays)
+    metadata["sha256"] = files._digest(metadata["tree"], arrays)
     safetensors.numpy.save_file(arrays, path.with_name("changed"), metadata)
     with pytest.raises(bnncore.FormatError, match=words):
         bnncore.load(path.with_name("changed"))

@@ -93,7 +93,7 @@ def test_kronecker_is_exact_for_weighted_linear_regression(layer, shape):
 
 def test_small_runs_of_rows_and_outputs_change_nothing(monkeypatch):
     wanted = fitted("conv2d", subset="all")[0]
-    monkeypatch.setattr("bnncore.laplace.passes._budget", lambda tap: 1)
+    monkeypatch.setattr("bnncore.networks.passes._budget", lambda tap: 1)
     found, _, x, _ = fitted("conv2d", subset="all")
     close(found.covariance(), wanted.covariance())
     variance = found.predict(x).variance

@@ -1,8 +1,10 @@
 """The mathematics of Bayesian neural networks, written once against the Array API standard."""
 
-from bnncore import likelihoods, metrics
+from bnncore import extend, likelihoods, metrics
+from bnncore.arrays.memory import set_memory_limit
+from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backends
-from bnncore.classes import ClassPrediction
+from bnncore.curvature.lowrank import LowRankCurvature
 from bnncore.errors import (
     BackendError,
     BatchShapeError,
@@ -16,14 +18,10 @@ from bnncore.errors import (
     ShapeError,
     TooLargeError,
 )
-from bnncore.gaussian import gaussian_kl, gaussian_kl_full, gaussian_nll
-from bnncore.laplace.batch import LayerJacobian
-from bnncore.laplace.curvature import LowRankCurvature
-from bnncore.laplace.network import DetachedLaplace, NetworkLaplace
-from bnncore.laplace.posterior import LaplaceApproximation
-from bnncore.laplace.summary import Summary
-from bnncore.layers import layer_classes
-from bnncore.linalg import (
+from bnncore.likelihoods.classes import ClassPrediction
+from bnncore.likelihoods.prediction import MixturePrediction, Prediction
+from bnncore.maths.gaussian import gaussian_kl, gaussian_kl_full, gaussian_nll
+from bnncore.maths.linalg import (
     CholeskyFactor,
     cholesky,
     cholesky_inverse,
@@ -31,15 +29,17 @@ from bnncore.linalg import (
     cholesky_solve,
     kfac_factors,
 )
-from bnncore.memory import set_memory_limit
-from bnncore.mlp import MLP
-from bnncore.moments import linear_moments, relu_moments
-from bnncore.pbp.trainer import ProbabilisticBackpropagation
-from bnncore.prediction import MixturePrediction, Prediction
-from bnncore.regressor.estimator import LaplaceRegressor
-from bnncore.storage import load, save
-from bnncore.transfer import to_backend
-from bnncore.variational import Elbo, negative_elbo
+from bnncore.maths.moments import linear_moments, relu_moments
+from bnncore.maths.variational import Elbo, negative_elbo
+from bnncore.models.layers import layer_classes
+from bnncore.models.mlp import MLP
+from bnncore.models.pbp.trainer import ProbabilisticBackpropagation
+from bnncore.models.regressor.estimator import LaplaceRegressor
+from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace
+from bnncore.posterior.approximation import LaplaceApproximation
+from bnncore.posterior.batch import LayerJacobian
+from bnncore.posterior.summary import Summary
+from bnncore.storage.files import load, save
 
 __version__ = "0.1.0"
 
@@ -74,6 +74,7 @@ __all__ = [
     "cholesky_inverse",
     "cholesky_log_det",
     "cholesky_solve",
+    "extend",
     "gaussian_kl",
     "gaussian_kl_full",
     "gaussian_nll",

@@ -7,11 +7,12 @@ The class metrics take a `ClassPrediction`, or probabilities: ``(n, c)`` with on
 import math
 from typing import Any, NamedTuple
 
-from bnncore.backend import Array, backend_of
-from bnncore.classes import ClassPrediction, entropy, expected_log, indicators, outcomes
+from bnncore.arrays.inputs import accept, check_integer
+from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.inputs import accept, whole
-from bnncore.prediction import Prediction, read_targets, sum_by_row
+from bnncore.likelihoods.classes import ClassPrediction, entropy, expected_log, indicators, outcomes
+from bnncore.likelihoods.prediction import Prediction, read_targets, sum_by_row
+from bnncore.typing import Array
 
 __all__ = [
     "Entropy",
@@ -87,7 +88,7 @@ def reliability(probs: Any, labels: Any, *, bins: int = 15, binary: bool = False
     """The numbers of a reliability diagram of the likeliest outcome, in equal bins ``(a, b]``."""
     probs, labels, _ = _paired(probs, labels, binary)
     ops = backend_of(probs)
-    xp, device, bins = ops.xp, ops.device(probs), whole("bins", bins)
+    xp, device, bins = ops.xp, ops.device(probs), check_integer("bins", bins)
     chosen = xp.argmax(probs, axis=-1)[..., None] == xp.arange(probs.shape[-1], device=device)
     confidence = xp.reshape(xp.max(probs, axis=-1), (-1, 1))
     correct = xp.reshape(xp.sum(labels * xp.astype(chosen, labels.dtype), axis=-1), (-1, 1))

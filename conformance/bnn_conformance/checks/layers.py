@@ -9,7 +9,7 @@ import bnncore as bnn
 from bnn_conformance import exact
 from bnn_conformance.case import normal
 from bnn_conformance.target import Target
-from bnncore import variational
+from bnncore.maths import variational
 
 _NAMES = ("w_mu", "w_rho", "b_mu", "b_rho")
 _PARAMETERS = normal(1, 3, 4), normal(2, 3, 4) - 2, normal(3, 3), normal(4, 3) - 2

@@ -10,9 +10,9 @@ import cupyx
 import cupyx.scipy.linalg
 import cupyx.scipy.special
 
+from bnncore.arrays.inputs import check_seed
 from bnncore.backend import Array, Primitives
 from bnncore.errors import BackendError
-from bnncore.inputs import seed
 
 
 class CuPyPrimitives(Primitives):
@@ -92,7 +92,9 @@ class CuPyPrimitives(Primitives):
 
     def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
         if not isinstance(rng, cupy.random.Generator):
-            rng = cupy.random.default_rng(None if rng is None else seed(rng, "a cupy Generator"))
+            rng = cupy.random.default_rng(
+                None if rng is None else check_seed(rng, "a cupy Generator")
+            )
         return [rng] * count
 
     def normal(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:

@@ -17,10 +17,10 @@ from bnncore import (
     ShapeError,
     Summary,
 )
+from bnncore.arrays.inputs import check_option
 from bnncore.errors import located
-from bnncore.inputs import option
-from bnncore.laplace.likelihoods import Likelihood
-from bnncore.laplace.regression import SOLVERS, takes_solver
+from bnncore.likelihoods.base import Likelihood
+from bnncore.posterior.regression import SOLVERS, takes_solver
 
 _FAN_IN = 4
 
@@ -74,7 +74,7 @@ def summarize(
     All arguments are cut into the row chunks of the first Jacobian array. A worker holds a chunk
     and a few summaries at a time, and only the total comes back.
     """
-    option("structure", structure, ("full", "qr", "diag", "kron"))
+    check_option("structure", structure, ("full", "qr", "diag", "kron"))
     arrays = [da.asarray(x) for x in _arrays(jacobian)]
     heights = arrays[0].chunks[0]
     if any(height != height for height in heights):
@@ -131,7 +131,7 @@ def fit_laplace(
         jacobian,
         da.zeros_like(residuals),
         residuals,
-        structure=SOLVERS[option("solver", solver, SOLVERS)],
+        structure=SOLVERS[check_option("solver", solver, SOLVERS)],
         noise_variance=noise_variance,
         sample_weight=sample_weight,
     )

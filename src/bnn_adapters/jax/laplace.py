@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from bnn_adapters.jax.tap import JaxTap
-from bnncore.laplace.fitting import Settings, summarize_model
-from bnncore.laplace.likelihoods import Likelihood
-from bnncore.laplace.network import DetachedLaplace, NetworkLaplace, require_detached
+from bnncore.likelihoods.base import Likelihood
+from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace, require_detached
 
 
 def fit_laplace(

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from bnncore import layers
 from bnncore.backend import Array
 from bnncore.errors import InvalidValueError
+from bnncore.models import layers
 
 T = TypeVar("T")
 L = TypeVar("L", bound=layers.Layer)

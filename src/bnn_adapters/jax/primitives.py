@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bnncore.arrays.inputs import check_seed
 from bnncore.backend import Array, Primitives
 from bnncore.backend.primitives import Step
 from bnncore.errors import BackendError
-from bnncore.inputs import seed
 
 _SEGMENT = 32
 _TILE = 400
@@ -90,7 +90,7 @@ def _key(rng: Any) -> Array:
     if isinstance(rng, jax.Array):
         is_seed = rng.ndim == 0 and jnp.issubdtype(rng.dtype, jnp.integer)
         return jax.random.key(rng) if is_seed else rng
-    number = secrets.randbits(31) if rng is None else seed(rng, "a JAX key")
+    number = secrets.randbits(31) if rng is None else check_seed(rng, "a JAX key")
     # Without x64 a seed is cut to 32 bits, so the rest is folded in.
     return jax.random.fold_in(jax.random.key(number % 2**31), (number >> 31) % 2**32)
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from bnn_adapters.jax.dense import DenseLayer, Survey
 from bnn_adapters.jax.graph import Graph
 from bnncore.backend import Array
-from bnncore.laplace.jacobian import Dense, Direct, Factored, Jacobian
-from bnncore.laplace.tap import Part
+from bnncore.jacobians.base import DenseJacobian, DirectJacobian, FactoredJacobian, Jacobian
+from bnncore.networks.tap import Part
 
 _KEEPS_VALUES = {
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy"),
@@ -133,16 +133,19 @@ class Program:
         outputs, a = self._forward(self._leaves, inputs)
         return outputs, a
 
-    def direct(self, outputs: Array, a: dict[str, Array]) -> Direct | None:
+    def direct(self, outputs: Array, a: dict[str, Array]) -> DirectJacobian | None:
         """The Jacobian, if the outputs are those of the only layer."""
         if not self.is_direct:
             return None
         (own,) = a.values()
         rows = own.reshape(-1, 1, own.shape[-1])
-        return Direct(rows, outputs.size // len(rows))
+        return DirectJacobian(rows, outputs.size // len(rows))
 
     def jacobians(self, inputs: Any, a: dict[str, Array], directions: Array) -> dict[str, Jacobian]:
         """Each part's Jacobian of the outputs along `directions` ``(n, k, ...)``."""
         g = self._backward(self._leaves, inputs, directions)
         names = [part.name for part in self.parts]
-        return {name: Factored(a[name], g[name]) if name in a else Dense(g[name]) for name in names}
+        return {
+            name: FactoredJacobian(a[name], g[name]) if name in a else DenseJacobian(g[name])
+            for name in names
+        }

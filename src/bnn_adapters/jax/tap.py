@@ -17,10 +17,10 @@ from bnn_adapters.jax.program import Program, layer_parts, widened
 from bnn_adapters.jax.trees import named_leaves, trained
 from bnncore.backend import Array, backend_of
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.laplace import checks
-from bnncore.laplace.jacobian import Dense, Factored, Jacobian
-from bnncore.laplace.tap import Linearization, Part, Tap, require_arguments, select, with_row_axis
-from bnncore.linalg import nan_unless
+from bnncore.jacobians.base import DenseJacobian, FactoredJacobian, Jacobian
+from bnncore.maths.linalg import nan_unless
+from bnncore.networks import checks
+from bnncore.networks.tap import Linearization, Part, Tap, require_arguments, select, with_row_axis
 
 _CHECKED_ROWS = 4
 
@@ -229,10 +229,10 @@ class JaxTap(Tap):
         named = {name: np.asarray(x, some.dtype) for name, x in found.items()}
 
         def mixed(jacobian: Jacobian) -> Jacobian:
-            if not isinstance(jacobian, Factored):
-                return Dense(checks.combine(weights, np.asarray(jacobian.dense())[rows]))
+            if not isinstance(jacobian, FactoredJacobian):
+                return DenseJacobian(checks.combine(weights, np.asarray(jacobian.dense())[rows]))
             a, g = (np.asarray(x)[rows] for x in (jacobian.a, jacobian.g))
-            return Factored(a, checks.combine(weights, g))
+            return FactoredJacobian(a, checks.combine(weights, g))
 
         return checks.unexplained(
             {name: mixed(jacobian) for name, jacobian in jacobians.items()},

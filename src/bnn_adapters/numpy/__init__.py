@@ -1,6 +1,6 @@
 """The layers for NumPy: the portable ones, trained through their closed-form gradients."""
 
-from bnncore.layers import (
+from bnncore.models.layers import (
     BayesianLinear,
     GaussianLikelihood,
     PBPNet,

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from scipy import linalg, special
 
+from bnncore.arrays.inputs import check_seed, describe_position
 from bnncore.backend import Array, Primitives
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.inputs import seed, where
 
 _THREADED = 2**18  # multiplications from which OpenBLAS starts its threads
 _TILE = 128
@@ -42,9 +42,8 @@ def _numbers(x: Array, name: str, source: Any) -> Array:
     """Convert an array of objects, as a data frame with mixed or nullable columns gives."""
     for position, value in np.ndenumerate(x):
         if not isinstance(value, numbers.Number | np.bool_) or isinstance(value, complex):
-            raise InvalidValueError(
-                f"{name} must hold real numbers, but has {value!r:.60}{where(position, source)}."
-            )
+            place = describe_position(position, source)
+            raise InvalidValueError(f"{name} must hold real numbers, but has {value!r:.60}{place}.")
     return x.astype(np.float64)
 
 
@@ -55,9 +54,9 @@ class NumPyPrimitives(Primitives):
         source = x
         if type(x) is not np.ndarray:
             if isinstance(x, np.ma.MaskedArray) and np.ma.getmaskarray(x).any():
-                position = tuple(np.argwhere(np.ma.getmaskarray(x))[0].tolist())
+                place = describe_position(tuple(np.argwhere(np.ma.getmaskarray(x))[0].tolist()))
                 raise InvalidValueError(
-                    f"{name} has a masked entry{where(position)}; fill it or drop its row."
+                    f"{name} has a masked entry{place}; fill it or drop its row."
                 )
             try:
                 x = np.asarray(x)
@@ -158,7 +157,9 @@ class NumPyPrimitives(Primitives):
 
     def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
         if not isinstance(rng, np.random.Generator):
-            rng = np.random.default_rng(None if rng is None else seed(rng, "a numpy Generator"))
+            rng = np.random.default_rng(
+                None if rng is None else check_seed(rng, "a numpy Generator")
+            )
         return [rng] * count
 
     def normal(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from bnncore.encoding import decode, encode
+from bnncore.arrays.transfer import map_arrays
+from bnncore.curvature.full import FullCurvature, RowCurvature
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.laplace.curvature import FullCurvature, RowCurvature
-from bnncore.laplace.fitting import Settings, summarize_model
-from bnncore.laplace.network import fingerprint
-from bnncore.laplace.summary import Summary
-from bnncore.laplace.tap import Tap
-from bnncore.transfer import map_arrays
+from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.networks.laplace import fingerprint
+from bnncore.networks.tap import Tap
+from bnncore.posterior.summary import Summary
+from bnncore.storage.encoding import decode, encode
 
 
 def _from_all(value: Any, group: Any) -> list[Any]:

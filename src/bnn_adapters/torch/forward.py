@@ -12,10 +12,10 @@ from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.uses import Use
 from bnncore.errors import InvalidValueError
-from bnncore.laplace import checks
-from bnncore.laplace.jacobian import Dense, Direct, Factored, Jacobian
-from bnncore.laplace.tap import Part
-from bnncore.linalg import project, with_ones
+from bnncore.jacobians.base import DenseJacobian, DirectJacobian, FactoredJacobian, Jacobian
+from bnncore.maths.linalg import project, with_ones
+from bnncore.networks import checks
+from bnncore.networks.tap import Part
 
 Layouts = tuple[bool, ...]
 """For each use, whether its rows are interleaved, as in ``(time, batch)``, or follow each other."""
@@ -40,7 +40,7 @@ def _summed(name: str, use: Use, a: Tensor | None, g: Tensor) -> Tensor:
     """What a use adds to the dense Jacobian ``(n, k, size)`` of its weight or its bias."""
     if name == use.bias or a is None:
         return g.sum(2)
-    return Factored(a, g).dense() if use.is_map else (g * a[:, None]).sum(2)
+    return FactoredJacobian(a, g).dense() if use.is_map else (g * a[:, None]).sum(2)
 
 
 class Forward:
@@ -125,7 +125,7 @@ class Forward:
         found = self._gradients([use.term for use in self.uses], directions, self.differentiable)
         return [use.by_position(g) for use, g in zip(self.uses, found, strict=True)]
 
-    def direct(self, parts: Sequence[Part]) -> Direct | None:
+    def direct(self, parts: Sequence[Part]) -> DirectJacobian | None:
         """The Jacobian, if the outputs are those of the only layer, untouched.
 
         It rests on no guess: nothing follows the layer, and each position is a row of its own.
@@ -139,7 +139,7 @@ class Forward:
         if use.channel != -1 or own._version != use.version or not (outputs is own or reshaped):
             return None
         a = self._layer_inputs(0)[0, :, None, :]
-        return Direct(with_ones(a) if len(parts[0].parameters) == 2 else a, use.features)
+        return DirectJacobian(with_ones(a) if len(parts[0].parameters) == 2 else a, use.features)
 
     def _factors(self, part: Part) -> bool:
         """Whether every use of the part's parameters is a linear map with just these."""
@@ -169,16 +169,16 @@ class Forward:
                     if name == use.bias:
                         total = total + _summed(name, use, *pair(index, False))
                 totals[name] = total.reshape(*blank.shape, *shape)
-            return Dense(part.pack(totals))
+            return DenseJacobian(part.pack(totals))
         name, out = part.parameters[0], part.shapes[0][0]
         pairs = [pair(index, True) for index, use in enumerate(self.uses) if use.weight == name]
         if not pairs:  # a layer that these rows did not reach
             a = blank.new_zeros(len(blank), 0, part.size // out)
-            return Factored(a, blank.new_zeros(*blank.shape, 0, out))
+            return FactoredJacobian(a, blank.new_zeros(*blank.shape, 0, out))
         a, own = pairs[0]
         if len(pairs) > 1:
             a, own = torch.cat([a for a, _ in pairs], 1), torch.cat([g for _, g in pairs], 2)
-        return Factored(with_ones(a) if len(part.parameters) == 2 else a, own)
+        return FactoredJacobian(with_ones(a) if len(part.parameters) == 2 else a, own)
 
     def by_autograd(self, parts: Sequence[Part], directions: Tensor) -> dict[str, Jacobian]:
         """The parts' Jacobians ``(1, k, d)``, summed over the rows, with no guess about uses."""
@@ -190,7 +190,7 @@ class Forward:
         totals: dict[str, Tensor] = {}
         for (name, _), x in zip(leaves, found, strict=True):
             totals[name] = totals[name] + x if name in totals else widened(x)
-        return {part.name: Dense(part.pack(totals)[None]) for part in parts}
+        return {part.name: DenseJacobian(part.pack(totals)[None]) for part in parts}
 
     def examine(
         self, directions: Tensor, g: list[Tensor], parts: Collection[Part]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
-from bnncore.laplace.tap import require_arguments
+from bnncore.networks.tap import require_arguments
 
 
 def require_module(model: Any) -> nn.Module:

@@ -7,9 +7,9 @@ from torch import nn
 
 from bnn_adapters.torch.distributed import share_buffers, summarize_shards
 from bnn_adapters.torch.tap import TorchTap
-from bnncore.laplace.fitting import Settings, summarize_model
-from bnncore.laplace.likelihoods import Likelihood
-from bnncore.laplace.network import DetachedLaplace, NetworkLaplace, require_detached
+from bnncore.likelihoods.base import Likelihood
+from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace, require_detached
 
 
 def fit_laplace(

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bnn_adapters.torch.primitives import untransformed, widened, without_autocast
-from bnncore import variational
+from bnncore.arrays.inputs import check_integer, check_number
 from bnncore.errors import BackendError, ShapeError
-from bnncore.inputs import number, whole
+from bnncore.maths import variational
 
 _PIECE = 2**18
 
@@ -47,7 +47,7 @@ class BayesianModule(nn.Module):
         self, shape: tuple[int, ...], prior_sigma: float, bias: bool, rng: Any, **factory: Any
     ) -> None:
         super().__init__()
-        self.prior_sigma = number("prior_sigma", prior_sigma, above=0)
+        self.prior_sigma = check_number("prior_sigma", prior_sigma, above=0)
         self.sampling = True
         weight = torch.empty(shape, **factory)
         draws = variational.standard_noise(widened(weight), rng, None)
@@ -119,7 +119,10 @@ class BayesianLinear(BayesianModule):
         device: Any = None,
         rng: Any = None,
     ) -> None:
-        shape = whole("out_features", out_features), whole("in_features", in_features)
+        shape = (
+            check_integer("out_features", out_features),
+            check_integer("in_features", in_features),
+        )
         super().__init__(shape, prior_sigma, bias, rng, dtype=dtype, device=device)
         self.out_features, self.in_features = shape
 
@@ -149,7 +152,10 @@ class BayesianConv2d(BayesianModule):
         device: Any = None,
         rng: Any = None,
     ) -> None:
-        sizes = whole("in_channels", in_channels), whole("out_channels", out_channels)
+        sizes = (
+            check_integer("in_channels", in_channels),
+            check_integer("out_channels", out_channels),
+        )
         try:
             plain = nn.Conv2d(*sizes, kernel_size, stride, padding, dilation, groups, device="meta")
         except ValueError as error:
@@ -191,7 +197,7 @@ class GaussianLikelihood(nn.Module):
     ) -> None:
         super().__init__()
         self.full = full
-        value = number("init_log_sigma", init_log_sigma)
+        value = check_number("init_log_sigma", init_log_sigma)
         self.log_sigma = nn.Parameter(torch.tensor(value, dtype=dtype, device=device))
 
     def forward(self, preds: Tensor, target: Tensor, *, check: bool = True) -> Tensor:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from bnn_adapters.torch.inputs import require_module, run_model
 from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, BayesianModule
 from bnn_adapters.torch.primitives import widened
+from bnncore.arrays.inputs import check_integer, check_number
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, warn
-from bnncore.inputs import number, whole
-from bnncore.laplace.tap import select
-from bnncore.layers import require_layers
-from bnncore.prediction import Prediction
+from bnncore.likelihoods.prediction import Prediction
+from bnncore.models.layers import require_layers
+from bnncore.networks.tap import select
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -108,7 +108,7 @@ def make_bayesian(
     ``nn.TransformerEncoderLayer`` cannot be replaced, and stay as they are. A `BnnWarning` lists
     the trainable parameters within `subset` that are left out.
     """
-    init_sigma = number("init_sigma", init_sigma, above=0)
+    init_sigma = check_number("init_sigma", init_sigma, above=0)
     rho = init_sigma + math.log(-math.expm1(-init_sigma))
     root = nn.ModuleDict({"model": copy.deepcopy(require_module(model))})
     closed = {
@@ -156,5 +156,5 @@ def predict_monte_carlo(
         stack.enter_context(switched(layers, "sampling", True))
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(with_rng, with_kwargs=True))
-        draws = [widened(run_model(model, x)) for _ in range(whole("samples", samples, 2))]
+        draws = [widened(run_model(model, x)) for _ in range(check_integer("samples", samples, 2))]
     return Prediction.from_draws(torch.stack(draws), noise_variance)

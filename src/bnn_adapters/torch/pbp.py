@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
-from bnncore.layers import checked_moments
-from bnncore.pbp.network import check_sizes, forward_moments, initial_moments
-from bnncore.transfer import move_like
+from bnncore.models.layers import checked_moments
+from bnncore.models.pbp.network import check_sizes, forward_moments, initial_moments
 
 
 class ProbLinear(nn.Module):

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from bnncore.arrays.inputs import check_seed
 from bnncore.backend import Array, Primitives
 from bnncore.errors import BackendError
-from bnncore.inputs import seed
 
 
 def without_autocast(like: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -159,7 +159,7 @@ class TorchPrimitives(Primitives):
             if rng.device.type != like.device.type:
                 raise BackendError(f"rng is on {rng.device}, and cannot draw on {like.device}.")
         elif rng is not None:
-            rng = torch.Generator(like.device).manual_seed(seed(rng, "a torch.Generator"))
+            rng = torch.Generator(like.device).manual_seed(check_seed(rng, "a torch.Generator"))
         return [rng] * count
 
     def normal(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:

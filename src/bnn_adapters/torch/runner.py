@@ -17,7 +17,7 @@ from bnn_adapters.torch.models import switched
 from bnn_adapters.torch.primitives import untransformed
 from bnn_adapters.torch.recorder import InnerDerivative, Recorder
 from bnncore.errors import InvalidValueError
-from bnncore.laplace.tap import count_rows, with_row_axis
+from bnncore.networks.tap import count_rows, with_row_axis
 
 # A model's flags are switched while it is used, so threads take turns with it.
 _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()

@@ -14,7 +14,7 @@ from bnn_adapters.torch.models import switched
 from bnn_adapters.torch.recorder import Recorder, tensors_in
 from bnn_adapters.torch.uses import Use
 from bnncore.errors import InvalidValueError
-from bnncore.laplace.tap import Part, select
+from bnncore.networks.tap import Part, select
 
 _PRODUCTS = {
     *("linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "addmv"),

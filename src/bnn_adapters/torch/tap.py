@@ -16,9 +16,9 @@ from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.runner import Runner, detached
 from bnncore.backend import Array
 from bnncore.errors import InvalidValueError, ShapeError, warn
-from bnncore.laplace import checks
-from bnncore.laplace.jacobian import Jacobian, stack_rows
-from bnncore.laplace.tap import Linearization, Part, Tap
+from bnncore.jacobians.base import Jacobian, stack_rows
+from bnncore.networks import checks
+from bnncore.networks.tap import Linearization, Part, Tap
 
 _PROBE_ROWS = 3
 

@@ -1,7 +1,7 @@
 """The contract between the core and array libraries: all that a plugin needs."""
 
 from bnncore.backend.hooks import CONTRACT, Adapter, Hooks, Transforms, hookimpl
-from bnncore.backend.primitives import Array, Primitives
+from bnncore.backend.primitives import Primitives
 from bnncore.backend.registry import (
     BackendStatus,
     ask,
@@ -11,6 +11,7 @@ from bnncore.backend.registry import (
     register,
     unregister,
 )
+from bnncore.typing import Array
 
 __all__ = [
     "CONTRACT",

@@ -1,17 +1,20 @@
-"""The pluggy hooks of an adapter. Only `bnncore_adapter` is required."""
+"""The pluggy hooks. A plugin adapts an array library, offers extensions by name, or does both."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import pluggy
 
 from bnncore.backend.primitives import Primitives
+from bnncore.typing import Device
 
 CONTRACT = 1
 """The version of the plugin contract that this release speaks."""
 
 LACKABLE = ("float64", "autodiff")
+EXTENSION_HOOKS = ("bnncore_likelihoods", "bnncore_structures", "bnncore_layer_rules")
+Function: TypeAlias = Callable[..., Any]
 
 hookspec = pluggy.HookspecMarker("bnncore")
 hookimpl = pluggy.HookimplMarker("bnncore")
@@ -45,26 +48,29 @@ class Adapter:
 class Transforms:
     """A library's function transforms, for conformance. Each maps a function to a function.
 
-    ``grad(f)(*arrays)`` gives a sequence of gradients of the scalar ``f``, one an argument.
+    ``grad(f)(*arrays)`` gives a sequence of gradients of the scalar ``f``, one per argument.
     ``vmap`` maps over the first axis of every argument. ``prepare(device)`` runs before any
     check, to switch on float64 or to select the device.
     """
 
-    grad: Callable[..., Any] | None = None
-    jit: Callable[..., Any] | None = None
-    vmap: Callable[..., Any] | None = None
-    prepare: Callable[[Any], object] | None = None
+    grad: Function | None = None
+    jit: Function | None = None
+    vmap: Function | None = None
+    prepare: Callable[[Device], object] | None = None
 
 
 class Hooks:
-    """The hook specifications. Each plugin is asked alone, about its own library."""
+    """The hook specifications. Each plugin is asked alone, so its faults touch no other."""
 
     @hookspec(firstresult=True)
     def bnncore_adapter(self) -> Adapter | None:
-        """Describe the plugin. This must not import the array library."""
+        """Describe the array library that the plugin serves, without importing it.
+
+        A plugin that only offers likelihoods, structures or layer rules leaves this out.
+        """
 
     @hookspec(firstresult=True)
-    def bnncore_namespace(self) -> Any:
+    def bnncore_namespace(self) -> object:
         """Return the Array API namespace. The default is array-api-compat's."""
 
     @hookspec(firstresult=True)
@@ -80,10 +86,20 @@ class Hooks:
         """Return the transforms that conformance should try. The default is none."""
 
     @hookspec(firstresult=True)
-    def bnncore_register_record(
-        self, cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]
-    ) -> None:
+    def bnncore_register_record(self, cls: type, flatten: Function, unflatten: Function) -> None:
         """Register one result type with the library's tracer.
 
         ``flatten(obj)`` gives ``(children, context)``; ``unflatten(context, children)`` undoes it.
         """
+
+    @hookspec(firstresult=True)
+    def bnncore_likelihoods(self) -> Mapping[str, object] | None:
+        """Return names for ``likelihood=``, each with a `Likelihood` or a subclass of it."""
+
+    @hookspec(firstresult=True)
+    def bnncore_structures(self) -> Mapping[str, object] | None:
+        """Return names for ``structure=``, each with a `Structure` or a subclass of it."""
+
+    @hookspec(firstresult=True)
+    def bnncore_layer_rules(self) -> Mapping[str, object] | None:
+        """Return names of layer rules, each with a `LayerRule` or a subclass of it."""

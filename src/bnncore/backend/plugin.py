@@ -7,14 +7,17 @@ from typing import Any
 import array_api_compat
 import pluggy
 
-from bnncore.backend.hooks import CONTRACT, LACKABLE, Adapter, Hooks
+from bnncore.backend.hooks import CONTRACT, EXTENSION_HOOKS, LACKABLE, Adapter, Hooks
 from bnncore.backend.primitives import Primitives
 from bnncore.backend.records import RECORDS, flatten, unflatten
 from bnncore.errors import BackendError
 
 
 class Plugin:
-    """A validated plugin. It has a manager of its own, so that its faults touch no other."""
+    """A validated plugin. It has a manager of its own, so that its faults touch no other.
+
+    Its `adapter` is None if it serves no array library.
+    """
 
     def __init__(self, name: str, hooks: object) -> None:
         self.name = name
@@ -23,24 +26,39 @@ class Plugin:
         try:
             self.manager.register(hooks, name)
             self.manager.check_pending()
-            self.adapter = _validated_adapter(self.ask("bnncore_adapter"))
+            self.adapter = None
+            extends = any(map(self._implements, EXTENSION_HOOKS))
+            if self._implements("bnncore_adapter") or not extends:
+                self.adapter = _validated_adapter(self.ask("bnncore_adapter"))
         except Exception as error:
             raise BackendError(f"Plugin {name!r} is invalid: {error}") from error
 
-    def ask(self, hook: str, **arguments: Any) -> Any:
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """The packages whose arrays it serves."""
+        return self.adapter.packages if self.adapter else ()
+
+    def _implements(self, hook: str) -> bool:
+        return bool(getattr(self.manager.hook, hook).get_hookimpls())
+
+    def ask(self, hook: str, **arguments: object) -> Any:
         """The plugin's answer to one hook, or None."""
         return getattr(self.manager.hook, hook)(**arguments)
 
+    def announce(self, cls: type) -> None:
+        """Register a record with the library's tracer."""
+        self.ask("bnncore_register_record", cls=cls, flatten=flatten, unflatten=unflatten)
+
     def load(self) -> Primitives:
-        """Import the array library, and register the result types with its tracer."""
+        """Import the array library, and register the records with its tracer."""
         try:
             xp = self.ask("bnncore_namespace")
             if xp is None:
-                library = importlib.import_module(self.adapter.packages[0])
+                library = importlib.import_module(self.packages[0])
                 xp = array_api_compat.array_namespace(library.asarray(0.0))
             ops = _validated_primitives(self.ask("bnncore_primitives") or Primitives)(self.name, xp)
-            for cls in RECORDS:
-                self.ask("bnncore_register_record", cls=cls, flatten=flatten, unflatten=unflatten)
+            for cls in list(RECORDS):
+                self.announce(cls)
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
             raise BackendError(f"Backend {self.name!r} is not usable: {reason}") from error

@@ -1,22 +1,31 @@
 """Finding plugins, and the backend of an array."""
 
+import contextlib
+import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import array_api_compat
 
 from bnncore.backend.plugin import Plugin
-from bnncore.backend.primitives import Array, Primitives
+from bnncore.backend.primitives import Primitives
+from bnncore.backend.records import BUILT_IN, WATCHERS
 from bnncore.errors import BackendError
+from bnncore.typing import A, ArrayLike
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 _lock = threading.RLock()
 _plugins: dict[str, Plugin] = {}
 _failures: dict[str, str] = {}
 _loaded: dict[str, Primitives] = {}
 _names: dict[type, str] = {}
-_discovered = False
+_pending: "list[EntryPoint] | None" = None
 _NO_PLUGIN = ""
+_ARRAY_PROTOCOLS = ("__array_function__", "__cuda_array_interface__", "__dlpack__", "device")
 
 
 @dataclass(frozen=True)
@@ -33,34 +42,72 @@ class BackendStatus:
         return f"{self.name}: usable{lacks}" if self.usable else f"{self.name}: {self.reason}"
 
 
-def _discover() -> None:
-    global _discovered
-    if _discovered:
-        return
-    _discovered = True
-    from importlib.metadata import entry_points  # slow to import
+def _discover(wanted: "Callable[[EntryPoint], bool]" = lambda entry: True) -> None:
+    """Register those of the installed plugins that are `wanted`, each at most once."""
+    global _pending
+    if _pending is None:
+        from importlib.metadata import entry_points  # slow to import
 
-    for entry in entry_points(group="bnncore"):
+        _pending = list(entry_points(group="bnncore"))
+    # Importing a plugin may come back here, so each entry leaves the list before it is loaded.
+    while entry := next(filter(wanted, _pending), None):
+        _pending.remove(entry)
         try:
-            register(entry.name, entry.load())
+            _add(entry.name, entry.load())
         except (Exception, SystemExit) as error:
             taken = entry.name in _plugins
             name = f"{entry.name} ({entry.value})" if taken else entry.name
             _failures[name] = f"Plugin {name!r} failed to load: {type(error).__name__}: {error}"
 
 
+def _announce(cls: type) -> None:
+    """Register a new record with the tracers of the array libraries that are imported."""
+    package = cls.__module__.partition(".")[0]
+    with _lock:
+        if not cls.__module__.startswith(BUILT_IN):
+            # The record's own package is still being imported, so its plugin must wait.
+            _discover(lambda e: e.name in sys.modules and e.module.partition(".")[0] != package)
+        for plugin in list(_plugins.values()):
+            if plugin.name in _loaded:
+                plugin.announce(cls)
+            elif any(sys.modules.get(name) for name in plugin.packages):
+                with contextlib.suppress(Exception):  # its first use will report the fault
+                    plugin.announce(cls)
+
+
+WATCHERS.append(_announce)
+
+
+def _add(name: str, plugin: object) -> None:
+    if name in _plugins:
+        raise BackendError(f"Plugin {name!r} is already registered; choose another name.")
+    _plugins[name] = Plugin(name, plugin)
+    _names.clear()
+
+
 def register(name: str, plugin: object) -> None:
-    """Add a plugin (a module or object with hook implementations) without an entry point."""
+    """Add a plugin that has no entry point.
+
+    Parameters
+    ----------
+    name
+        A name that no other plugin has. For an adapter, it becomes the backend's name.
+    plugin
+        A module or object whose functions are marked with `hookimpl`.
+    """
     with _lock:
         _discover()
-        if name in _plugins:
-            raise BackendError(f"Plugin {name!r} is already registered; choose another name.")
-        _plugins[name] = Plugin(name, plugin)
-        _names.clear()
+        _add(name, plugin)
 
 
 def unregister(name: str) -> None:
-    """Remove a plugin."""
+    """Remove a plugin.
+
+    Parameters
+    ----------
+    name
+        The name that it was registered under.
+    """
     with _lock:
         _discover()
         if _plugins.pop(name, None) is None:
@@ -70,32 +117,80 @@ def unregister(name: str) -> None:
 
 
 def get_backend(name: str) -> Primitives:
-    """The backend of that name, with its array library imported."""
+    """Find a backend by its name, and import its array library.
+
+    Parameters
+    ----------
+    name
+        ``"numpy"``, ``"torch"``, ``"jax"``, ``"cupy"``, or the name of a plugin.
+
+    Returns
+    -------
+    The backend's `Primitives`, whose ``xp`` is its Array API namespace.
+    """
     if name in _loaded:
         return _loaded[name]
     with _lock:
         _discover()
         if name not in _loaded:
-            if name not in _plugins:
-                unknown = f"There is no backend {name!r}; there are {sorted(_plugins)}."
+            adapters = sorted(own for own, plugin in _plugins.items() if plugin.adapter)
+            if name not in adapters:
+                unknown = f"There is no backend {name!r}; there are {adapters}."
                 raise BackendError(_failures.get(name, unknown))
             _loaded[name] = _plugins[name].load()
         return _loaded[name]
 
 
+Primitives._host = staticmethod(lambda: get_backend("numpy"))
+
+
+def numpy() -> Any:
+    """NumPy itself, for small work on the host. It is imported on first use."""
+    return get_backend("numpy").xp
+
+
 def ask(name: str, hook: str) -> Any:
-    """A backend's answer to a hook without arguments, or None."""
+    """Call one of a backend's hooks.
+
+    Parameters
+    ----------
+    name
+        The backend.
+    hook
+        The name of a hook that takes no arguments, such as ``"bnncore_layers"``.
+
+    Returns
+    -------
+    The plugin's answer, or None if it does not implement the hook.
+    """
     get_backend(name)
     return _plugins[name].ask(hook) if name in _plugins else None
 
 
+def offers(hook: str) -> tuple[dict[str, object], list[str]]:
+    """Each plugin's answer to an extension hook, and the faults of the plugins that gave none."""
+    with _lock:
+        _discover()
+        answers, faults = {}, list(_failures.values())
+        for name, plugin in sorted(_plugins.items()):
+            try:
+                answers[name] = plugin.ask(hook)
+            except Exception as error:
+                faults.append(f"Plugin {name!r} failed in {hook}: {type(error).__name__}: {error}")
+    return {name: answer for name, answer in answers.items() if answer is not None}, faults
+
+
 def _claim(cls: type) -> str:
     packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
-    claimants = [plugin for plugin in _plugins.values() if packages & set(plugin.adapter.packages)]
+    claimants = [
+        (-plugin.adapter.priority, name)
+        for name, plugin in _plugins.items()
+        if plugin.adapter and packages & set(plugin.packages)
+    ]
     failures = []
-    for plugin in sorted(claimants, key=lambda p: (-p.adapter.priority, p.name)):
+    for _, name in sorted(claimants):
         try:
-            return get_backend(plugin.name).name
+            return get_backend(name).name
         except BackendError as error:
             failures.append(error)
     if failures:
@@ -117,30 +212,74 @@ def _name_for(cls: type) -> str:
 _name_for._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def backend_of(x: Array) -> Primitives:
-    """The backend that serves `x`. Lists and data frames are NumPy's."""
+def backend_of(x: ArrayLike[A]) -> Primitives[A]:
+    """Find the backend that serves an array.
+
+    Parameters
+    ----------
+    x
+        An array. Numbers, lists and data frames count as NumPy's. An array of a library that has
+        neither a plugin nor ``__array_namespace__`` is refused with a `BackendError`.
+
+    Returns
+    -------
+    The backend's `Primitives`, whose ``xp`` is its Array API namespace.
+
+    Examples
+    --------
+    >>> backend_of([1.0, 2.0]).name
+    'numpy'
+    """
     name = _name_for(type(x))
-    if name != _NO_PLUGIN:
-        return _loaded[name]
+    return _unclaimed(x) if name == _NO_PLUGIN else _loaded[name]
+
+
+def _unclaimed(x: object) -> Primitives:
+    """The backend for an object whose class no plugin claims."""
+    cls = type(x)
+    name = cls.__module__.partition(".")[0]
     if not hasattr(x, "__array_namespace__"):
-        return backend_of(get_backend("numpy").xp.zeros(()))
-    name = type(x).__module__.partition(".")[0]
+        if hasattr(cls, "shape") and any(hasattr(cls, marker) for marker in _ARRAY_PROTOCOLS):
+            lazy = " To fit on Dask arrays, use bnn_adapters.dask." if name == "dask" else ""
+            raise BackendError(
+                f"No backend serves {cls.__module__}.{cls.__qualname__}, and bnncore does not "
+                f"convert another library's arrays in silence. Pass numpy.asarray(x), or install "
+                f"a plugin for {name}.{lazy}"
+            )
+        return backend_of(numpy().zeros(()))
     with _lock:
         if name not in _loaded:
-            _loaded[name] = Primitives(name, array_api_compat.array_namespace(x))
-        _names[type(x)] = name
+            xp = array_api_compat.array_namespace(x)
+            if not hasattr(xp, "linalg"):
+                raise BackendError(
+                    f"{name} lacks the Array API's linalg extension, which bnncore needs. Convert "
+                    "the arrays, or install a plugin whose namespace supplies it."
+                )
+            _loaded[name] = Primitives(name, xp)
+        _names[cls] = name
     return _loaded[name]
 
 
 def backends() -> dict[str, BackendStatus]:
-    """Each known backend by name, whether it is usable and, if not, why.
+    """Report which backends can be used here.
 
     This imports every array library that has a plugin, and allocates one array in it.
+
+    Returns
+    -------
+    The `BackendStatus` of each known backend, by name.
+
+    Examples
+    --------
+    >>> print(backends()["numpy"])
+    numpy: usable (lacks autodiff)
     """
     with _lock:
         _discover()
         found = {name: BackendStatus(name, False, reason) for name, reason in _failures.items()}
         for name, plugin in _plugins.items():
+            if plugin.adapter is None:
+                continue
             reason = ""
             try:
                 float(get_backend(name).xp.zeros(()))

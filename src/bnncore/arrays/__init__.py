@@ -1,0 +1,1 @@
+"""The public boundary, memory limits, transfer between backends, and progress bars."""

@@ -1,0 +1,218 @@
+"""The public boundary: arguments become arrays of one backend, and their values are checked."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, Generic
+
+from bnncore.backend import Primitives, backend_of
+from bnncore.backend.registry import numpy
+from bnncore.errors import BackendError, InvalidValueError, ShapeError
+from bnncore.typing import A, Array, ArrayLike, DType
+
+
+class Call(Generic[A]):
+    """The backend of one public call, and the checks on its values."""
+
+    def __init__(self, ops: Primitives[A], dtype: DType, check: bool) -> None:
+        self.ops, self.xp, self.dtype, self.check = ops, ops.xp, dtype, check
+        self.sources: dict[str, object] = {}
+        """The arguments that came as something other than arrays, such as data frames."""
+
+    def result(self, x: A) -> A:
+        """Narrow a result again if the inputs were in half precision."""
+        return x if x.dtype == self.dtype else self.xp.astype(x, self.dtype)
+
+    def reads(self, x: Array) -> bool:
+        """Whether this call may look at the values of `x`."""
+        return self.check and self.ops.readable(x)
+
+    def require(self, name: str, x: A, valid: Array, rule: str) -> A:
+        """Raise at the first invalid entry of `x`; under a tracer, make such entries NaN."""
+        if not self.check:
+            return x
+        if not self.ops.readable(valid):
+            return self.xp.where(valid, x, self.xp.full_like(x, math.nan))
+        if not bool(self.xp.all(valid)):
+            position = first_false(self.ops, valid)
+            value = float(self.ops.to_host(x[position]))
+            shown = (
+                "NaN" if math.isnan(value) else "infinity" if math.isinf(value) else f"{value:g}"
+            )
+            place = describe_position(position, self.sources.get(name))
+            raise InvalidValueError(f"{name} must be {rule}, but has {shown}{place}.")
+        return x
+
+    def finite(self, name: str, x: A) -> A:
+        """Refuse NaN and infinity."""
+        if not self.check or (self.ops.readable(x) and self.ops.all_finite(x)):
+            return x
+        return self.require(name, x, self.xp.isfinite(x), "finite")
+
+    def positive(self, name: str, x: A) -> A:
+        """Refuse all but finite numbers above 0."""
+        return self.require(name, x, (x > 0) & (x < math.inf), "positive and finite")
+
+    def non_negative(self, name: str, x: A) -> A:
+        """Refuse all but finite numbers from 0."""
+        return self.require(name, x, (x >= 0) & (x < math.inf), "non-negative and finite")
+
+    def variance(self, name: str, x: A) -> A:
+        """Refuse negative numbers, and let NaN pass through as any arithmetic would."""
+        return self.require(name, x, ~(x < 0), "non-negative") if self.check else x
+
+
+def copy(x: A) -> A:
+    """A copy, which later writes to the caller's array cannot change."""
+    return x * 1  # unlike asarray(copy=True), this keeps gradients, and every tracer takes it
+
+
+def first_false(ops: Primitives, valid: Array) -> tuple[int, ...]:
+    """The position of the first false entry."""
+    host = ops.to_host(valid)
+    return tuple(int(i) for i in numpy().unravel_index(host.argmin(), host.shape))
+
+
+def column_names(x: Any) -> tuple[str, ...] | None:
+    """The names of a data frame's columns; None for anything else."""
+    return tuple(str(name) for name in x.columns) if hasattr(x, "columns") else None
+
+
+def describe_position(position: tuple[int, ...], source: Any = None) -> str:
+    """A position in words, counted from 0. A data frame or series `source` names the column."""
+    names = column_names(source)
+    if names is None and getattr(source, "name", None) is not None:
+        names = (str(source.name),)
+    if len(position) == 2:
+        row, column = position
+        name = f", named {names[column]!r}" if names and column < len(names) else ""
+        return f" at {position} (row {row}, column {column}{name})"
+    if len(position) == 1:
+        name = f" of the column {names[0]!r}" if names and len(names) == 1 else ""
+        return f" at index {position[0]}{name}"
+    return f" at {position}" if position else ""
+
+
+def _float_bits(xp: Any, x: Array, name: str) -> int:
+    """The width of a floating dtype; 0 for integers and booleans."""
+    if x.dtype == xp.float32:
+        return 32
+    if x.dtype == xp.float64:
+        return 64
+    if xp.isdtype(x.dtype, ("integral", "bool")):
+        return 0
+    if xp.isdtype(x.dtype, "real floating"):
+        return 16
+    raise InvalidValueError(f"{name} must hold real numbers, not {x.dtype} (complex or other).")
+
+
+def accept(
+    *, check: bool = True, like: A | None = None, **named: ArrayLike[A] | None
+) -> tuple[Call[A], list[A]]:
+    """Turn named arguments into float32 or float64 arrays of one backend and device.
+
+    The widest floating dtype wins, unless `like` (a fitted array) fixes backend, device and
+    dtype. Scalars follow the arrays, and None stays None.
+    """
+    ops = None if like is None else backend_of(like)
+    device = None if ops is None else ops.device(like)
+    first, bits, dtype = "the fitted model", 0, None
+    arrays, sources = {}, {}
+    for name, value in named.items():
+        if value is None or isinstance(value, numbers.Real):
+            continue
+        own = backend_of(value)
+        if ops is None:
+            ops, first = own, name
+        elif own is not ops:
+            raise BackendError(
+                f"{name} belongs to {own.name} but {first} to {ops.name}; convert one of them. "
+                "Lists and data frames count as numpy."
+            )
+        value = arrays[name] = ops.plain(value, name)
+        if type(value) is not type(named[name]):
+            sources[name] = named[name]
+        own_device = ops.device(value)
+        if device is None:
+            device = own_device
+        elif own_device is not None and own_device != device:
+            raise BackendError(
+                f"{name} is on device {own_device} but {first} on {device}; move one of them."
+            )
+        own_bits = _float_bits(ops.xp, value, name)
+        if own_bits > bits:
+            bits, dtype = own_bits, value.dtype
+        elif own_bits == bits == 16 and value.dtype != dtype:
+            bits, dtype = 32, ops.xp.float32
+    if ops is None:
+        ops = backend_of([])
+    if like is not None:
+        bits, dtype = _float_bits(ops.xp, like, first), like.dtype
+    elif dtype is None:
+        dtype = ops.default_float()
+    work = ops.xp.float32 if bits == 16 else dtype
+    converted = []
+    for name, value in named.items():
+        if name in arrays:
+            value = arrays[name]
+            converted.append(value if value.dtype == work else ops.xp.astype(value, work))
+        else:
+            converted.append(None if value is None else ops.from_host(float(value), work, device))
+    call = Call(ops, dtype, check)
+    call.sources = sources
+    return call, converted
+
+
+def same_shape(xp: Any, name: str, x: Array, other: str, shape: tuple[int, ...]) -> Array:
+    """Give `x` that shape, where it has it already or differs as a column does from a vector."""
+    own, shape = tuple(x.shape), tuple(shape)
+    if own == shape:
+        return x
+    if own == (*shape, 1) or (*own, 1) == shape:
+        return xp.reshape(x, shape)
+    raise ShapeError(f"{name} has shape {own}, but must have {shape} to match {other}.")
+
+
+def broadcastable(xp: Any, name: str, x: Array, other: str, shape: tuple[int, ...]) -> Array:
+    """Like `same_shape`, but also let through what broadcasts to that shape without widening it."""
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.ndim <= len(shape) and all(own in (1, wanted) for own, wanted in pairs):
+        return x
+    return same_shape(xp, name, x, other, shape)
+
+
+def check_axes(name: str, x: Array, *names: str) -> None:
+    """Refuse an array that does not have these axes."""
+    if x is None or x.ndim != len(names):
+        found = None if x is None else tuple(x.shape)
+        raise ShapeError(f"{name} must have shape ({', '.join(names)}), but has {found}.")
+
+
+def check_integer(name: str, value: Any, least: int = 1) -> int:
+    """An integer argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InvalidValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, above: float = -math.inf, below: float = math.inf) -> float:
+    """A finite number in an open interval."""
+    if not isinstance(value, numbers.Real) or not above < float(value) < below:
+        raise InvalidValueError(
+            f"{name} must be a number in ({above:g}, {below:g}), not {value!r}."
+        )
+    return float(value)
+
+
+def check_option(name: str, value: Any, allowed: Collection[str]) -> str:
+    """One of some names."""
+    if not isinstance(value, str) or value not in allowed:
+        raise InvalidValueError(f"{name} must be one of {tuple(allowed)}, not {value!r}.")
+    return value
+
+
+def check_seed(value: Any, native: str) -> int:
+    """An integer seed, where ``rng`` is not the backend's `native` generator."""
+    if isinstance(value, numbers.Real):
+        return check_integer("rng", value, 0)
+    raise BackendError(f"rng must be an integer seed or {native}, not {type(value).__name__}.")

@@ -1,1 +1,0 @@
-"""The Laplace approximation: curvature + prior = posterior."""

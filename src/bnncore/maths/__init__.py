@@ -1,0 +1,1 @@
+"""Pure functions: linear algebra, special functions, Gaussians and their moments."""

@@ -1,0 +1,1 @@
+"""Networks, layers and estimators that need no framework."""

@@ -1,0 +1,127 @@
+"""One assumed-density update from some rows (sections 3.1 to 3.4), and a batch's bounds."""
+
+from collections.abc import Sequence
+
+from bnncore.backend import backend_of
+from bnncore.backend.records import record
+from bnncore.models.pbp.derivatives import Gradients, Visit, forward, gradients, output_change
+from bnncore.models.pbp.network import Moments
+from bnncore.typing import Array
+
+_REACH = 2.0  # how many of its own deviations a row of a batch may move its prediction
+
+
+@record(noise_shape="c", noise_rate="c", skipped="")
+class Belief:
+    """Each layer's ``(m, v)``, each output's Gamma over its noise precision, and a count of the
+    weight updates that were skipped as invalid."""
+
+    layers: tuple[Moments, ...]
+    noise_shape: Array
+    noise_rate: Array
+    skipped: Array
+
+    @property
+    def noise_variance(self) -> Array:
+        return self.noise_rate / (self.noise_shape - 1)
+
+
+def gamma_change(
+    shape: Array, rate: Array, residual: Array, variance: Array
+) -> tuple[Array, Array]:
+    """What matching moments adds to a Gamma over a precision ``p``, after ``N(r; 0, v + 1 / p)``.
+
+    The paper's ratios ``Z_1 / Z`` and ``Z Z_2 / Z_1^2`` near 1 as the shape grows, so their
+    logarithms are worked out as differences. An update that would leave no valid Gamma is 0.
+    """
+    xp = backend_of(residual).xp
+    half_square, logs = 0.5 * residual * residual, []
+    for k in (shape, shape + 1):
+        lower, drop = variance + rate / k, rate / (k * (k - 1))
+        relative = drop / lower
+        logs.append(0.5 * xp.log1p(relative) - half_square * relative / (lower + drop))
+    first, second = logs[0], logs[1] - logs[0]
+    zero = xp.zeros_like(first)
+    # For a gross outlier the paper's Gaussian stand-in for Student's t grows the rate
+    # exponentially in r^2. Such a row gets the conjugate update, which is exact as r grows.
+    outlier = first < -1
+    tame = ~outlier & (second < 1)
+    excess = (shape + 1) * xp.expm1(xp.where(tame, second, zero))
+    valid = tame & (excess > -1) & (excess < shape - 1)
+    excess, first = xp.where(valid, excess, zero), xp.where(valid, first, zero)
+    return (
+        xp.where(outlier, zero + 0.5, -shape * excess / (1 + excess)),
+        xp.where(outlier, half_square, rate * xp.expm1(-first - xp.log1p(excess))),
+    )
+
+
+def _pool(v: Array, gradient: Gradients, count: Array) -> tuple[Array, Array, Array]:
+    """A layer's move of its means, its new variances, and where the update is valid.
+
+    For one row these are the paper's ``v dm`` and ``v - v^2 (dm^2 - 2 dv)``. Rows that narrow a
+    weight add their precisions, each taken as that of the mean row. Rows that widen it add their
+    variances: negative precisions could sum to nearly none, and the move would have no limit.
+    """
+    xp = backend_of(v).xp
+    gain = v * (gradient.mean_squared - 2 * gradient.variance)
+    kept = 1 - xp.where(gain > 0, gain / count, gain)
+    divisor = kept + gain
+    valid = (kept > 0) & (divisor > 0)
+    step = v / xp.where(valid, divisor, xp.full_like(v, xp.inf))
+    return step * gradient.mean, xp.where(valid, step * kept, v), valid
+
+
+def _overshoot(
+    tape: Sequence[Visit], by_layer: Sequence[Gradients], moves: Sequence[Array], precision: Array
+) -> Array:
+    """The length of the `moves`, in units of the length that suits their batch best.
+
+    With the outputs linear in the means, a fraction ``t`` of the moves adds
+    ``t slope - t^2 curvature / 2`` to ``log Z``, which is greatest at ``slope / curvature``.
+    """
+    xp = backend_of(precision).xp
+    slope = sum(xp.sum(g.mean * move) for g, move in zip(by_layer, moves, strict=True))
+    change = output_change(tape, moves)
+    return xp.sum(precision * change * change) / xp.where(slope > 0, slope, xp.ones_like(slope))
+
+
+def _update_noise(
+    belief: Belief, residual: Array, variance: Array, mask: Array
+) -> tuple[Array, Array]:
+    xp = backend_of(residual).xp
+    changes = gamma_change(belief.noise_shape, belief.noise_rate, residual, variance)
+    shape = belief.noise_shape + xp.sum(mask * changes[0], axis=0)
+    rate = belief.noise_rate + xp.sum(mask * changes[1], axis=0)
+    valid = (shape > 1) & (rate > 0)
+    return xp.where(valid, shape, belief.noise_shape), xp.where(valid, rate, belief.noise_rate)
+
+
+def update(belief: Belief, rows: tuple[Array, ...]) -> tuple[Belief, tuple[Array, ...]]:
+    """The belief after the `rows` ``(x, y, mask)``, where a mask of 0 marks padding.
+
+    One row gets the paper's update. A batch's update is bounded, and also gives its overshoot.
+    """
+    x, y, mask = rows
+    xp, batched = backend_of(x).xp, x.shape[0] > 1
+    tape, mean, variance = forward(belief.layers, x)
+    residual, precision = y - mean, mask / (variance + belief.noise_variance)
+    d_mean = residual * precision
+    if batched:
+        # A row moves its own prediction by variance * d_mean, and the slopes on the tape are
+        # averages over the belief: they say nothing about weights far outside it.
+        limit = _REACH / xp.sqrt(variance)
+        d_mean = xp.maximum(-limit, xp.minimum(d_mean, limit))
+    by_layer, count = gradients(tape, d_mean, 0.5 * (d_mean * d_mean - precision)), xp.sum(mask)
+    pooled = (_pool(visit.v, g, count) for visit, g in zip(tape, by_layer, strict=True))
+    moves, variances, valid = zip(*pooled, strict=True)
+
+    report: tuple[Array, ...] = ()
+    if batched:
+        # Similar rows each correct the same error, and together they can pass it many times over.
+        overshoot = _overshoot(tape, by_layer, moves, precision)
+        fraction = 1 / xp.maximum(overshoot, xp.ones_like(overshoot))
+        moves, report = tuple(fraction * move for move in moves), (overshoot,)
+    means = (visit.m + move for visit, move in zip(tape, moves, strict=True))
+    skipped = sum((xp.sum(xp.astype(~own, x.dtype)) for own in valid), belief.skipped)
+    shape, rate = _update_noise(belief, residual, variance, mask)
+    return Belief(tuple(zip(means, variances, strict=True)), shape, rate, skipped), report

@@ -1,0 +1,68 @@
+"""Telling a fit that has gone wrong from one that has merely learnt little."""
+
+from collections.abc import Sequence
+
+from bnncore.arrays.inputs import accept
+from bnncore.arrays.memory import chunks
+from bnncore.backend import backend_of
+from bnncore.errors import InvalidValueError, warn
+from bnncore.models.pbp.derivatives import forward
+from bnncore.models.pbp.network import Moments
+from bnncore.models.pbp.step import Belief
+from bnncore.typing import Array
+
+_SUSPECT = 3.0  # times the baseline's error
+_UNUSABLE = 10.0
+_FEWEST_ROWS = 10  # fewer may all be outliers, and say little about the network
+
+
+def _absolute_errors(layers: Sequence[Moments], x: Array, y: Array) -> Array:
+    return backend_of(x).xp.abs(y - forward(layers, x)[1])
+
+
+def _errors(belief: Belief, x: Array, y: Array) -> Array:
+    ops = backend_of(x)
+    # Once glibc has freed arrays this large, it stops giving a step's arrays back to the system.
+    # Smaller runs make the training that follows a third slower on NumPy.
+    runs = chunks(x.shape[0], max(m.shape[0] for m, _ in belief.layers), 2**19)
+    parts = [ops.fused(_absolute_errors, belief.layers, x[rows, :], y[rows, :]) for rows in runs]
+    return ops.xp.concat(parts, axis=0)
+
+
+def _root_mean_square(x: Array) -> Array:
+    """Of each column. The square of a diverged error could overflow, so it is scaled first."""
+    xp = backend_of(x).xp
+    scale = 1 + xp.max(xp.abs(x), axis=0)
+    return scale * xp.sqrt(xp.mean((x / scale) ** 2, axis=0))
+
+
+def baseline_error(belief: Belief, x: Array, y: Array) -> Array:
+    """For each output, an RMSE on the standardised `x` and `y` that takes no training.
+
+    It is the largest of the targets' deviation, the RMSE of predicting their mean, and that of
+    `belief`. So pure noise, a short fit and rows unlike the first ones all come near it.
+    """
+    ops = backend_of(x)
+    xp, errors = ops.xp, [ops.fused(_root_mean_square, a) for a in (y, _errors(belief, x, y))]
+    return xp.max(xp.stack([xp.ones_like(errors[0]), *errors]), axis=0)
+
+
+def check_fit(belief: Belief, x: Array, y: Array, baseline: Array) -> None:
+    """Warn if `belief` is far worse on its training rows than `baseline`, and raise if unusable."""
+    call, _ = accept(like=x)
+    for m, v in belief.layers:
+        call.finite("After training, the weight means", m)
+        call.positive("After training, the weight variances", v)
+    errors = call.finite("After training, the predictions", _errors(belief, x, y)) / baseline
+    xp, ratios = call.xp, call.ops.fused(_root_mean_square, errors)
+    if float(xp.max(ratios)) <= _SUSPECT:
+        return
+    finding = (
+        f"on its own training rows, the RMSE of output {int(xp.argmax(ratios))} is at least "
+        f"{float(xp.max(ratios)):.3g} times that of predicting the mean. Look for outliers and "
+        "long tails in x and y, and remove or transform them."
+    )
+    lost = float(xp.max(xp.sum(xp.astype(errors > _UNUSABLE, x.dtype), axis=0)))
+    if lost > x.shape[0] / 2 and lost >= _FEWEST_ROWS:
+        raise InvalidValueError(f"Training diverged, and the model is left as it was: {finding}")
+    warn(f"Training may have gone wrong: {finding}")

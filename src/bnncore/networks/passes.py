@@ -1,0 +1,203 @@
+"""Passes over a model's data, in runs of rows and of outputs that bound the memory."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bnncore.arrays.inputs import accept, same_shape
+from bnncore.arrays.memory import CHUNK, chunks
+from bnncore.backend import backend_of
+from bnncore.errors import BnnError, located
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.centre import Centre
+from bnncore.jacobians.root import OutputHessian
+from bnncore.likelihoods.base import Classes, Likelihood
+from bnncore.likelihoods.classes import class_shares
+from bnncore.networks.checks import require_logits
+from bnncore.networks.stream import SEVERAL_INPUTS, iterate, split_batch
+from bnncore.networks.tap import Linearization, Tap
+from bnncore.posterior.predictive import Jacobians, Outputs
+from bnncore.typing import Array
+
+_OUTPUTS_AT_ONCE = 16
+
+
+def _budget(tap: Tap) -> int:
+    """A run must be large beside the curvature, which is touched once a run."""
+    return max(4 * CHUNK, 4 * sum(part.size for part in tap.parts))
+
+
+def _signs(x: Array) -> Array:
+    return 2 * backend_of(x).xp.astype(x > 0, x.dtype) - 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """Some rows of a batch, linearised."""
+
+    tap: Tap
+    rows: slice
+    linear: Linearization
+    outputs: Array
+    """With at least two axes; for a direct layer, each position is a row."""
+
+    def like_outputs(self, x: Array) -> Array:
+        return backend_of(x).xp.reshape(x, self.outputs.shape)
+
+    def _units(self, shape: tuple[int, ...], some: slice) -> Array:
+        """Directions ``(n, k, *shape)`` that each pick one of some entries."""
+        ops, n = backend_of(self.outputs), self.outputs.shape[0]
+        xp, index = ops.xp, ops.xp.arange(math.prod(shape), device=ops.device(self.outputs))
+        units = xp.reshape(
+            xp.astype(index[some, None] == index, self.outputs.dtype), (1, -1, *shape)
+        )
+        return xp.broadcast_to(units, (n, *units.shape[1:]))
+
+    def _some(self, count: int, outputs: int = 1) -> Iterator[slice]:
+        """Runs of `count` items that have so many `outputs` each."""
+        cost = self.outputs.shape[0] * self.tap.output_cost * outputs
+        return chunks(count, cost, 2 * _budget(self.tap))
+
+    def _pull(self, directions: Array) -> dict[str, Jacobian]:
+        shape = (*directions.shape[:2], *self.linear.outputs.shape[1:])
+        return self.linear.pullback(backend_of(directions).xp.reshape(directions, shape))
+
+    def jacobians(self, classes: int | None = None) -> Iterator[Outputs]:
+        """The Jacobians of some outputs at a time, to be centred in sets of `classes`."""
+        if self.linear.direct is not None:
+            yield self.whole(classes)
+            return
+        xp, (n, *shape), group = backend_of(self.outputs).xp, self.outputs.shape, classes or 1
+        by_set = xp.reshape(self.outputs, (n, -1, group))
+        for sets in self._some(by_set.shape[1], group):
+            span = slice(sets.start * group, sets.stop * group)
+            if len(parts := list(self._some(group))) == 1:
+                yield Outputs.of(
+                    self._pull(self._units(tuple(shape), span)), by_set[:, sets, :], classes
+                )
+            else:
+                yield from (self._part_of_set(span, some) for some in parts)
+
+    def _part_of_set(self, span: slice, some: slice) -> Outputs:
+        """Some logits of a set that is too large to come at once, and then the set's mean."""
+        xp, (n, *shape) = backend_of(self.outputs).xp, self.outputs.shape
+        size, count = math.prod(shape), some.stop - some.start
+        shares = xp.reshape(class_shares(self.outputs), (n, size))
+        zeros = xp.zeros_like(shares)
+        mean = xp.concat([zeros[:, : span.start], shares[:, span], zeros[:, span.stop :]], axis=1)
+        units = self._units((size,), slice(span.start + some.start, span.start + some.stop))
+        only_last = xp.concat([zeros[:, :count], 1 + zeros[:, :1]], axis=1)
+        jacobians = self._pull(xp.concat([units, mean[:, None, :]], axis=1))
+        return Outputs(jacobians, count, Centre(count + 1, only_last))
+
+    def whole(self, classes: int | None = None) -> Outputs:
+        """The Jacobians of all outputs at once."""
+        if self.linear.direct is not None:
+            return Outputs.of({self.tap.parts[0].name: self.linear.direct}, self.outputs, classes)
+        units = self._units(self.outputs.shape[1:], slice(math.prod(self.outputs.shape[1:])))
+        return Outputs.of(self._pull(units), self.outputs, classes)
+
+    def roots(
+        self, hessian: OutputHessian, samples: int | None, rng: Any
+    ) -> Iterator[tuple[Jacobians, OutputHessian]]:
+        """Jacobians whose Gauss-Newton matrices, each under its Hessian, add up to the run's.
+
+        With `samples`, that many random directions a row stand in for all outputs, without bias.
+        """
+        if self.linear.direct is not None:
+            yield self.whole().jacobians, hessian
+            return
+        ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
+        weights = OutputHessian(weight=hessian.weight)
+        if samples is None:
+            own = hessian.basis_shape(tuple(shape))
+            for some in self._some(math.prod(own)):
+                yield self._pull(hessian.basis(self._units(own, some))), weights
+            return
+        runs = list(self._some(samples))
+        for some, stream in zip(runs, ops.streams(rng, len(runs), self.outputs), strict=True):
+            signs = _signs(ops.normal(stream, (n, some.stop - some.start, *shape), self.outputs))
+            yield self._pull(hessian.directions(signs / math.sqrt(samples))), weights
+
+
+def explain(tap: Tap, inputs: Any, name: str, result: Array) -> None:
+    """Refuse a result that is not finite, and blame the inputs if they are not."""
+    call, (result,) = accept(result=result)
+    finite = call.xp.isfinite(result)
+    if call.reads(finite) and not bool(call.xp.all(finite)):
+        for label, leaf in tap.leaves(inputs).items():
+            call.finite(label, accept(leaf=leaf)[1][0])
+        call.finite(name, result)
+
+
+def runs(
+    tap: Tap, inputs: Any, outputs: int | None = _OUTPUTS_AT_ONCE, differentiable: bool = False
+) -> Iterator[Run]:
+    """Linearise the inputs in runs of rows that leave room for so many outputs; None is one run."""
+    cost = 0 if outputs is None else tap.row_cost + outputs * tap.output_cost
+    for rows in chunks(tap.count_rows(inputs), cost, _budget(tap)):
+        linear = tap.linearize(tap.take(inputs, rows), differentiable)
+        call, (values,) = accept(outputs=linear.outputs)
+        explain(tap, inputs, "The model's output", values)
+        if linear.direct is not None:
+            values = call.xp.reshape(values, linear.direct.shape[:2])
+        yield Run(tap, rows, linear, values[:, None] if values.ndim == 1 else values)
+
+
+def labelled_runs(
+    tap: Tap, batches: Iterable[Any], likelihood: Likelihood, outputs: int = _OUTPUTS_AT_ONCE
+) -> Iterator[tuple[Run, Array, Array | None]]:
+    """Each run of each batch, with its checked targets and weights."""
+    first = True
+    for index, batch in enumerate(iterate(batches)):
+        try:
+            for run, targets, weight in _labelled(tap, batch, likelihood, outputs):
+                if first and isinstance(likelihood, Classes):
+                    require_logits(run.outputs, run.linear.epsilon, run.linear.squashed)
+                first = False
+                yield run, targets, weight
+        except BnnError as error:
+            raise located(error, f"batch {index}") from None
+
+
+def _checked_targets(
+    tap: Tap, batch: Any, likelihood: Likelihood, shape: tuple[int, ...], like: Array
+) -> tuple[Array, Array | None]:
+    """A batch's targets for outputs of that shape, and its weights."""
+    _, targets, weight = split_batch(batch)
+    try:
+        call, (targets, weight) = accept(
+            targets=tap.convert(targets, "targets"),
+            sample_weight=None if weight is None else tap.convert(weight, "sample_weight"),
+            like=like,
+        )
+        targets = likelihood.check_targets(call, "targets", call.ops.constant(targets), shape)
+        if weight is None:
+            return targets, None
+        weight = call.non_negative("sample_weight", call.ops.constant(weight))
+        return targets, same_shape(call.xp, "sample_weight", weight, "the rows", shape[:1])
+    except BnnError as error:
+        if weight is not None and isinstance(batch, tuple | list):
+            error.args = (f"{error.args[0]} {SEVERAL_INPUTS}",)
+        raise
+
+
+def _labelled(
+    tap: Tap, batch: Any, likelihood: Likelihood, outputs: int
+) -> Iterator[tuple[Run, Array, Array | None]]:
+    inputs = tap.convert(split_batch(batch)[0], "inputs")
+    count = tap.count_rows(inputs)
+    if count == 0:
+        return
+    tap.prepare(inputs)
+    for run in runs(tap, inputs, outputs):
+        if run.rows.start == 0:
+            shape = (count, *(run.linear.outputs.shape[1:] or (1,)))
+            targets, weight = _checked_targets(tap, batch, likelihood, shape, run.outputs)
+        own = None
+        if weight is not None:  # a direct layer has made each position a row
+            xp, own = backend_of(weight).xp, weight[run.rows]
+            repeats = run.outputs.shape[0] // own.shape[0]
+            own = xp.reshape(xp.broadcast_to(own[:, None], (own.shape[0], repeats)), (-1,))
+        yield run, run.like_outputs(targets[run.rows, ...]), own

@@ -1,0 +1,1 @@
+"""Symmetric matrices that are held in a structured form, and their factorisations."""

@@ -1,0 +1,205 @@
+"""The boundary of the Laplace package: what users hand in becomes checked Jacobians."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bnncore.arrays.inputs import Call, accept, same_shape
+from bnncore.backend.records import record
+from bnncore.errors import ShapeError
+from bnncore.jacobians.base import (
+    DenseJacobian,
+    DirectJacobian,
+    FactoredJacobian,
+    Jacobian,
+    spans_of,
+)
+from bnncore.maths.linalg import with_ones
+from bnncore.typing import Array
+
+Layers = tuple[tuple[str, int], ...]
+ONLY_LAYER = "weights"
+
+
+@record(static=("bias",))
+class LayerJacobian:
+    """The Jacobian of a linear or convolutional layer, as its two factors.
+
+    Its parameters are the weight ``(out, in)`` row by row, each row followed by its bias.
+
+    Parameters
+    ----------
+    activations
+        The layer's input: ``(n, in)``, or ``(n, t, in)`` where it is used at ``t`` positions.
+    gradients
+        The gradient of each of the model's ``c`` outputs at the layer's output: ``(n, c, out)`` or
+        ``(n, c, t, out)``. The axis ``c`` may be left out for one output. None means that the
+        layer's outputs are the model's.
+    bias
+        Whether to append the column of ones for a bias.
+    """
+
+    activations: Array
+    gradients: Array | None = None
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Checked arguments: a Jacobian a layer, and the outputs as ``(n, c)``."""
+
+    call: Call
+    jacobians: dict[str, Jacobian]
+    outputs: Array
+    shape: tuple[int, ...]
+    """The outputs' shape as predictions should have it: ``(n,)`` if the Jacobian has no ``c``."""
+    sources: dict[str, Array]
+    """The Jacobians' arrays as they were given, by the names that errors use."""
+
+    @property
+    def layers(self) -> Layers:
+        return tuple((name, jacobian.shape[2]) for name, jacobian in self.jacobians.items())
+
+    def require_finite(self) -> None:
+        """Refuse NaN and infinity in the Jacobians."""
+        for name, source in self.sources.items():
+            self.call.finite(name, source)
+
+    def explain(self, result: Array) -> None:
+        """Find the NaN or infinity that a non-finite `result` came from.
+
+        Checking a small result, not the large Jacobian, saves a pass over it.
+        """
+        call = self.call
+        finite = call.xp.isfinite(result)
+        if call.reads(finite) and not bool(call.xp.all(finite)):
+            self.require_finite()
+            rule = "finite (it overflowed: rescale the Jacobian, or use float64)"
+            call.require("The result", result, finite, rule)
+
+    def sample_weight(self, weight: Array | None) -> Array | None:
+        """Check one weight a row."""
+        if weight is None:
+            return None
+        xp, rows = self.call.xp, self.outputs.shape[:1]
+        weight = self.call.non_negative("sample_weight", weight)
+        if weight.ndim == 0:
+            return xp.broadcast_to(weight, rows)
+        return same_shape(xp, "sample_weight", weight, "the rows", rows)
+
+
+def _dense(call: Call, label: str, x: Array, size: int | None) -> tuple[Jacobian, bool]:
+    if x is not None and x.ndim == 1 and size == 1:
+        x = x[:, None]
+    if x is None or x.ndim not in (2, 3):
+        found = None if x is None else tuple(x.shape)
+        raise ShapeError(f"{label} must have shape (n, d) or (n, c, d), but has {found}.")
+    return DenseJacobian(x), x.ndim == 2
+
+
+def _layer(label: str, a: Array, g: Array, bias: bool, outputs: Array) -> tuple[Jacobian, bool]:
+    found = f"{label} has activations {tuple(a.shape)}"
+    if g is None:
+        if a.ndim != 2:
+            raise ShapeError(
+                f"{found}, but without gradients they must be (n, in). Make each position a row."
+            )
+        count = 1 if outputs.ndim < 2 else outputs.shape[-1]
+        return DirectJacobian((with_ones(a) if bias else a)[:, None, :], count), outputs.ndim < 2
+    flat = g.ndim == a.ndim
+    found += f" and gradients {tuple(g.shape)}"
+    if a.ndim in (2, 3) and g.ndim - a.ndim in (0, 1):
+        g = g[:, None, ...] if flat else g
+        a, g = (a[:, None, :], g[:, :, None, :]) if a.ndim == 2 else (a, g)
+        if (a.shape[0], a.shape[1]) == (g.shape[0], g.shape[2]):
+            return FactoredJacobian(with_ones(a) if bias else a, g), flat
+    raise ShapeError(
+        f"{found}; they must be (n, in) and (n, c, out), or (n, t, in) and (n, c, t, out)."
+    )
+
+
+def _match(jacobians: dict[str, Jacobian], layers: Layers, named: bool) -> dict[str, Jacobian]:
+    """Put the Jacobians in the order of the fitted layers."""
+    found = {name: jacobian.shape[2] for name, jacobian in jacobians.items()}
+    if found == dict(layers):
+        return {name: jacobians[name] for name, _ in layers}
+    total = sum(size for _, size in layers)
+    if named:
+        raise ShapeError(
+            f"jacobian has the layers and sizes {found}, but must have {dict(layers)}."
+        )
+    if found[ONLY_LAYER] != total:
+        raise ShapeError(
+            f"jacobian has {found[ONLY_LAYER]} columns, but there are {total} weights."
+        )
+    whole = jacobians[ONLY_LAYER]
+    if len(layers) == 1:
+        return {layers[0][0]: whole}
+    array, spans = whole.dense(), spans_of([size for _, size in layers])
+    return {
+        name: DenseJacobian(array[..., span]) for (name, _), span in zip(layers, spans, strict=True)
+    }
+
+
+def read_batch(
+    jacobian: Any,
+    outputs_name: str,
+    *,
+    layers: Layers | None = None,
+    like: Array = None,
+    check: bool = True,
+    **named: Any,
+) -> tuple[Batch, dict[str, Array]]:
+    """Check a Jacobian (an array, a `LayerJacobian`, or a mapping of them) against the outputs.
+
+    The outputs are ``named[outputs_name]``. The other named arguments come back as arrays.
+    """
+    is_mapping = isinstance(jacobian, Mapping)
+    parts = dict(jacobian) if is_mapping else {ONLY_LAYER: jacobian}
+    labels = {name: f"jacobian[{name!r}]" if is_mapping else "jacobian" for name in parts}
+    sources = {}
+    for name, part in parts.items():
+        if isinstance(part, LayerJacobian):
+            sources[f"{labels[name]}.activations"] = part.activations
+            sources[f"{labels[name]}.gradients"] = part.gradients
+        else:
+            sources[labels[name]] = part
+    call, converted = accept(check=check, like=like, **sources, **named)
+    arrays = dict(zip([*sources, *named], converted, strict=True))
+    outputs = arrays[outputs_name]
+    if outputs is None or not parts:
+        raise ShapeError(f"A batch needs {outputs_name}, and a jacobian of at least one layer.")
+
+    size = None if layers is None else sum(size for _, size in layers)
+    jacobians, flat = {}, True
+    for name, part in parts.items():
+        label = labels[name]
+        if isinstance(part, LayerJacobian):
+            a, g = arrays[f"{label}.activations"], arrays[f"{label}.gradients"]
+            jacobians[name], own_flat = _layer(label, a, g, part.bias, outputs)
+        else:
+            jacobians[name], own_flat = _dense(call, label, arrays[label], size)
+        flat = flat and own_flat
+        n, c, d = jacobians[name].shape
+        if c == 0 or d == 0:
+            raise ShapeError(f"{label} has {c} outputs and {d} parameters; it needs one of each.")
+        if tuple(outputs.shape) not in ((n, c), (n,) if c == 1 else None):
+            raise ShapeError(
+                f"{outputs_name} has shape {tuple(outputs.shape)}, but {label} has {n} rows and "
+                f"{c} output{'s' * (c > 1)}."
+            )
+    if layers is not None:
+        jacobians = _match(jacobians, layers, is_mapping)
+    outputs = call.xp.reshape(call.finite(outputs_name, outputs), (n, c))
+    given = {name: arrays[name] for name in sources if arrays[name] is not None}
+    return Batch(call, jacobians, outputs, (n,) if flat else (n, c), given), arrays
+
+
+def unpack(batch: Any, *names: str) -> list[Any]:
+    """The named items of a batch, and its sample weight or None."""
+    if not isinstance(batch, tuple | list) or len(batch) - len(names) not in (0, 1):
+        raise ShapeError(
+            f"Each batch must be a tuple ({', '.join(names)}), with or without a last "
+            f"sample_weight; got {type(batch).__name__}. Put a single batch in a list."
+        )
+    return [*batch, None][: len(names) + 1]

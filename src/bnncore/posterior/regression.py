@@ -1,0 +1,83 @@
+"""Summaries of a regression that is given as weights, a Jacobian and residuals."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+from bnncore.arrays.inputs import accept, check_option
+from bnncore.curvature.base import USE_DIAGONAL, USE_QR
+from bnncore.errors import NotPositiveDefiniteError, ShapeError, TooLargeError
+from bnncore.likelihoods.base import Gaussian
+from bnncore.posterior.batch import ONLY_LAYER, read_batch
+from bnncore.posterior.summary import Summary, read_settings, summarize
+from bnncore.typing import Array
+
+SOLVERS = {"cholesky": "full", "qr": "qr"}
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _advising(use_qr: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Reword the advice in errors, for a function that takes no ``structure=``."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def advised(*args: P.args, **kwargs: P.kwargs) -> T:
+            try:
+                return function(*args, **kwargs)
+            except (NotPositiveDefiniteError, TooLargeError) as error:
+                message = error.args[0].replace(USE_QR, use_qr)
+                summarize = 'Use from_summary on a Summary.of with structure="diag"'
+                error.args = (message.replace(USE_DIAGONAL, summarize), *error.args[1:])
+                raise
+
+        return advised
+
+    return decorate
+
+
+takes_solver = _advising('fit with solver="qr"')
+is_fitted = _advising(
+    'fit again by QR (structure="qr", or solver="qr" in LaplaceApproximation.fit)'
+)
+
+
+def summarize_first(
+    weights: Any, jacobian: Any, residuals: Any, weight: Any, noise: Any, solver: str, check: bool
+) -> tuple[Array, Summary]:
+    """The weights as an array, and the summary of a regression's first batch."""
+    structure = SOLVERS[check_option("solver", solver, SOLVERS)]
+    shape = accept(weights=weights)[1][0].shape
+    if len(shape) > 2 or (len(shape) == 2 and 1 not in shape) or 0 in shape:
+        raise ShapeError(
+            f"weights must be a vector of at least one parameter, not of shape {tuple(shape)}."
+        )
+    batch, arrays = read_batch(
+        jacobian,
+        "residuals",
+        layers=None if isinstance(jacobian, Mapping) else ((ONLY_LAYER, math.prod(shape)),),
+        weights=weights,
+        residuals=residuals,
+        check=check,
+    )
+    likelihood, weight = read_settings(batch, Gaussian.name, noise, weight)
+    zeros = batch.call.xp.zeros_like(batch.outputs)
+    return arrays["weights"], summarize(batch, likelihood, [structure], "residuals", zeros, weight)
+
+
+def summarize_next(
+    summary: Summary, jacobian: Any, residuals: Any, weight: Any, check: bool
+) -> Summary:
+    """The summary with a further batch in it."""
+    batch, arrays = read_batch(
+        jacobian,
+        "residuals",
+        layers=summary.layers,
+        like=summary.totals,
+        residuals=residuals,
+        sample_weight=weight,
+        check=check,
+    )
+    zeros = batch.call.xp.zeros_like(batch.outputs)
+    return summary.extended(batch, "residuals", zeros, arrays["sample_weight"])

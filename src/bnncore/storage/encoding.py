@@ -1,0 +1,108 @@
+"""Records as a JSON tree beside a table of arrays. The tree names types; it holds no code."""
+
+import dataclasses
+import typing
+from typing import Any
+
+from bnncore.backend.hooks import EXTENSION_HOOKS
+from bnncore.backend.records import BUILT_IN, RECORDS, TAGS, Setting
+from bnncore.backend.registry import offers
+from bnncore.errors import FormatError, InvalidValueError
+from bnncore.typing import Array
+
+
+def encode(obj: Any) -> tuple[Any, dict[str, Array]]:
+    """The tree, and the arrays that it names. An array that appears twice is stored once."""
+    arrays: dict[str, Array] = {}
+    names: dict[int, str] = {}
+
+    def visit(value: Any, path: str) -> Any:
+        if value is None:
+            return None
+        if type(value) in RECORDS:
+            tag, own, static, _ = RECORDS[type(value)]
+            fields = [(name, getattr(value, name)) for name in own]
+            return {
+                "type": tag,
+                "settings": {k: v for k, v in fields if k in static},
+                "fields": {k: visit(v, f"{path}.{k}") for k, v in fields if k not in static},
+            }
+        if isinstance(value, Setting):
+            raise InvalidValueError(
+                f"{type(value).__name__} is a plain class, so it cannot be saved or sent to "
+                "another rank. Declare it with @bnncore.extend.record."
+            )
+        if isinstance(value, tuple):
+            return [visit(item, f"{path}.{index}") for index, item in enumerate(value)]
+        if isinstance(value, dict):
+            items = enumerate(value.items())
+            return {
+                "items": [[key, visit(item, f"{path}.{index}")] for index, (key, item) in items]
+            }
+        name = names.setdefault(id(value), path)
+        arrays[name] = value
+        return name
+
+    return visit(obj, "root"), arrays
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(_frozen(item) for item in value) if isinstance(value, list | tuple) else value
+
+
+def _tagged(tag: str) -> type:
+    """The record with this tag. A file never decides what is imported; only plugins do."""
+    tag = tag if "." in tag else BUILT_IN + tag  # version 1 has the bare names
+    if tag not in TAGS:
+        for hook in EXTENSION_HOOKS:  # a plugin may declare its records only when it is asked
+            offers(hook)
+    if tag not in TAGS:
+        raise FormatError(
+            f"it holds a record of the type {tag!r}, which no imported package declares. Install "
+            "and import the package that wrote it."
+        )
+    return TAGS[tag]
+
+
+def decode(tree: Any, arrays: dict[str, Array]) -> Any:
+    """Undo `encode`. A tree that does not fit its types or arrays raises a built-in error."""
+    if tree is None:
+        return None
+    if isinstance(tree, str):
+        return arrays[tree]
+    if isinstance(tree, list):
+        return tuple(decode(item, arrays) for item in tree)
+    if "items" in tree:
+        return {key: decode(item, arrays) for key, item in tree["items"]}
+    cls = _tagged(tree["type"])
+    fields = {name: decode(item, arrays) for name, item in tree["fields"].items()}
+    obj = cls(**fields, **{name: _frozen(value) for name, value in tree["settings"].items()})
+    _check_fields(obj)
+    return obj
+
+
+def _check_fields(obj: Any) -> None:
+    """Hold a record to the types and the named axes that its class declares."""
+    cls, sizes = type(obj), dict[str, int]()
+    for field in dataclasses.fields(obj):
+        value, kind = getattr(obj, field.name), field.type
+        items = (value,)
+        if typing.get_origin(kind) is tuple:
+            kind, items = typing.get_args(kind)[0], value
+        if isinstance(kind, type) and kind not in (Any, Array) and typing.get_origin(kind) is None:
+            for item in items:
+                if not isinstance(item, kind):
+                    raise TypeError(f"{cls.__name__}.{field.name} holds a {type(item).__name__}")
+    for name, pattern in RECORDS[cls].axes.items():
+        shape, labels = tuple(getattr(obj, name).shape), pattern.split()
+        if labels[:1] == ["..."]:
+            labels = labels[1:]
+            shape = shape[len(shape) - len(labels) :]
+        wanted = tuple(
+            int(label) if label.isdigit() else sizes.setdefault(label, size)
+            for label, size in zip(labels, shape, strict=False)
+        )
+        if len(labels) != len(shape) or wanted != shape:
+            raise ValueError(f"{cls.__name__}.{name} has shape {shape}, which is not ({pattern})")
+    if hasattr(obj, "check_consistent"):
+        obj.check_consistent()

@@ -1,0 +1,171 @@
+"""Saving and loading, as one safetensors file. The manual describes the format."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from bnncore.arrays.transfer import place
+from bnncore.backend import backend_of, get_backend
+from bnncore.backend.records import RECORDS
+from bnncore.backend.registry import numpy
+from bnncore.errors import FormatError, InvalidValueError
+from bnncore.models.tables import FittedState, TableModel
+from bnncore.networks.laplace import NetworkLaplace
+from bnncore.storage.encoding import decode, encode
+from bnncore.typing import Array
+
+FORMAT_VERSION = 2
+_INCONSISTENT = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+
+def _digest(tree: str, arrays: dict[str, Array]) -> str:
+    digest = hashlib.sha256(tree.encode())
+    for name, x in sorted(arrays.items()):
+        digest.update(json.dumps([name, x.dtype.name, x.shape]).encode())
+        digest.update(x.reshape(-1).data)
+    return digest.hexdigest()
+
+
+def _migrated(node: dict[str, Any]) -> dict[str, Any]:
+    """A classifier of version 1 names no link, and keeps the formula that it had."""
+    if node.get("type") == "Categorical":
+        return node | {"settings": {"link": "probit"} | node["settings"]}
+    return node
+
+
+def _rebuilt(tree: str, arrays: dict[str, Array]) -> Any:
+    """The object that a file stands for. Parts that do not fit raise one of `_INCONSISTENT`."""
+    obj = decode(json.loads(tree, object_hook=_migrated), arrays)
+    if type(obj) not in RECORDS:
+        raise TypeError("its root is no record")
+    return obj.estimator() if isinstance(obj, FittedState) else obj
+
+
+def _on_host(x: Array) -> Array:
+    ops = backend_of(x)
+    if not ops.readable(ops.constant(x)):
+        raise InvalidValueError(
+            "The arrays in obj have no values to write. Call save outside jit, vmap and compile."
+        )
+    # safetensors would silently scramble a Fortran-ordered array, such as LAPACK's factors.
+    return numpy().asarray(ops.to_host(x), order="C")
+
+
+def _write(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file  # it imports NumPy
+
+    try:
+        save_file(arrays, path, metadata)
+    except SafetensorError as error:  # it has the system's error number only in its text
+        found = re.search(r"(?:os error|code:) (\d+)", str(error))
+        if found is None:
+            raise OSError(f"Writing in {path.parent} failed: {error}") from error
+        raise OSError(int(found[1]), os.strerror(int(found[1])), str(path.parent)) from error
+
+
+def save(path: str | os.PathLike[str], obj: Any) -> None:
+    """Write a posterior, summary, curvature or fitted estimator, from any backend.
+
+    The write is atomic: after a failure or a kill, `path` holds what it held before. What
+    `load` would refuse is not written.
+    """
+    if isinstance(obj, TableModel):
+        obj = obj.state
+    elif isinstance(obj, NetworkLaplace):
+        obj = obj.detach()
+    if type(obj) not in RECORDS:
+        raise InvalidValueError(
+            "obj must be a posterior, summary, curvature or fitted estimator, not "
+            f"{type(obj).__name__}."
+        )
+    tree, arrays = encode(obj)
+    arrays = {name: _on_host(x) for name, x in arrays.items()}
+    if {x.dtype.name for x in arrays.values()} not in ({"float32"}, {"float64"}):
+        raise InvalidValueError("The arrays in obj must be all float32 or all float64.")
+    try:
+        text = json.dumps(tree)
+        _rebuilt(text, arrays)
+    except _INCONSISTENT as error:
+        raise InvalidValueError(
+            f"obj could not be loaded again, so it is not written: {str(error).rstrip('.')}. If it "
+            "was made under vmap, it is a stack: index each of its arrays, and save one member."
+        ) from error
+    metadata = {
+        "format": "bnncore",
+        "version": str(FORMAT_VERSION),
+        "tree": text,
+        "sha256": _digest(text, arrays),
+    }
+    target = Path(path).resolve()  # write through a link, not over it
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.touch(exist_ok=False)
+        if target.exists():
+            shutil.copymode(target, temporary)
+        mode = temporary.stat().st_mode
+        _write(temporary, arrays, metadata)
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> tuple[str, dict[str, Array]]:
+    from safetensors import SafetensorError, safe_open
+
+    path.open("rb").close()  # a missing or unreadable file is the system's error, not a FormatError
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != "bnncore":
+                raise FormatError(f"{path} is a safetensors file, but bnncore did not write it.")
+            version = metadata.get("version", "")
+            if version not in map(str, range(1, FORMAT_VERSION + 1)):
+                advice = (
+                    "Upgrade bnncore." if version.isdecimal() and int(version) else "It is damaged."
+                )
+                raise FormatError(
+                    f"{path} has format version {version!r}, and this bnncore reads up to "
+                    f"{FORMAT_VERSION}. {advice}"
+                )
+            names = file.keys()
+            dtypes = {file.get_slice(name).get_dtype() for name in names}
+            if dtypes not in ({"F32"}, {"F64"}):  # NumPy cannot even read some of the others
+                raise FormatError(
+                    f"{path} is inconsistent: its arrays must be all float32 or all float64, but "
+                    f"are {sorted(dtypes)}."
+                )
+            arrays = {name: file.get_tensor(name) for name in names}
+    except (SafetensorError, TypeError) as error:
+        raise FormatError(
+            f"{path} is cut short, damaged or not a safetensors file: {error}"
+        ) from error
+    tree = metadata.get("tree", "")
+    if metadata.get("sha256") != _digest(tree, arrays):
+        raise FormatError(f"{path} is damaged: its contents do not match its checksum.")
+    return tree, arrays
+
+
+def load(path: str | os.PathLike[str], *, backend: str = "numpy", device: Any = None) -> Any:
+    """Read what `save` wrote, onto any backend and device, in the dtype that it had.
+
+    A network's posterior comes back as a `DetachedLaplace`, for the adapter's ``attach``.
+    """
+    ops = get_backend(backend)
+    target = ops.find_device(device)
+    tree, arrays = _read(Path(path))
+    arrays = {name: place(x, ops, target) for name, x in arrays.items()}
+    try:
+        return _rebuilt(tree, arrays)
+    except FormatError as error:
+        raise FormatError(f"{path} cannot be opened: {error}") from None
+    except _INCONSISTENT as error:
+        raise FormatError(f"{path} is inconsistent: {type(error).__name__}: {error}") from error
