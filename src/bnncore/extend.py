@@ -15,8 +15,14 @@ from bnncore.jacobians.base import (
     Jacobian,
     stack_rows,
 )
+from bnncore.jacobians.convolution import patches
+from bnncore.jacobians.rulebook import RuleBook, RuleMatch, Rules
+from bnncore.jacobians.rules import LayerCall, LayerRule, WeightKind, WeightLayout
 from bnncore.likelihoods.base import Likelihood
 from bnncore.maths.linalg import nan_unless, project, transpose, with_ones
+from bnncore.networks.checks import GradientCheck, require_independent, require_repeatable
+from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.networks.laplace import require_detached
 from bnncore.networks.tap import (
     Linearization,
     Part,
@@ -26,6 +32,7 @@ from bnncore.networks.tap import (
     select,
     with_row_axis,
 )
+from bnncore.networks.uses import LayerUses
 from bnncore.typing import Array
 
 __all__ = [
@@ -33,22 +40,37 @@ __all__ = [
     "DenseJacobian",
     "DirectJacobian",
     "FactoredJacobian",
+    "GradientCheck",
     "Jacobian",
+    "LayerCall",
+    "LayerRule",
+    "LayerUses",
     "Likelihood",
     "Linearization",
     "Part",
+    "RuleBook",
+    "RuleMatch",
+    "Rules",
+    "Settings",
     "Tap",
+    "WeightKind",
+    "WeightLayout",
     "backend_of",
     "copy",
     "count_rows",
     "hookimpl",
     "nan_unless",
+    "patches",
     "project",
     "record",
     "register",
     "require_arguments",
+    "require_detached",
+    "require_independent",
+    "require_repeatable",
     "select",
     "stack_rows",
+    "summarize_model",
     "transpose",
     "unregister",
     "warn",

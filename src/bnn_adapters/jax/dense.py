@@ -1,4 +1,4 @@
-"""Finding the dense layers in a traced function, however their products are written."""
+"""Finding the layers in a traced function, however their products are written."""
 
 import math
 from collections import defaultdict
@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from bnn_adapters.jax.graph import Graph, Node, Value
-from bnn_adapters.jax.products import Product, Weight, as_product, product_output
+from bnn_adapters.jax.products import Product, Weight, as_call, as_product, product_output
 from bnn_adapters.jax.views import SUMS, View, moved, onward
-from bnncore.backend import Array
+from bnncore.extend import RuleMatch
 
 _PICKS = ("gather", "dynamic_slice", "select_n")
 
 
-class DenseLayer(NamedTuple):
+class Layer(NamedTuple):
     """A weight that only its `products` use, all in one way, and the bias that only they have."""
 
     weight: Weight
@@ -24,22 +24,23 @@ class DenseLayer(NamedTuple):
     products: list[Product]
 
     @property
-    def transposed(self) -> bool:
-        """Whether the weight is stored as ``(in, out)``."""
-        first = self.products[0]
-        return self.weight.shape == (first.width, first.features) and first.summed != 1
+    def untrusted_rule(self) -> RuleMatch | None:
+        """One of its calls whose rule is not built in."""
+        return next((p.match for p in self.products if not p.match.trusted), None)
 
 
 class Survey:
     """How a graph uses those of its `leaves` that are `free`. The other inputs are the data."""
 
-    def __init__(self, graph: Graph, leaves: Mapping[str, Array], free: Collection[str]) -> None:
+    def __init__(
+        self, graph: Graph, leaves: Mapping[str, jax.Array], free: Collection[str]
+    ) -> None:
         self._graph = graph
         # For each value that does not depend on the data, the free leaves that it depends on.
         self._sources: dict[Value, frozenset[str]] = {}
         self._picked: dict[Value, frozenset[str]] = {}  # the same, where the data only pick
         self._weights: dict[Value, Weight] = {}
-        self._known: dict[Value, Array] = {}
+        self._known: dict[Value, jax.Array | None] = {}
         self._aliases: dict[Value, Value] = {}
         self._uses: dict[str, list[Node | None]] = defaultdict(list)
         self._products: dict[str, list[Product]] = defaultdict(list)
@@ -55,14 +56,14 @@ class Survey:
     def _source(self, value: Value) -> frozenset[str] | None:
         return frozenset() if value.constant is not None else self._sources.get(value)
 
-    def _evaluate(self, value: Value) -> Array:
+    def _evaluate(self, value: Value) -> jax.Array | None:
         """A value that does not depend on the data; None if it differs from step to step."""
         value = self._aliases.get(value, value)
         if value not in self._known:
             self._known[value] = value.constant
             if node := value.maker:
-                inputs = [self._evaluate(x) for x in node.inputs]
-                if all(x is not None for x in inputs):
+                inputs = [x for x in map(self._evaluate, node.inputs) if x is not None]
+                if len(inputs) == len(node.inputs):
                     self._known |= dict(zip(node.outputs, node.bind(inputs), strict=True))
         return self._known[value]
 
@@ -71,8 +72,9 @@ class Survey:
             return None
         with jax.ensure_compile_time_eval():
             found = self._evaluate(value)
-            unknown = found is None or isinstance(found, jax.core.Tracer)
-            return None if unknown else float(jnp.reshape(found, ()))
+            if found is None or isinstance(found, jax.core.Tracer):
+                return None
+            return float(jnp.reshape(found, ()))
 
     def _visit(self, graph: Graph, scans: tuple[Node, ...], exposable: bool) -> None:
         products = []
@@ -81,16 +83,17 @@ class Survey:
             read = [value for value in node.inputs if value in self._weights]
             # Of two leaves in one operation, the one with more axes is the weight.
             read.sort(key=lambda x: (-len(self._weights[x].shape), x is node.inputs[0]))
-            if node.bodies:
+            if node.live and exposable and (found := as_call(node, self._weights, scans)):
+                products.append(found)
+            elif node.bodies:
                 read = self._enter(node, scans, exposable)
             elif read:
                 weight = self._weights[read[0]]
                 if view := moved(node, read[0], weight.view, self._number):
                     self._weights[node.outputs[0]], read = weight._replace(view=view), read[1:]
-                elif (
-                    node.live and exposable and (found := as_product(node, read[0], weight, scans))
-                ):
-                    products.append(found)
+                elif node.live and exposable:
+                    found = as_product(node, read[0], weight, scans, graph.rules)
+                    products += [found] if found else []
             for value in read if node.live else ():
                 self._uses[self._weights[value].name].append(node)
         for value in (value for value in graph.outputs if value in self._weights):
@@ -98,7 +101,8 @@ class Survey:
         taken: set[Node] = set()
         for product in reversed(products):  # of several products in one sum, the last has the bias
             self._products[product.weight.name].insert(0, product)
-            self._find_bias(product, taken)
+            if product.bias is None and product.kind != "other" and len(product.feature_axes) < 2:
+                self._find_bias(product, taken)
 
     def _trace_sources(self, node: Node) -> None:
         sources = [self._source(value) for value in node.inputs]
@@ -140,7 +144,7 @@ class Survey:
         return [x for k, x in enumerate(node.inputs) if x in self._weights and k not in followed]
 
     def _find_bias(self, product: Product, taken: set[Node]) -> None:
-        axes = tuple(0 if k == product.feature else None for k in range(len(product.output.shape)))
+        axes = tuple(0 if k in product.feature_axes else None for k in range(product.output.ndim))
         for node, other, view in onward(product.output, View(axes), self._number):
             bias = self._weights.get(other) if node.name in SUMS else None
             if bias is None or node in taken:
@@ -152,21 +156,21 @@ class Survey:
                 and bias.stack is product.weight.stack
             ):
                 sign = -1 if node.name == "sub" and other is node.inputs[1] else 1
-                product.bias = bias, node, sign * bias.view.scale / view.scale
+                product.bias = bias, sign * bias.view.scale / view.scale
                 taken.add(node)
                 return
 
-    def dense_layers(self) -> dict[str, DenseLayer]:
-        """The dense layers, by the name of their weight."""
+    def layers(self) -> dict[str, Layer]:
+        """The layers, by the name of their weight."""
         layers = {}
         for name, products in self._products.items():
-            ways = {(product.summed, product.weight.stack is None) for product in products}
+            ways = {(p.summed, p.kind, p.weight.stack is None) for p in products}
             if len(ways) > 1 or len(self._uses[name]) != len(products):
                 continue
             biases = [product.bias[0] for product in products if product.bias]
             own = {bias.name for bias in biases}
             shared = len(own) == 1 and len(self._uses[own.pop()]) == len(biases) == len(products)
-            layers[name] = DenseLayer(products[0].weight, biases[0] if shared else None, products)
+            layers[name] = Layer(products[0].weight, biases[0] if shared else None, products)
         return layers
 
     def last_layer(self) -> set[str]:
@@ -180,17 +184,18 @@ class Survey:
                 return {*leaves, *next(filter(None, added), ())}
         return set()
 
-    def is_output(self, layer: DenseLayer) -> bool:
+    def is_output(self, layer: Layer) -> bool:
         """Whether the graph's output is the layer's own, with the features on the last axis."""
         (product, *more), result = layer.products, self._graph.outputs[0]
         value, view = product.output, View.of(product.output.shape)
-        wanted = [axis for axis in view.axes if axis not in (None, product.feature)]
-        wanted += [] if product.feature is None else [product.feature]
+        wanted = [axis for axis in view.axes if axis not in (None, *product.feature_axes)]
+        wanted += product.feature_axes
         if steps := list(onward(value, view, self._number)):
             value, view = steps[-1][0].outputs[0], steps[-1][2]
         size = math.prod(result.shape)
         return (
             not (more or product.scans)
+            and product.match.is_dense_layer
             and value is result
             and view.scale == 1
             and [axis for axis in view.axes if axis is not None] == wanted

@@ -1,18 +1,25 @@
 """A traced function as a graph, in which ``jit`` and ``checkpoint`` are dissolved.
 
-A ``scan`` stays one node with its body inside, so that nothing grows with its length.
+A ``scan`` stays one node with its body inside, so that nothing grows with its length. A call that a
+layer rule accepts stays one node too.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend import core
 
-from bnncore.backend import Array
+from bnncore.extend import RuleBook, RuleMatch
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint")
+
+Read: TypeAlias = Callable[["Value"], jax.Array]
+"""Gives a value's array while a graph runs."""
+Exposed: TypeAlias = Mapping["Value", Callable[[Read, jax.Array], tuple[jax.Array, jax.Array]]]
+Arrays: TypeAlias = list[jax.Array]
+ById: TypeAlias = dict[int, jax.Array]
 
 
 @dataclass(eq=False, repr=False)
@@ -25,17 +32,25 @@ class Value:
     maker: "Node | None" = None
     users: list["Node | None"] = field(default_factory=list)
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One operation. It is `live` if the outputs need it, and `backward` in a derivative."""
+    """One operation. It is `live` if the outputs need it, and `backward` in a derivative.
 
-    eqn: Any
+    If a layer rule accepts it, `match` has the call, with a `Value` for each array.
+    """
+
+    eqn: core.JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
     bodies: list["Graph"]
     backward: bool
     live: bool = False
+    match: RuleMatch | None = None
 
     @property
     def name(self) -> str:
@@ -45,7 +60,7 @@ class Node:
     def params(self) -> Mapping[str, Any]:
         return dict(self.eqn.params)
 
-    def bind(self, arrays: Sequence[Array]) -> list[Array]:
+    def bind(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         """Run the operation."""
         primitive = self.eqn.primitive
         with self.eqn.ctx.manager:
@@ -53,23 +68,41 @@ class Node:
         return list(result) if primitive.multiple_results else [result]
 
 
-def _value(var: Any, constant: Any = None) -> Value:
+def _value(var: core.Var | core.Literal, constant: object = None) -> Value:
     return Value(getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", None), constant)
 
 
-def _programs(params: Mapping[str, Any]) -> Iterator[Any]:
+def _programs(params: Mapping[str, object]) -> Iterator[core.ClosedJaxpr | core.Jaxpr]:
     for param in params.values():
         for item in param if isinstance(param, tuple) else (param,):
             if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
                 yield item
 
 
+def _unclosed(program: core.ClosedJaxpr | core.Jaxpr) -> core.Jaxpr:
+    return program.jaxpr if isinstance(program, core.ClosedJaxpr) else program
+
+
+def _match(node: Node, rules: RuleBook) -> RuleMatch | None:
+    """Offer a node to the rules: a ``jit`` under its function's name, any other under its own."""
+    is_call = node.name in _CALLS
+    operation = node.params.get("name", "") if is_call else node.name
+    if operation not in rules or node.backward or len(node.outputs) != 1:
+        return None
+    settings = {} if is_call else node.params
+    match = rules.match(operation, lambda *arrays, **_: node.bind(arrays)[0], node.inputs, settings)
+    # The built-in rules know their operations by names that a JAX model may use for anything.
+    return None if match is None or match.trusted else match
+
+
 class Graph:
     """The `nodes` of a jaxpr in the order in which they run, with its `inputs` and `outputs`."""
 
-    def __init__(self, program: Any, backward: bool = False) -> None:
-        self.nodes: list[Node] = []
-        self.inputs = [_value(var) for var in getattr(program, "jaxpr", program).invars]
+    def __init__(
+        self, program: core.ClosedJaxpr | core.Jaxpr, rules: RuleBook, backward: bool = False
+    ) -> None:
+        self.rules, self.nodes = rules, list[Node]()
+        self.inputs = [_value(var) for var in _unclosed(program).invars]
         self.outputs = self._inline(program, self.inputs, backward)
         for value in self.outputs:
             value.users.append(None)
@@ -78,25 +111,29 @@ class Graph:
             for value in node.inputs if node.live else ():
                 value.users.append(node)
 
-    def _inline(self, program: Any, arguments: list[Value], backward: bool) -> list[Value]:
-        jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    def _inline(
+        self, program: core.ClosedJaxpr | core.Jaxpr, arguments: list[Value], backward: bool
+    ) -> list[Value]:
+        jaxpr, constants = _unclosed(program), getattr(program, "consts", ())
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         values |= {var: _value(var, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
 
-        def read(var: Any) -> Value:
+        def read(var: core.Var | core.Literal) -> Value:
             return _value(var, var.val) if isinstance(var, core.Literal) else values[var]
 
         for eqn in jaxpr.eqns:
             inputs, inner = [read(var) for var in eqn.invars], list(_programs(eqn.params))
             in_derivative = backward or "transpose(" in str(eqn.source_info.name_stack)
-            if eqn.primitive.name in _CALLS:
+            outputs = [_value(var) for var in eqn.outvars]
+            node = Node(eqn, inputs, outputs, [], in_derivative)
+            node.match = _match(node, self.rules)
+            if node.name in _CALLS and node.match is None:
                 outputs = self._inline(inner[0], inputs, in_derivative)
             else:
-                outputs = [_value(var) for var in eqn.outvars]
-                bodies = [Graph(body, in_derivative) for body in inner]
-                self.nodes.append(Node(eqn, inputs, outputs, bodies, in_derivative))
+                node.bodies = [Graph(body, self.rules, in_derivative) for body in inner]
+                self.nodes.append(node)
                 for value in outputs:
-                    value.maker = self.nodes[-1]
+                    value.maker = node
             values |= dict(zip(eqn.outvars, outputs, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
@@ -110,19 +147,20 @@ class Graph:
 
     def run(
         self,
-        arguments: Sequence[Array],
-        exposed: Mapping[Value, Callable[..., tuple[Array, Array]]],
-        terms: Mapping[int, Array],
-    ) -> tuple[list[Array], dict[int, Array]]:
-        """The outputs, and what the `exposed` values give to look at.
+        arguments: Sequence[jax.Array],
+        exposed: Exposed,
+        terms: Mapping[int, jax.Array],
+    ) -> tuple[Arrays, ById]:
+        """Compute the outputs, and an array for each of the `exposed` values.
 
-        ``exposed[value](read, term)`` gives the value's replacement and an array to look at.
+        ``exposed[value](read, term)`` gives the value's replacement and the array to return.
         That array and the term go by ``id(value)``, and each enclosing scan adds an axis to both.
         """
-        arrays, seen = dict(zip(self.inputs, arguments, strict=True)), dict[int, Array]()
+        arrays, seen = dict(zip(self.inputs, arguments, strict=True)), dict[int, jax.Array]()
 
-        def read(value: Value) -> Array:
-            return arrays.get(value, value.constant)
+        def read(value: Value) -> jax.Array:
+            array: jax.Array = arrays.get(value, value.constant)
+            return array
 
         for node in (node for node in self.nodes if node.live):
             inputs = [read(value) for value in node.inputs]
@@ -140,20 +178,19 @@ class Graph:
         return [read(value) for value in self.outputs], seen
 
 
-def _scan(
-    node: Node, inputs: list[Array], exposed: Mapping[Value, Any], terms: dict[int, Array]
-) -> tuple[list[Array], dict[int, Array]]:
+def _scan(node: Node, inputs: Arrays, exposed: Exposed, terms: ById) -> tuple[Arrays, ById]:
     fixed, carried = node.params["num_consts"], node.params["num_carry"]
 
-    def step(carry: list[Array], item: Any) -> Any:
+    def step(carry: Arrays, item: tuple[Arrays, ById]) -> tuple[Arrays, tuple[Arrays, ById]]:
         outputs, seen = node.bodies[0].run([*inputs[:fixed], *carry, *item[0]], exposed, item[1])
         return outputs[:carried], (outputs[carried:], seen)
 
-    carry, (stacked, seen) = jax.lax.scan(
+    carry, results = jax.lax.scan(
         step,
         inputs[fixed : fixed + carried],
         (inputs[fixed + carried :], terms),
         length=node.params["length"],
         reverse=node.params["reverse"],
     )
+    stacked, seen = results
     return [*carry, *stacked], seen

@@ -1,45 +1,86 @@
 """The Laplace posterior of a trained JAX model."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from bnn_adapters.jax.tap import JaxTap
-from bnncore.likelihoods.base import Likelihood
-from bnncore.networks.fitting import Settings, summarize_model
-from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace, require_detached
+from bnncore import DetachedLaplace, NetworkLaplace
+from bnncore.extend import Array, Likelihood, Rules, Settings, require_detached, summarize_model
 
 
 def fit_laplace(
-    apply: Callable[..., Any],
-    params: Any,
-    batches: Iterable[Any],
+    apply: Callable[..., object],
+    params: object,
+    batches: Iterable[object],
     *,
     likelihood: str | Likelihood,
     structure: str = "kron",
     subset: str | Sequence[str] = "last_layer",
-    prior_precision: Any = 1.0,
-    noise_variance: Any = 1.0,
+    prior_precision: float | Array | Mapping[str, float | Array] = 1.0,
+    noise_variance: float | Sequence[float] | Array = 1.0,
     rank: int = 50,
     output_samples: int | None = None,
-    rng: Any = 0,
+    rng: object = 0,
     progress: bool = True,
+    rules: Rules = (),
 ) -> NetworkLaplace:
     """Fit a Laplace posterior to ``apply(params, inputs)``, which maps a batch to its outputs.
 
-    The arguments are those of `bnn_adapters.torch.fit_laplace`. `params` is any pytree, and a
-    leaf's name is its path, such as ``"params/Dense_0/kernel"``. Dense layers get Kronecker
-    blocks, and all other leaves diagonal ones.
+    Dense layers get Kronecker blocks, and all other leaves diagonal ones.
+
+    Parameters
+    ----------
+    apply
+        The model, in its form for inference. It maps ``n`` rows to outputs ``(n, ...)``.
+    params
+        Any pytree. A leaf's name is its path, such as ``"params/Dense_0/kernel"``.
+    batches
+        Batches ``(inputs, targets)`` or ``(inputs, targets, sample_weight)``, or dicts with the
+        targets under ``"labels"``.
+    subset
+        ``"last_layer"``, ``"all"``, or the names of leaves or of their parents.
+    likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
+        As in `bnn_adapters.torch.fit_laplace`.
+    rules
+        Further `~bnncore.extend.LayerRule` objects. An operation is a primitive, or a function
+        under ``jax.jit``, and is known by its name.
+
+    Returns
+    -------
+    The posterior.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp
+    >>> params, x, y = {"w": jnp.ones((3, 2))}, jnp.eye(3), jnp.ones((3, 2))
+    >>> fit_laplace(lambda p, x: x @ p["w"], params, [(x, y)], likelihood="regression").structures
+    {'w': 'kron'}
     """
     settings = Settings(
         likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
     )
-    tap = JaxTap(apply, params, subset)
+    tap = JaxTap(apply, params, subset, rules)
     return NetworkLaplace.from_summary(
         tap, summarize_model(tap, batches, settings), prior_precision
     )
 
 
-def attach(saved: DetachedLaplace, apply: Callable[..., Any], params: Any) -> NetworkLaplace:
-    """Join a loaded posterior to its model again. Other `params` than it had are refused."""
+def attach(
+    saved: DetachedLaplace, apply: Callable[..., object], params: object, *, rules: Rules = ()
+) -> NetworkLaplace:
+    """Join a loaded posterior to its model again.
+
+    Parameters
+    ----------
+    saved
+        What `bnncore.load` gave.
+    apply, params
+        The model. It is refused if `params` differ from those that the posterior was fitted at.
+    rules
+        The layer rules of the fit. Without them, predictions are the same but slower.
+
+    Returns
+    -------
+    The posterior, ready to predict.
+    """
     names = require_detached(saved).parameter_names
-    return saved.attached(JaxTap(apply, params, names))
+    return saved.attached(JaxTap(apply, params, names, rules))

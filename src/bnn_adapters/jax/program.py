@@ -1,17 +1,16 @@
 """A model's function of one row, traced once, with its layers' inputs and outputs exposed."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from bnn_adapters.jax.dense import DenseLayer, Survey
-from bnn_adapters.jax.graph import Graph
-from bnncore.backend import Array
-from bnncore.jacobians.base import DenseJacobian, DirectJacobian, FactoredJacobian, Jacobian
-from bnncore.networks.tap import Part
+from bnn_adapters.jax.dense import Layer, Survey
+from bnn_adapters.jax.graph import ById, Graph
+from bnncore.extend import DenseJacobian, DirectJacobian, Jacobian, Part, RuleMatch
+
+Named = dict[str, jax.Array]
 
 _KEEPS_VALUES = {
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy"),
@@ -19,16 +18,17 @@ _KEEPS_VALUES = {
 }
 
 
-def widened(x: Array) -> Array:
+def widened(x: jax.Array) -> jax.Array:
     """`x` in float32 if it is in half precision."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32)) if is_float else x
 
 
-def layer_parts(layer: DenseLayer, with_bias: bool = True) -> list[Part]:
-    """A dense layer as a part, or as one for each of the layers that are stacked in its leaves."""
+def layer_parts(layer: Layer, with_bias: bool = True) -> list[Part]:
+    """A layer as a part, or as one for each of the layers that are stacked in its leaves."""
     own = [layer.weight, *([layer.bias] if with_bias and layer.bias else [])]
     names, shapes = tuple(w.name for w in own), tuple(w.shape for w in own)
-    kind, stack = "transposed" if layer.transposed else "matrix", layer.weight.stack
+    kind, stack = layer.products[0].kind, layer.weight.stack
     if stack is None:
         return [Part(names[0], kind, names, shapes)]
     return [Part(f"{names[0]}[{k}]", kind, names, shapes, k) for k in range(stack.params["length"])]
@@ -37,16 +37,20 @@ def layer_parts(layer: DenseLayer, with_bias: bool = True) -> list[Part]:
 class Program:
     """The compiled passes that give the Jacobians of some `parts`, for rows of one shape.
 
-    A part gets factors if it is a dense layer and is not named in `slow`. All others get
+    A part's Jacobian comes from a rule if it is a layer and is not named in `slow`. All others get
     autodiff's own gradient for each row.
     """
 
     def __init__(
-        self, graph: Graph, leaves: Mapping[str, Array], parts: Sequence[Part], slow: set[str]
+        self,
+        graph: Graph,
+        leaves: Mapping[str, jax.Array],
+        parts: Sequence[Part],
+        slow: Collection[str],
     ) -> None:
         self.graph, self.parts, self._leaves = graph, parts, dict(leaves)
         survey = Survey(graph, leaves, [name for part in parts for name in part.parameters])
-        found, self.layers = survey.dense_layers(), dict[str, DenseLayer]()
+        found, self.layers = survey.layers(), dict[str, Layer]()
         for part in (part for part in parts if part.name not in slow):
             layer = found.get(part.parameters[0])
             if layer and part in layer_parts(layer, len(part.parameters) == 2):
@@ -61,6 +65,13 @@ class Program:
         self.epsilon = max((float(jnp.finfo(d).eps) for d in floats), default=2.0**-23)  # type: ignore[no-untyped-call]
         self._forward = jax.jit(jax.vmap(self._row_forward, (None, 0)))
         self._backward = jax.jit(jax.vmap(self._row_backward, (None, 0, 0)))
+        self._gradient = jax.jit(self._batch_gradient)
+        self.untrusted: dict[Part, RuleMatch] = {
+            part: match
+            for part in parts
+            if (layer := self.layers.get(part.parameters[0])) and (match := layer.untrusted_rule)
+        }
+        """The parts that rest on a rule which is not built in."""
 
     @property
     def squashed(self) -> bool:
@@ -77,12 +88,16 @@ class Program:
 
     def costs(self) -> tuple[int, int]:
         """The numbers that a row needs, and that it needs more for each output."""
-        sizes = [math.prod(jax.eval_shape(product.zeros).shape) for product in self._products]
-        inputs = sum(n * p.width // p.features for n, p in zip(sizes, self._products, strict=True))
-        sizes += [math.prod(self.graph.outputs[0].shape), *(part.size for part in self._dense)]
+        inputs, sizes = 0, [math.prod(self.graph.outputs[0].shape)]
+        for product in self._products:
+            steps = math.prod(scan.params["length"] for scan in product.scans)
+            own = jax.eval_shape(lambda p=product: p.inputs(lambda x: jnp.zeros(x.shape, x.dtype)))
+            inputs += steps * own.size
+            sizes.append(steps * product.positions * product.features)
+        sizes += [part.size for part in self.parts if part in self._dense or part.kind == "other"]
         return inputs, 0 if self.is_direct else sum(sizes)
 
-    def _run(self, leaves: dict[str, Array], row: Any, terms: dict[int, Array]) -> Any:
+    def _run(self, leaves: Named, row: object, terms: ById) -> tuple[jax.Array, ById]:
         exposed = {product.output: product.expose for product in self._products}
         arguments = [
             *(leaves[name] for name in self._leaves),
@@ -91,34 +106,36 @@ class Program:
         (outputs,), seen = self.graph.run(arguments, exposed, terms)
         return outputs[0], seen
 
-    def _zeros(self) -> dict[int, Array]:
+    def _zeros(self) -> ById:
         return {id(product.output): product.zeros() for product in self._products}
 
-    def _row_forward(self, leaves: dict[str, Array], row: Any) -> Any:
+    def _row_forward(self, leaves: Named, row: object) -> tuple[jax.Array, Named]:
         outputs, seen = self._run(leaves, row, self._zeros())
         inputs = {}
         for name, layer in self.layers.items():
             columns = []
             for product in layer.products:
-                a = product.weight.view.scale * widened(product.by_layer(seen[id(product.output)]))
+                own = widened(product.by_layer(seen[id(product.output)]))
+                if product.weight.view.scale != 1:
+                    own = product.weight.view.scale * own
                 if layer.bias and product.bias:
-                    a = jnp.concat([a, jnp.full_like(a[..., :1], product.bias[2])], axis=-1)
-                columns.append(a)
+                    own = jnp.concat([own, jnp.full_like(own[..., :1], product.bias[1])], axis=-1)
+                columns.append(own)
             inputs[name] = jnp.concat(columns, axis=1)
         return outputs, self._by_part(inputs)
 
-    def _by_part(self, arrays: dict[str, Array]) -> dict[str, Array]:
+    def _by_part(self, arrays: Named) -> Named:
         factored = (part for part in self.parts if part.parameters[0] in self.layers)
         return {part.name: arrays[part.parameters[0]][part.depth or 0] for part in factored}
 
-    def _row_backward(self, leaves: dict[str, Array], row: Any, directions: Array) -> Any:
+    def _row_backward(self, leaves: Named, row: object, directions: jax.Array) -> Named:
         free = {name: leaves[name] for part in self._dense for name in part.parameters}
-        outputs, pull = jax.vjp(
+        outputs, backward = jax.vjp(
             lambda terms, free: self._run(leaves | free, row, terms)[0], self._zeros(), free
         )
 
-        def one(direction: Array) -> dict[str, Array]:
-            terms, named = pull(direction.astype(outputs.dtype))
+        def along(direction: jax.Array) -> Named:
+            terms, named = backward(direction.astype(outputs.dtype))
             gradients = {
                 name: jnp.concat([p.by_layer(terms[id(p.output)]) for p in layer.products], axis=1)
                 for name, layer in self.layers.items()
@@ -126,26 +143,45 @@ class Program:
             found = self._by_part(gradients) | {part.name: part.pack(named) for part in self._dense}
             return {name: widened(x) for name, x in found.items()}
 
-        return jax.vmap(one)(directions)
+        return jax.vmap(along)(directions)
 
-    def forward(self, inputs: Any) -> tuple[Array, dict[str, Array]]:
-        """The outputs, and the factored parts' inputs ``(n, positions, width)``."""
-        outputs, a = self._forward(self._leaves, inputs)
-        return outputs, a
+    def _batch_gradient(self, leaves: Named, inputs: object, direction: jax.Array) -> Named:
+        def outputs(free: Named) -> jax.Array:
+            return jax.vmap(lambda row: self._run(leaves | free, row, self._zeros())[0])(inputs)
 
-    def direct(self, outputs: Array, a: dict[str, Array]) -> DirectJacobian | None:
+        free = {name: leaves[name] for part in self.untrusted for name in part.parameters}
+        values, backward = jax.vjp(outputs, free)
+        (named,) = backward(direction.astype(values.dtype))
+        return {part.name: widened(part.pack(named)) for part in self.untrusted}
+
+    def gradient(self, inputs: object, direction: jax.Array) -> Named:
+        """Autodiff's own gradient ``(d,)`` in each `untrusted` part, along ``(n, ...)``."""
+        found: Named = self._gradient(self._leaves, inputs, direction)
+        return found
+
+    def forward(self, inputs: object) -> tuple[jax.Array, Named]:
+        """The outputs, and the inputs ``(n, positions, width)`` of the parts that are layers."""
+        outputs, layer_inputs = self._forward(self._leaves, inputs)
+        return outputs, layer_inputs
+
+    def direct(self, outputs: jax.Array, layer_inputs: Named) -> DirectJacobian | None:
         """The Jacobian, if the outputs are those of the only layer."""
         if not self.is_direct:
             return None
-        (own,) = a.values()
+        (own,) = layer_inputs.values()
         rows = own.reshape(-1, 1, own.shape[-1])
         return DirectJacobian(rows, outputs.size // len(rows))
 
-    def jacobians(self, inputs: Any, a: dict[str, Array], directions: Array) -> dict[str, Jacobian]:
+    def jacobians(
+        self, inputs: object, layer_inputs: Named, directions: jax.Array
+    ) -> dict[str, Jacobian]:
         """Each part's Jacobian of the outputs along `directions` ``(n, k, ...)``."""
-        g = self._backward(self._leaves, inputs, directions)
-        names = [part.name for part in self.parts]
-        return {
-            name: FactoredJacobian(a[name], g[name]) if name in a else DenseJacobian(g[name])
-            for name in names
-        }
+        gradients = self._backward(self._leaves, inputs, directions)
+
+        def jacobian(part: Part) -> Jacobian:
+            if part.name not in layer_inputs:
+                return DenseJacobian(gradients[part.name])
+            match = self.layers[part.parameters[0]].products[0].match
+            return match.jacobian(layer_inputs[part.name], gradients[part.name], part.size)
+
+        return {part.name: jacobian(part) for part in self.parts}

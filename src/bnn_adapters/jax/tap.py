@@ -3,8 +3,8 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,48 @@ import numpy as np
 from bnn_adapters.jax.dense import Survey
 from bnn_adapters.jax.graph import Graph
 from bnn_adapters.jax.mixing import may_mix, telltale_rows
-from bnn_adapters.jax.program import Program, layer_parts, widened
+from bnn_adapters.jax.program import Named, Program, layer_parts, widened
 from bnn_adapters.jax.trees import named_leaves, trained
-from bnncore.backend import Array, backend_of
-from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.jacobians.base import DenseJacobian, FactoredJacobian, Jacobian
-from bnncore.maths.linalg import nan_unless
-from bnncore.networks import checks
-from bnncore.networks.tap import Linearization, Part, Tap, require_arguments, select, with_row_axis
+from bnncore import BnnError, InvalidValueError, ShapeError
+from bnncore.extend import (
+    Array,
+    GradientCheck,
+    Jacobian,
+    Linearization,
+    Part,
+    RuleBook,
+    Rules,
+    Tap,
+    backend_of,
+    nan_unless,
+    require_arguments,
+    require_independent,
+    select,
+    with_row_axis,
+)
 
 _CHECKED_ROWS = 4
 
 
-def _as_array(value: Any, name: str) -> Array:
-    """A JAX array. It may share a NumPy array's memory, and read it later: give it a copy."""
-    ops = backend_of(value)
-    value = ops.plain(value, name)
-    return value if ops.name == "jax" else jnp.asarray(np.array(ops.to_host(value)))
+def _as_array(value: object, name: str) -> jax.Array:
+    """The value as a JAX array. A NumPy array is copied, since JAX might read it only later."""
+    ops = backend_of(cast(Array, value))
+    array = ops.plain(value, name)
+    return array if isinstance(array, jax.Array) else jnp.asarray(np.array(ops.to_host(array)))
 
 
-def _concrete(*trees: Any) -> bool:
+def _check_of(directions: jax.Array, rows: slice) -> tuple[GradientCheck[Array], jax.Array]:
+    """A check of some rows, and the direction ``(n, ...)`` in which it needs the gradient.
+
+    Its sums are on the host, where their many small shapes need no compiling.
+    """
+    some = np.asarray(directions)[rows]
+    draws = np.random.default_rng(0).standard_normal(some.shape[:2]).astype(some.dtype)
+    check = GradientCheck[Array].of(some, draws, math.sqrt(np.finfo(some.dtype).tiny))
+    return check, jnp.asarray(check.mix(some)[:, 0])
+
+
+def _concrete(*trees: object) -> bool:
     return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
 
@@ -42,7 +64,7 @@ class _Traced:
 
     graph: Graph
     may_mix: bool
-    program: Program | None = None
+    programs: dict[frozenset[str], Program] = field(default_factory=dict)
     slow: set[str] = field(default_factory=set)
     independent: set[int] = field(default_factory=set)
     explained: bool = False
@@ -52,14 +74,22 @@ class JaxTap(Tap):
     """Each row goes through `apply` alone, under ``vmap``, so any layout inside it is right.
 
     The outputs and the Jacobians are checked against `apply` itself on a batch.
+
+    Parameters
+    ----------
+    apply, params, subset, rules
+        As in `fit_laplace`.
     """
 
-    def __init__(self, apply: Callable[..., Any], params: Any, subset: Any) -> None:
+    def __init__(
+        self, apply: Callable[..., object], params: object, subset: object, rules: Rules = ()
+    ) -> None:
         if not callable(apply):
             raise InvalidValueError(
                 f"apply must be a function apply(params, inputs), not {type(apply).__name__}."
             )
         self._apply, self._subset, self._tree = apply, subset, jax.tree.structure(params)
+        self._rules = RuleBook(rules)
         self._all = named_leaves(params)
         self._state = {
             name: _as_array(jnp.asarray(x) if np.isscalar(x) else x, name)
@@ -71,35 +101,38 @@ class JaxTap(Tap):
         }
         if not self._floats:
             raise InvalidValueError("params holds no floating-point array.")
-        self._traced: dict[Any, _Traced] = {}
+        self._traced: dict[object, _Traced] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_traced": {}}  # programs cannot be copied, and are made again
 
-    def state(self) -> Mapping[str, Array]:
+    def state(self) -> Mapping[str, jax.Array]:
         return {
             k: v for k, v in self._state.items() if not jnp.issubdtype(v.dtype, jax.dtypes.prng_key)
         }
 
-    def evaluating(self) -> contextlib.AbstractContextManager[Any]:
+    def evaluating(self) -> contextlib.AbstractContextManager[object]:
         return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
 
-    def convert(self, value: Any, name: str) -> Any:
+    def convert(self, value: object, name: str) -> object:
         if isinstance(value, Mapping):
             return {key: self.convert(item, f"{name}[{key!r}]") for key, item in value.items()}
         if isinstance(value, tuple) and all(hasattr(item, "shape") for item in value):
             return tuple(self.convert(item, name) for item in value)
-        value = _as_array(value, name)
-        floating = jnp.issubdtype(value.dtype, jnp.floating) and name in ("x", "inputs")
+        array = _as_array(value, name)
+        floating = jnp.issubdtype(array.dtype, jnp.floating) and name in ("x", "inputs")
         dtype = jnp.result_type(*self._floats.values())
-        if dtype.itemsize < 4 <= value.dtype.itemsize:  # half precision may lose what matters
+        if dtype.itemsize < 4 <= array.dtype.itemsize:  # half precision may lose what matters
             dtype = jnp.dtype(jnp.float32)
-        return value.astype(dtype) if floating else value
+        return array.astype(dtype) if floating else array
 
-    def leaves(self, inputs: Any) -> Mapping[str, Array]:
+    def copy(self, value: object) -> object:
+        return value  # JAX arrays cannot change
+
+    def leaves(self, inputs: object) -> Mapping[str, jax.Array]:
         return {f"inputs {name}".strip(): leaf for name, leaf in named_leaves(inputs).items()}
 
-    def count_rows(self, inputs: Any) -> int:
+    def count_rows(self, inputs: object) -> int:
         shapes = {name: x.shape for name, x in self.leaves(inputs).items()}
         if len({shape[:1] for shape in shapes.values()}) > 1:
             raise ShapeError(
@@ -108,18 +141,22 @@ class JaxTap(Tap):
             )
         return super().count_rows(inputs)
 
-    def take(self, inputs: Any, rows: slice | list[int]) -> Any:
+    def take(self, inputs: object, rows: slice | list[int]) -> object:
         index = rows if isinstance(rows, slice) else np.array(rows)
         return jax.tree.map(lambda x: x[index], inputs)
 
-    def _call(self, floats: dict[str, Array], inputs: Any) -> Array:
+    def _call(self, floats: dict[str, jax.Array], inputs: object) -> jax.Array:
         params = jax.tree.unflatten(self._tree, [*(self._all | self._state | floats).values()])
         try:
             result = self._apply(params, inputs)
         except TypeError:
             require_arguments(self._apply, params, inputs)
             dtype = jnp.result_type(*self._floats.values())
-            if dtype.itemsize >= 4 or getattr(inputs, "dtype", None) != jnp.float32:
+            if (
+                dtype.itemsize >= 4
+                or not isinstance(inputs, jax.Array)
+                or inputs.dtype != jnp.float32
+            ):
                 raise
             result = self._apply(params, inputs.astype(dtype))  # a convolution takes one dtype
         outputs = result.get("logits") if isinstance(result, Mapping) else result
@@ -131,18 +168,18 @@ class JaxTap(Tap):
             )
         return with_row_axis(outputs, self.count_rows(inputs))
 
-    def outputs(self, inputs: Any) -> Array:
+    def outputs(self, inputs: object) -> jax.Array:
         return widened(self._call({}, inputs))
 
-    def _graph(self, inputs: Any, rows: int) -> Graph:
+    def _graph(self, inputs: object, rows: int) -> Graph:
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), inputs)
 
-        def function(leaves: list[Array], batch: Any) -> Array:
+        def function(leaves: list[jax.Array], batch: object) -> jax.Array:
             return self._call(dict(zip(self._floats, leaves, strict=True)), batch)
 
-        return Graph(jax.make_jaxpr(function)(list(self._floats.values()), batch))
+        return Graph(jax.make_jaxpr(function)(list(self._floats.values()), batch), self._rules)
 
-    def _trace(self, inputs: Any) -> _Traced:
+    def _trace(self, inputs: object) -> _Traced:
         key = jax.tree.structure(inputs), *((x.shape[1:], x.dtype) for x in jax.tree.leaves(inputs))
         if key not in self._traced:
             graph, mixing = self._graph(inputs, 1), True
@@ -151,10 +188,14 @@ class JaxTap(Tap):
             self._traced[key] = _Traced(graph, mixing)
         return self._traced[key]
 
-    def _program(self, traced: _Traced) -> Program:
-        if traced.program is None or traced.program.parts != self.parts:
-            traced.program = Program(traced.graph, self._floats, self.parts, traced.slow)
-        return traced.program
+    def _program(self, traced: _Traced, testable: bool = True) -> Program:
+        """The passes for the present parts. Rules that cannot be tested now must be built in."""
+        slow = frozenset(traced.slow)
+        if not testable:
+            slow |= {part.name for part in self._program(traced).untrusted}
+        if slow not in traced.programs or traced.programs[slow].parts != self.parts:
+            traced.programs[slow] = Program(traced.graph, self._floats, self.parts, slow)
+        return traced.programs[slow]
 
     def _choose(self, graph: Graph) -> list[str]:
         names = list(self._floats)
@@ -170,13 +211,13 @@ class JaxTap(Tap):
             )
         return names
 
-    def prepare(self, inputs: Any) -> None:
+    def prepare(self, inputs: object) -> None:
         if self._traced:
             return
         traced = self._trace(inputs)
         if not self.parts:
             chosen = self._choose(traced.graph)
-            layers = Survey(traced.graph, self._floats, chosen).dense_layers()
+            layers = Survey(traced.graph, self._floats, chosen).layers()
             biases = {layer.bias.name for layer in layers.values() if layer.bias}
             self.parts = tuple(
                 part
@@ -188,9 +229,21 @@ class JaxTap(Tap):
                     else [Part.other(name, self._floats[name])]
                 )
             )
+            if self._program(traced).untrusted and _concrete(inputs, self._floats):
+                # A wrong rule shows now, before any part counts on its factors.
+                self._test_rules(self.linearize(self.take(inputs, slice(_CHECKED_ROWS)), False))
+                wrong = [n for p in self.parts if p.name in traced.slow for n in p.parameters]
+                self.unfactor(wrong)
+                traced.slow.update(wrong)
         self.row_cost, self.output_cost = self._program(traced).costs()
 
-    def _require_independent(self, traced: _Traced, inputs: Any, alone: Array) -> None:
+    def _test_rules(self, linear: Linearization) -> None:
+        """Take the Jacobians along one random direction, which puts the rules to the test."""
+        shape = linear.outputs.shape
+        draws = np.random.default_rng(0).standard_normal((shape[0], 1, *shape[1:]))
+        linear.pullback(jnp.asarray(draws, jnp.promote_types(linear.outputs.dtype, jnp.float32)))
+
+    def _require_independent(self, traced: _Traced, inputs: object, alone: jax.Array) -> None:
         """Compare each row's outputs with those in the batch, once for each batch size.
 
         A model that may mix its rows could do so only for some data, and is compared each time.
@@ -199,7 +252,7 @@ class JaxTap(Tap):
         if count in traced.independent and not traced.may_mix:
             return
         if count == 1:
-            inputs, alone = self.take((inputs, alone), [0, 0])
+            inputs, alone = self.take(inputs, [0, 0]), jnp.concat([alone, alone])
         outputs, alone = self.outputs(inputs), widened(alone)
         if outputs.shape != alone.shape:
             raise ShapeError(
@@ -208,63 +261,82 @@ class JaxTap(Tap):
             )
         epsilon = self._program(traced).epsilon
         numbers = range(len(alone))
-        if checks.require_independent(self, inputs, outputs, numbers, alone, epsilon) or count == 1:
+        if require_independent(self, inputs, outputs, numbers, alone, epsilon) or count == 1:
             traced.independent.add(count)
 
     def _unexplained(
-        self, inputs: Any, directions: Array, jacobians: dict[str, Jacobian], epsilon: float
+        self, inputs: object, directions: jax.Array, jacobians: dict[str, Jacobian], epsilon: float
     ) -> list[str]:
         """The parts whose `jacobians` differ from autodiff on `apply` itself, for the first rows.
 
         The rows cannot be confused under ``vmap``, so a few of them show all that can be wrong.
         """
-        # The sums are on the host, where their many small shapes need no compiling.
         rows = slice(_CHECKED_ROWS)
-        some = np.asarray(directions)[rows]
-        draws = np.random.default_rng(0).standard_normal(some.shape[:2]).astype(some.dtype)
-        weights = checks.random_weights(some, draws, math.sqrt(np.finfo(some.dtype).tiny))
+        check, direction = _check_of(directions, rows)
         chosen = {name: self._floats[name] for name in self.parameter_names}
-        outputs, pull = jax.vjp(lambda free: self._call(free, self.take(inputs, rows)), chosen)
-        (found,) = pull(checks.combine(weights, some)[:, 0].astype(outputs.dtype))
-        named = {name: np.asarray(x, some.dtype) for name, x in found.items()}
-
-        def mixed(jacobian: Jacobian) -> Jacobian:
-            if not isinstance(jacobian, FactoredJacobian):
-                return DenseJacobian(checks.combine(weights, np.asarray(jacobian.dense())[rows]))
-            a, g = (np.asarray(x)[rows] for x in (jacobian.a, jacobian.g))
-            return FactoredJacobian(a, checks.combine(weights, g))
-
-        return checks.unexplained(
-            {name: mixed(jacobian) for name, jacobian in jacobians.items()},
+        outputs, backward = jax.vjp(lambda free: self._call(free, self.take(inputs, rows)), chosen)
+        (found,) = backward(direction.astype(outputs.dtype))
+        named = {name: np.asarray(x, directions.dtype) for name, x in found.items()}
+        return check.unexplained(
+            jacobians,
             {part.name: part.pack(named) for part in self.parts},
             epsilon**0.25,  # the two passes round apart, and a ReLU near 0 may then switch
         )
 
-    def linearize(self, inputs: Any, differentiable: bool) -> Linearization:
+    def _wrong_rules(
+        self,
+        program: Program,
+        inputs: object,
+        directions: jax.Array,
+        jacobians: dict[str, Jacobian],
+    ) -> list[str]:
+        """The parts for which a rule that is not built in differs from autodiff.
+
+        Such a rule could be wrong for only some data, so it is tested on every row.
+        """
+        if not program.untrusted:
+            return []
+        check, direction = _check_of(directions, slice(None))
+        gradients = {name: np.asarray(x) for name, x in program.gradient(inputs, direction).items()}
+        own = {name: jacobians[name] for name in gradients}
+        failed = check.unexplained(own, gradients, math.sqrt(program.epsilon))
+        for part in (part for part in program.untrusted if part.name in failed):
+            program.untrusted[part].warn_unexplained(part.parameters)
+        return failed
+
+    def linearize(self, inputs: object, differentiable: bool) -> Linearization:
         traced = self._trace(inputs)
         program = self._program(traced)
-        outputs, a = program.forward(inputs)
+        outputs, layer_inputs = program.forward(inputs)
         readable = _concrete(outputs)
         if readable:
             self._require_independent(traced, inputs, outputs)
-        elif traced.may_mix:  # nothing can be raised, so a failure must show as NaN
+        elif program.untrusted:
+            program = self._program(traced, testable=False)
+            outputs, layer_inputs = program.forward(inputs)
+        if traced.may_mix and not readable:  # nothing can be raised, so a failure must show as NaN
             gaps, slack = jnp.abs(self.outputs(inputs) - outputs), math.sqrt(program.epsilon)
             sound = jnp.all(gaps <= slack * (jnp.abs(outputs) + jnp.median(jnp.abs(outputs))))
-            outputs, a = jax.tree.map(lambda x: nan_unless(sound, x), (outputs, a))
+            outputs, layer_inputs = jax.tree.map(
+                lambda x: nan_unless(sound, x), (outputs, layer_inputs)
+            )
 
-        def pullback(directions: Array) -> dict[str, Jacobian]:
-            own = self._program(traced)
+        def pullback(directions: jax.Array) -> dict[str, Jacobian]:
+            own = self._program(traced, testable=readable)
+            seen: Named = layer_inputs if own is program else own.forward(inputs)[1]
             try:
-                jacobians = own.jacobians(
-                    inputs, a if own is program else own.forward(inputs)[1], directions
-                )
+                jacobians = own.jacobians(inputs, seen, directions)
+            except BnnError:
+                raise
             except (ValueError, NotImplementedError) as error:
                 raise InvalidValueError(
                     f"JAX cannot differentiate the outputs in {self.parameter_names}: {error}"
                 ) from error
-            if traced.explained or not readable:
+            if not readable:
                 return jacobians
-            failed = set(self._unexplained(inputs, directions, jacobians, own.epsilon))
+            failed = set(self._wrong_rules(own, inputs, directions, jacobians))
+            if not (failed or traced.explained):
+                failed = set(self._unexplained(inputs, directions, jacobians, own.epsilon))
             if failed & traced.slow:
                 raise InvalidValueError(
                     f"The gradient of a batch in {sorted(failed & traced.slow)} is not the sum of "
@@ -274,10 +346,13 @@ class JaxTap(Tap):
             if failed:
                 shared = {p.parameters for p in self.parts if p.name in failed}
                 traced.slow |= {part.name for part in self.parts if part.parameters in shared}
-                traced.program = None
                 return pullback(directions)
             traced.explained = True
             return jacobians
 
-        direct = program.direct(outputs, a)
-        return Linearization(outputs, pullback, direct, program.epsilon, program.squashed)
+        linear = Linearization(outputs, pullback, None, program.epsilon, program.squashed)
+        if program.is_direct and program.untrusted:
+            self._test_rules(linear)
+        if self._program(traced, testable=readable) is not program:
+            return linear
+        return replace(linear, direct=program.direct(outputs, layer_inputs))

@@ -1,22 +1,22 @@
 """The leaves of a model's pytree: their names, and which of them are state and not weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from bnncore.errors import warn
+from bnncore.extend import warn
 
 _KNOWN_STATE = ("batch_stats", "cache", "intermediates", "perturbations")
 
 
-def named_leaves(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
+def named_leaves(tree: object, is_leaf: Callable[[object], bool] | None = None) -> dict[str, Any]:
     """The leaves by their paths."""
     pairs = jax.tree.leaves_with_path(tree, is_leaf)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in pairs}
 
 
-def _is_state(node: Any) -> bool:
+def _is_state(node: object) -> bool:
     """Whether NNX or Equinox marks a node as state. Neither need be installed."""
     kinds = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(node).__mro__}
     if ("flax", "Variable") in kinds:
@@ -24,7 +24,7 @@ def _is_state(node: Any) -> bool:
     return not kinds.isdisjoint({("equinox", "State"), ("equinox", "StateIndex")})
 
 
-def _is_collections(node: Any) -> bool:
+def _is_collections(node: object) -> bool:
     """Whether a node has the form of Flax's variables, where only ``"params"`` is trained."""
     return (
         isinstance(node, Mapping)
@@ -33,7 +33,7 @@ def _is_collections(node: Any) -> bool:
     )
 
 
-def trained(params: Any, names: list[str]) -> list[str]:
+def trained(params: object, names: list[str]) -> list[str]:
     """Those of the leaves' `names` that are not state, such as BatchNorm's running statistics."""
     state, unsure = [], []
     for path, node in named_leaves(params, lambda x: _is_state(x) or _is_collections(x)).items():

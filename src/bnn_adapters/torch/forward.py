@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,21 +11,28 @@ from bnn_adapters.torch.graph import Graph, gradients
 from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.uses import Use
-from bnncore.errors import InvalidValueError
-from bnncore.jacobians.base import DenseJacobian, DirectJacobian, FactoredJacobian, Jacobian
-from bnncore.maths.linalg import project, with_ones
-from bnncore.networks import checks
-from bnncore.networks.tap import Part
+from bnncore import InvalidValueError
+from bnncore.extend import (
+    DenseJacobian,
+    DirectJacobian,
+    GradientCheck,
+    Jacobian,
+    LayerUses,
+    Part,
+    RuleMatch,
+    project,
+    with_ones,
+)
 
-Layouts = tuple[bool, ...]
+RowOrders = tuple[bool, ...]
 """For each use, whether its rows are interleaved, as in ``(time, batch)``, or follow each other."""
 
 
 _PROJECTIONS = 4
 
 
-def _normal(*shape: int) -> Tensor:
-    """Draws that are the same each time, and leave the global generator alone."""
+def fixed_draws(*shape: int) -> Tensor:
+    """Normal draws that are the same each time, and leave the global generator alone."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
@@ -36,27 +43,22 @@ def _split_rows(x: Tensor, rows: int, interleaved: bool) -> Tensor:
     return torch.unflatten(x, 1, (rows, x.shape[1] // rows)).transpose(0, 1)
 
 
-def _summed(name: str, use: Use, a: Tensor | None, g: Tensor) -> Tensor:
-    """What a use adds to the dense Jacobian ``(n, k, size)`` of its weight or its bias."""
-    if name == use.bias or a is None:
-        return g.sum(2)
-    return FactoredJacobian(a, g).dense() if use.is_map else (g * a[:, None]).sum(2)
-
-
 class Forward:
     """A model's `outputs` for some `inputs`, with what the recorder saw on the way.
 
     Attributes
     ----------
+    uses, layers
+        The recorded calls, as torch ran them and as the core combines them.
     elsewhere
         The chosen parameters that reach the outputs by another way than the recorded uses.
-    epsilon, least
+    epsilon, smallest
         The precision of the narrowest dtype on the way, and a size that is safe from underflow.
     """
 
     def __init__(
         self,
-        inputs: Any,
+        inputs: object,
         outputs: Tensor,
         recorder: Recorder,
         chosen: Mapping[str, Tensor],
@@ -64,6 +66,11 @@ class Forward:
     ) -> None:
         self.inputs, self.outputs, self.rows = inputs, outputs, len(outputs)
         self.uses, self.differentiable = recorder.uses, differentiable
+        self.layers = LayerUses(
+            [use.match for use in self.uses],
+            [use.weight for use in self.uses],
+            [use.bias for use in self.uses],
+        )
         self.merges_rows, self.transformed = recorder.merges_rows, recorder.transformed
         self.calls = hash(tuple(recorder.calls))
         self._recorder, self._chosen, self._graph = recorder, chosen, Graph(outputs)
@@ -71,7 +78,7 @@ class Forward:
         self.elsewhere = self._graph.reached(chosen)
         kinds = [torch.finfo(d) for d in {outputs.dtype, *recorder.dtypes} if d.is_floating_point]
         self.epsilon = max(kind.eps for kind in kinds)
-        self.least = max(kind.tiny for kind in kinds) ** 0.5
+        self.smallest = max(kind.tiny for kind in kinds) ** 0.5
         if outputs.is_cuda and torch.float32 in recorder.dtypes:
             self.epsilon = max(self.epsilon, 2.0**-10)  # products there may be in TF32
         if lost := recorder.inside_functions - self._graph.given_to_functions(chosen):
@@ -125,125 +132,140 @@ class Forward:
         found = self._gradients([use.term for use in self.uses], directions, self.differentiable)
         return [use.by_position(g) for use, g in zip(self.uses, found, strict=True)]
 
-    def direct(self, parts: Sequence[Part]) -> DirectJacobian | None:
-        """The Jacobian, if the outputs are those of the only layer, untouched.
+    def untrusted_rule(self, part: Part) -> RuleMatch | None:
+        """A call that uses the part, and whose rule is not built in."""
+        matches = (self.uses[index].match for index in self.layers.of(part.parameters))
+        return next((match for match in matches if not match.trusted), None)
 
-        It rests on no guess: nothing follows the layer, and each position is a row of its own.
+    def is_direct(self, parts: Sequence[Part]) -> bool:
+        """Whether the outputs are those of the only layer, untouched.
+
+        Nothing then follows the layer, and each position is a row of its own.
         """
-        if self.elsewhere or len(self.uses) != 1 or len(parts) != 1 or not self._factors(parts[0]):
-            return None
+        if self.elsewhere or len(self.uses) != 1 or len(parts) != 1:
+            return False
         (use,), own, outputs = self.uses, self.uses[0].output, self.outputs
         same_axis = outputs.shape[-1] == use.features if outputs.ndim > 1 else use.features == 1
         whole = outputs.numel() == own.numel() and outputs.is_contiguous() and own.is_contiguous()
         reshaped = outputs._base is own and outputs.requires_grad and same_axis and whole
-        if use.channel != -1 or own._version != use.version or not (outputs is own or reshaped):
-            return None
-        a = self._layer_inputs(0)[0, :, None, :]
-        return DirectJacobian(with_ones(a) if len(parts[0].parameters) == 2 else a, use.features)
-
-    def _factors(self, part: Part) -> bool:
-        """Whether every use of the part's parameters is a linear map with just these."""
-        weight, *bias = part.parameters
-        return part.kind == "matrix" and all(
-            use.is_map and use.weight == weight and bias in ([], [use.bias])
-            for use in self.uses
-            if use.weight in part.parameters or use.bias in part.parameters
+        return (
+            self.layers.has_factors(parts[0])
+            and use.match.is_dense_layer
+            and use.match.layout.feature_axes == (-1,)
+            and own._version == use.version
+            and (outputs is own or reshaped)
         )
 
-    def factored(self, part: Part, g: list[Tensor], layouts: Layouts, blank: Tensor) -> Jacobian:
-        """A part's Jacobian from the `output_gradients`. `blank` is zeros of shape ``(n, k)``."""
+    def direct(self, part: Part) -> DirectJacobian:
+        """The Jacobian of a part that `is_direct`."""
+        inputs = self._layer_inputs(0)[0, :, None, :]
+        with_bias = len(part.parameters) == 2
+        return DirectJacobian(with_ones(inputs) if with_bias else inputs, self.uses[0].features)
 
-        def pair(index: int, with_inputs: bool) -> Any:
-            own = _split_rows(g[index], len(blank), layouts[index])
-            if not with_inputs:
-                return None, own
-            return _split_rows(self._layer_inputs(index), len(blank), layouts[index])[:, 0], own
+    def by_rules(
+        self, part: Part, gradients: list[Tensor], orders: RowOrders, zeros: Tensor
+    ) -> Jacobian:
+        """A part's Jacobian from the `output_gradients`. `zeros` has the shape ``(n, k)``."""
+        return self.layers.jacobian(
+            part,
+            lambda index: _split_rows(self._layer_inputs(index), len(zeros), orders[index])[:, 0],
+            lambda index: _split_rows(gradients[index], len(zeros), orders[index]),
+            zeros,
+        )
 
-        if not self._factors(part):
-            totals = {}
-            for name, shape in zip(part.parameters, part.shapes, strict=True):
-                total = blank[..., None].expand(-1, -1, torch.Size(shape).numel())
-                for index, use in enumerate(self.uses):
-                    if name == use.weight:
-                        total = total + _summed(name, use, *pair(index, True))
-                    if name == use.bias:
-                        total = total + _summed(name, use, *pair(index, False))
-                totals[name] = total.reshape(*blank.shape, *shape)
-            return DenseJacobian(part.pack(totals))
-        name, out = part.parameters[0], part.shapes[0][0]
-        pairs = [pair(index, True) for index, use in enumerate(self.uses) if use.weight == name]
-        if not pairs:  # a layer that these rows did not reach
-            a = blank.new_zeros(len(blank), 0, part.size // out)
-            return FactoredJacobian(a, blank.new_zeros(*blank.shape, 0, out))
-        a, own = pairs[0]
-        if len(pairs) > 1:
-            a, own = torch.cat([a for a, _ in pairs], 1), torch.cat([g for _, g in pairs], 2)
-        return FactoredJacobian(with_ones(a) if len(part.parameters) == 2 else a, own)
-
-    def by_autograd(self, parts: Sequence[Part], directions: Tensor) -> dict[str, Jacobian]:
+    def by_autograd(self, parts: Collection[Part], directions: Tensor) -> dict[str, Jacobian]:
         """The parts' Jacobians ``(1, k, d)``, summed over the rows, with no guess about uses."""
+        found = self._parameter_gradients(parts, directions, self.differentiable)
+        return {name: DenseJacobian(x[None]) for name, x in found.items()}
+
+    def _parameter_gradients(
+        self, parts: Collection[Part], directions: Tensor, differentiable: bool
+    ) -> dict[str, Tensor]:
+        """Each part's gradients ``(k, d)``, through the parameters and their stand-ins."""
         self._require_graph(not self.transformed)
         names, stand_ins = [n for p in parts for n in p.parameters], self._recorder.stand_ins
         leaves = [(name, self._chosen[name]) for name in names]
         leaves += [(name, stand_ins[name]) for name in names if name in stand_ins]
-        found = self._gradients([leaf for _, leaf in leaves], directions, self.differentiable)
+        found = self._gradients([leaf for _, leaf in leaves], directions, differentiable)
         totals: dict[str, Tensor] = {}
         for (name, _), x in zip(leaves, found, strict=True):
             totals[name] = totals[name] + x if name in totals else widened(x)
-        return {part.name: DenseJacobian(part.pack(totals)[None]) for part in parts}
+        return {part.name: part.pack(totals) for part in parts}
+
+    def _check(self, directions: Tensor) -> GradientCheck[Tensor]:
+        draws = fixed_draws(*directions.shape[:2]).to(directions)
+        return GradientCheck.of(directions.detach(), draws, self.smallest)
+
+    def unexplained(
+        self, parts: Collection[Part], jacobians: Mapping[str, Jacobian], directions: Tensor
+    ) -> list[Part]:
+        """The parts whose finished `jacobians` along `directions` differ from autograd's."""
+        check = self._check(directions)
+        found = self._parameter_gradients(parts, check.mix(directions), False)
+        with torch.no_grad():
+            failed = check.unexplained(
+                {part.name: jacobians[part.name] for part in parts},
+                {name: gradient[0] for name, gradient in found.items()},
+                self.epsilon**0.5,
+            )
+        return [part for part in parts if part.name in failed]
 
     def examine(
-        self, directions: Tensor, g: list[Tensor], parts: Collection[Part]
-    ) -> tuple[Layouts | None, list[str], bool]:
-        """Test the `output_gradients` `g` of some directions with one more backward pass.
+        self, directions: Tensor, gradients: list[Tensor], parts: Collection[Part]
+    ) -> tuple[RowOrders | None, list[str], bool]:
+        """Test the `output_gradients` of some directions with one more backward pass.
 
         Its direction mixes the others with weights that differ by row. So a position's gradient
-        is the same mix of `g` only under the weights of the row that the position belongs to.
+        is the same mix of `gradients` only under the weights of the row that it belongs to.
         Summed against the layers' inputs, those gradients must give autograd's own in `parts`.
 
-        Returns the layouts (None if the rows cannot be told apart), the parameters that have a
+        Returns
+        -------
+        The orders of the rows (None if the rows cannot be told apart), the parameters that have a
         use which was not seen, and whether every row put every use to the test.
         """
-        draws = _normal(*directions.shape[:2])
-        weights = checks.random_weights(directions, draws.to(directions), self.least)
+        check = self._check(directions)
         stand_ins = {n: self._recorder.stand_ins[n] for part in parts for n in part.parameters}
         variables = [*(use.term for use in self.uses), *stand_ins.values()]
-        found = self._gradients(variables, checks.combine(weights, directions), False)
+        found = self._gradients(variables, check.mix(directions), False)
         mixed = [use.by_position(x) for use, x in zip(self.uses, found, strict=False)]
         named = dict(zip(stand_ins, found[len(mixed) :], strict=True))
         with torch.no_grad():
-            layouts = [
-                self._layout(*triple, weights) for triple in zip(self.uses, g, mixed, strict=True)
-            ]
-            as_one_row = (False,) * len(mixed), weights.new_zeros(1, 1)
-            failed = checks.unexplained(
-                {part.name: self.factored(part, mixed, *as_one_row) for part in parts},
+            triples = zip(self.uses, gradients, mixed, strict=True)
+            orders = [self._row_order(*triple, check) for triple in triples]
+            # With the whole batch as one row, the uses are tested even if the orders are unknown.
+            in_turn, zeros = (False,) * len(mixed), directions.new_zeros(1, 1)
+            failed = GradientCheck(zeros + 1).unexplained(
+                {part.name: self.by_rules(part, mixed, in_turn, zeros) for part in parts},
                 {part.name: widened(part.pack(named))[0] for part in parts},
                 self.epsilon**0.5,
             )
         unseen = [name for part in parts if part.name in failed for name in part.parameters]
-        if None in layouts:
+        if None in orders:
             return None, unseen, False
-        idle = ~weights.any(1)
+        idle = ~check.weights.any(1)
         thorough = not idle.all() and all(
-            (_split_rows(x, self.rows, bool(layout)).flatten(1).any(1) | idle).all()
-            for x, layout in zip(mixed, layouts, strict=True)
+            (_split_rows(x, self.rows, bool(order)).flatten(1).any(1) | idle).all()
+            for x, order in zip(mixed, orders, strict=True)
             if x.numel()
         )
-        return tuple(map(bool, layouts)), unseen, thorough
+        return tuple(map(bool, orders)), unseen, thorough
 
-    def _layout(self, use: Use, g: Tensor, mixed: Tensor, weights: Tensor) -> bool | None:
+    def _row_order(
+        self, use: Use, gradients: Tensor, mixed: Tensor, check: GradientCheck[Tensor]
+    ) -> bool | None:
         """Whether a use's rows are interleaved; None if neither order explains its gradients."""
         if self.rows == 1 or use.positions == 0:
             return False
         if use.positions % self.rows:
             return None
+        both = gradients, mixed
         if use.features > _PROJECTIONS:  # a few random mixes of the features show as much
-            mix = _normal(use.features, _PROJECTIONS).to(g)
-            g, mixed = project(g, mix), project(mixed, mix)
+            mix = fixed_draws(use.features, _PROJECTIONS).to(gradients)
+            both = cast(Tensor, project(gradients, mix)), cast(Tensor, project(mixed, mix))
         by_shape = use.term.ndim > 2 and len(use.term) != self.rows == use.term.shape[1]
         for interleaved in (by_shape, not by_shape):
-            found = checks.combine(weights, _split_rows(g, self.rows, interleaved))
-            if checks.same_rows(found, _split_rows(mixed, self.rows, interleaved), self.epsilon):
+            by_row, mixed_by_row = (_split_rows(x, self.rows, interleaved) for x in both)
+            if check.explains_rows(by_row, mixed_by_row, self.epsilon):
                 return interleaved
         return None

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 
 # Nodes that may move values by an index, or whose insides cannot be seen.
 _MAY_REORDER = re.compile(
@@ -25,8 +25,8 @@ class Graph:
 
     def __init__(self, *tensors: Tensor) -> None:
         self._tensors = tensors
-        self._nodes: set[Any] = set()
-        pending: list[Any] = [x.grad_fn for x in tensors]
+        self._nodes: set[Node] = set()
+        pending = [x.grad_fn for x in tensors]
         while pending:
             node = pending.pop()
             if node is not None and node not in self._nodes:
@@ -34,7 +34,7 @@ class Graph:
                 pending += [after for after, _ in node.next_functions]
 
     def reached(self, leaves: Mapping[str, Tensor]) -> set[str]:
-        """The names of those leaves that it leads to."""
+        """The names of those leaves that the graph leads to."""
         return _among(leaves, self._nodes) | {
             name for name, leaf in leaves.items() if any(leaf is x for x in self._tensors)
         }
@@ -45,21 +45,21 @@ class Graph:
         return _among(leaves, (after for node in functions for after, _ in node.next_functions))
 
     def may_reorder(self) -> bool:
-        """Whether it may move values to places that depend on the data."""
+        """Whether the graph may move values to places that depend on the data."""
         return any(
             isinstance(node, BackwardCFunction) or _MAY_REORDER.search(node.name())
             for node in self._nodes
         )
 
 
-def _among(leaves: Mapping[str, Tensor], nodes: Iterable[Any]) -> set[str]:
+def _among(leaves: Mapping[str, Tensor], nodes: Iterable[Node | None]) -> set[str]:
     found = {id(getattr(node, "variable", None)) for node in nodes}
     return {name for name, leaf in leaves.items() if id(leaf) in found}
 
 
 def is_squashed(outputs: Tensor) -> bool:
     """Whether the outputs come from a softmax or a sigmoid."""
-    node: Any = outputs.grad_fn
+    node = outputs.grad_fn
     while node is not None and _KEEPS_VALUES.match(node.name()):
         node = node.next_functions[0][0]
     return node is not None and node.name().startswith(("SoftmaxBackward", "SigmoidBackward"))

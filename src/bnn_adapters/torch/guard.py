@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from bnn_adapters.torch.forward import Forward
 from bnn_adapters.torch.runner import Runner
-from bnncore.errors import InvalidValueError
+from bnncore import InvalidValueError
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 _CHUNK = 2**16
@@ -22,7 +21,7 @@ def _multipliers(device: torch.device) -> Tensor:
     return (torch.randint(2**62, (_CHUNK,), generator=generator, device="cpu") * 2 + 1).to(device)
 
 
-def _digest(x: Tensor, most: int | None = None) -> Any:
+def _digest(x: Tensor, most: int | None = None) -> object:
     """The shape, the dtype and a hash of all entries, or of about `most` that are spread evenly.
 
     Each word has a random multiplier for its place, and integers add up alike on any device.
@@ -52,7 +51,7 @@ class Guard:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._model = runner, runner.model
-        self._probe: tuple[Any, Tensor, dict[str, Any]] | None = None
+        self._probe: tuple[object, Tensor, bool, torch.dtype] | None = None
         state = self._state()
         self._most = _SAMPLE if sum(x.numel() for x in state.values()) > _SMALL_MODEL else None
         self._digests = {name: _digest(x) for name, x in state.items()}
@@ -64,18 +63,17 @@ class Guard:
         """Keep a small pass, by which to tell whether a change in the settings matters."""
         kind = run.outputs.device.type
         enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-        autocast = {"device_type": kind, "enabled": enabled, "dtype": dtype}
-        self._probe = run.inputs, run.outputs.detach(), autocast
+        self._probe = run.inputs, run.outputs.detach(), enabled, dtype
 
     def _state(self) -> dict[str, Tensor]:
         return {k: x for k, x in self._model.state_dict(keep_vars=True).items() if _readable(x)}
 
-    def _read_settings(self) -> dict[str, Any]:
+    def _read_settings(self) -> dict[str, object]:
         """The modules' types, hooks, plain attributes and unsaved buffers.
 
         A change here may or may not change the outputs, since some of these are caches.
         """
-        settings: dict[str, Any] = {}
+        settings: dict[str, object] = {}
         for name, module in self._model.named_modules():
             settings[name] = type(module)
             attributes = vars(module) | dict(module.named_buffers(recurse=False))
@@ -119,9 +117,9 @@ class Guard:
             if modules := [name for name in names if isinstance(old.get(name), type)]:
                 raise _changed(modules[0])
         elif names:
-            inputs, wanted, autocast = self._probe
+            inputs, wanted, enabled, dtype = self._probe
             try:
-                with self._runner.evaluating(), torch.autocast(**autocast):
+                with self._runner.evaluating(), torch.autocast(wanted.device.type, dtype, enabled):
                     run = self._runner.run(inputs, False)
                 slack = run.epsilon**0.75
                 torch.testing.assert_close(

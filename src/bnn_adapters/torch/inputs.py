@@ -2,18 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from bnncore.backend import backend_of
-from bnncore.errors import InvalidValueError
-from bnncore.networks.tap import require_arguments
+from bnncore import InvalidValueError
+from bnncore.extend import Array, backend_of, require_arguments
+
+Tree = TypeVar("Tree")
 
 
-def require_module(model: Any) -> nn.Module:
-    """Refuse a model that is no module."""
+def require_module(model: object) -> nn.Module:
+    """Refuse a model that is not a module."""
     if not isinstance(model, nn.Module):
         raise InvalidValueError(f"model must be an nn.Module, not {type(model).__name__}.")
     return model
@@ -30,16 +32,18 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
-def _is_argument(item: Any, container: Any) -> bool:
+def _is_argument(item: object, container: object) -> bool:
     """Whether an item is one of the model's arguments, and not a row of a table."""
     return isinstance(item, Tensor) or (
         isinstance(container, tuple) and getattr(item, "ndim", 0) > 0
     )
 
 
-def as_tensors(value: Any, name: str, like: Tensor) -> Any:
-    """Inputs, targets or weights on the device of `like`. Floating inputs take its dtype,
-    but are not narrowed to half precision."""
+def as_tensors(value: object, name: str, like: Tensor) -> object:
+    """Inputs, targets or weights as tensors on the device of `like`.
+
+    Floating-point inputs take its dtype, but are not narrowed to half precision.
+    """
     if isinstance(value, Mapping):
         return {
             key: as_tensors(item, name, like)
@@ -50,7 +54,7 @@ def as_tensors(value: Any, name: str, like: Tensor) -> Any:
     if isinstance(value, tuple | list) and value and all(_is_argument(x, value) for x in value):
         return tuple(as_tensors(item, name, like) for item in value)
     if not isinstance(value, Tensor):
-        ops = backend_of(value)
+        ops = backend_of(cast(Array, value))
         value = torch.tensor(ops.to_host(ops.plain(value, name)).copy())
     dtype = None
     if value.is_floating_point() and name in ("x", "inputs"):
@@ -58,28 +62,28 @@ def as_tensors(value: Any, name: str, like: Tensor) -> Any:
     return value.to(like.device, dtype, copy=value.is_inference())
 
 
-def map_tensors(function: Callable[[Tensor], Any], inputs: Any) -> Any:
-    """The inputs with `function` applied to each tensor."""
-    if isinstance(inputs, Mapping):
-        return {key: map_tensors(function, value) for key, value in inputs.items()}
-    if isinstance(inputs, tuple | list):
-        return tuple(map_tensors(function, value) for value in inputs)
-    return function(inputs) if isinstance(inputs, Tensor) else inputs
+def map_tensors(function: Callable[[Tensor], Tensor], inputs: Tree) -> Tree:
+    """The inputs, as `as_tensors` gave them, with `function` applied to each tensor."""
+    return cast(Tree, pytree.tree_map_only(Tensor, function, inputs))
 
 
-def named_tensors(inputs: Any, name: str = "inputs") -> dict[str, Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
+    """The tensors in a call's arguments or result."""
+    return [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor)]
+
+
+def named_tensors(inputs: object, name: str = "inputs") -> dict[str, Tensor]:
     """The tensors in the inputs, under names for errors."""
-    if isinstance(inputs, Mapping | tuple | list):
-        items = inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs)
-        return {
-            k: v
-            for key, value in items
-            for k, v in named_tensors(value, f"{name}[{key!r}]").items()
-        }
-    return {name: inputs} if isinstance(inputs, Tensor) else {}
+    named = {}
+    for path, leaf in pytree.tree_leaves_with_path(inputs):
+        if isinstance(leaf, Tensor):
+            named[name + pytree.keystr(path)] = leaf
+        elif isinstance(leaf, Mapping):  # a tokenizer's result, for one, is no pytree
+            named |= named_tensors(dict(leaf), name + pytree.keystr(path))
+    return named
 
 
-def _arguments(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+def _arguments(model: nn.Module, inputs: object) -> tuple[tuple[object, ...], Mapping[str, object]]:
     """The positional and the keyword arguments of the model's ``forward``."""
     if not isinstance(inputs, Mapping | tuple):
         return (inputs,), {}
@@ -95,7 +99,7 @@ def _arguments(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], Mapping[
     return (inputs if whole else next(iter(inputs.values())),), {}
 
 
-def run_model(model: nn.Module, inputs: Any) -> Tensor:
+def run_model(model: nn.Module, inputs: object) -> Tensor:
     """The model's outputs: the tensor that it returns, or that result's logits."""
     model = unwrapped(model)
     args, kwargs = _arguments(model, inputs)

@@ -1,31 +1,30 @@
 """The Laplace posterior of a trained torch model."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
-from torch import nn
+from torch import distributed, nn
 
 from bnn_adapters.torch.distributed import share_buffers, summarize_shards
 from bnn_adapters.torch.tap import TorchTap
-from bnncore.likelihoods.base import Likelihood
-from bnncore.networks.fitting import Settings, summarize_model
-from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace, require_detached
+from bnncore import DetachedLaplace, NetworkLaplace
+from bnncore.extend import Array, Likelihood, Rules, Settings, require_detached, summarize_model
 
 
 def fit_laplace(
     model: nn.Module,
-    loader: Iterable[Any],
+    loader: Iterable[object],
     *,
     likelihood: str | Likelihood,
     structure: str = "kron",
     subset: str | Sequence[str] = "last_layer",
-    prior_precision: Any = 1.0,
-    noise_variance: Any = 1.0,
+    prior_precision: float | Array | Mapping[str, float | Array] = 1.0,
+    noise_variance: float | Sequence[float] | Array = 1.0,
     rank: int = 50,
     output_samples: int | None = None,
-    rng: Any = 0,
+    rng: object = 0,
     progress: bool = True,
-    group: Any = None,
+    group: "distributed.ProcessGroup | None" = None,
+    rules: Rules = (),
 ) -> NetworkLaplace:
     """Fit a Laplace posterior, with the Gauss-Newton matrix summed over the examples.
 
@@ -33,6 +32,8 @@ def fit_laplace(
 
     Parameters
     ----------
+    model
+        The trained model. It maps inputs with ``n`` rows to outputs ``(n, ...)``.
     loader
         Batches ``(inputs, targets)`` or ``(inputs, targets, sample_weight)``, or dicts with the
         targets under ``"labels"``.
@@ -40,25 +41,45 @@ def fit_laplace(
         ``"regression"``, ``"classification"`` or ``"binary"``, or an object from
         `bnncore.likelihoods`.
     structure
-        ``"kron"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"`` (of this `rank`).
+        ``"kron"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"``.
     subset
         ``"last_layer"`` (the last one that runs), ``"all"``, or names of modules or parameters.
         Frozen parameters are left out.
+    prior_precision
+        One number, or a dict with one number per layer.
+    noise_variance
+        For regression, one number or one per output, ``(c,)``.
+    rank
+        The rank of the structure ``"lowrank"``.
     output_samples
-        Propagate this many random directions a row in place of every output. They and the
-        low-rank sketch come from `rng`.
+        Propagate this many random directions per row in place of every output.
+    rng
+        A seed or a generator, for those directions and for the low-rank sketch.
     progress
         Show a progress bar once the fit has taken two seconds.
     group
         A ``torch.distributed`` group, such as ``torch.distributed.group.WORLD``. Each rank then
         gives its own shard, and all get the same posterior.
+    rules
+        Further `~bnncore.extend.LayerRule` objects, which are tried before the built-in ones.
+
+    Returns
+    -------
+    The posterior, which keeps a reference to the model.
+
+    Examples
+    --------
+    >>> import torch
+    >>> model, x, y = nn.Linear(3, 2), torch.randn(20, 3), torch.randn(20, 2)
+    >>> fit_laplace(model, [(x, y)], likelihood="regression").predict(x[:5]).variance.shape
+    torch.Size([5, 2])
     """
     settings = Settings(
         likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
     )
     if group is not None:
         share_buffers(model)
-    tap = TorchTap(model, subset)
+    tap = TorchTap(model, subset, rules=rules)
     if group is None:
         summary = summarize_model(tap, loader, settings)
     else:
@@ -66,7 +87,21 @@ def fit_laplace(
     return NetworkLaplace.from_summary(tap, summary, prior_precision)
 
 
-def attach(saved: DetachedLaplace, model: nn.Module) -> NetworkLaplace:
-    """Join a loaded posterior to its model again. Other weights than it had are refused."""
+def attach(saved: DetachedLaplace, model: nn.Module, *, rules: Rules = ()) -> NetworkLaplace:
+    """Join a loaded posterior to its model again.
+
+    Parameters
+    ----------
+    saved
+        What `bnncore.load` gave.
+    model
+        The model. It is refused if its weights differ from those that the posterior was fitted at.
+    rules
+        The layer rules of the fit. Without them, predictions are the same but slower.
+
+    Returns
+    -------
+    The posterior, ready to predict.
+    """
     names = require_detached(saved).parameter_names
-    return saved.attached(TorchTap(model, names, trainable=names))
+    return saved.attached(TorchTap(model, names, trainable=names, rules=rules))

@@ -6,30 +6,40 @@ the model. An intercepted call gets a stand-in for its parameter, which shares t
 the graph still reaches of the parameter itself was used in some other way.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from bnn_adapters.torch.graph import Graph
+from bnn_adapters.torch.inputs import tensors_in
 from bnn_adapters.torch.primitives import untransformed
-from bnn_adapters.torch.uses import MAPS, SIGNATURES, Use
+from bnn_adapters.torch.uses import Use
+from bnncore.extend import RuleBook
 
 _READS_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"} | {
     f"__{name}__" for name in ("bool", "int", "float", "index", "array", "contains")
 }
 _DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_TAKE_FLOATS = {
+    *(functional.linear, functional.conv1d, functional.conv2d, functional.batch_norm),
+    *(functional.group_norm, functional.instance_norm, functional.layer_norm, functional.rms_norm),
+}
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in a call's arguments or result."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+def _with_float_input(
+    args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Sequence[object], Mapping[str, object]]:
+    """A layer's arguments, in which a table of integers has the dtype of the layer's weight."""
+    x = args[0] if args else kwargs.get("input")
+    if not isinstance(x, Tensor) or x.is_floating_point() or x.is_complex():
+        return args, kwargs
+    weights = (w for w in tensors_in([args, kwargs]) if w.is_floating_point() or w.is_complex())
+    x = x.to(next(weights, x).dtype)
+    return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, "input": x})
 
 
 class InnerDerivative(BaseException):
@@ -46,17 +56,18 @@ class InnerDerivative(BaseException):
 class Recorder(TorchFunctionMode):
     """While it is active, `uses` collects the calls that use the `watched` parameters.
 
+    Only the calls that one of the `rules` accepts count.
     `differentiates` says that the model is known to take derivatives in its forward pass.
 
     Attributes
     ----------
     calls, dtypes
-        The name of each call, and the dtypes of the results.
+        The name of each call, and the dtypes of their results.
     reads_data
         Whether the model's Python code read values, or it built a table of rows against rows.
         Other data may then take other ways through it.
     merges_rows
-        Whether a call made fewer numbers of all rows, as a mean over the batch does.
+        Whether a call reduced all rows to fewer numbers, as a mean over the batch does.
     transformed
         Whether the whole pass is inside ``torch.func`` or ``vmap``, where no leaf can be made.
     ungraphed, inside_functions
@@ -70,9 +81,10 @@ class Recorder(TorchFunctionMode):
         watched: Collection[str],
         rows: int,
         differentiates: bool,
+        rules: RuleBook | None = None,
     ) -> None:
         super().__init__()
-        self._differentiates = differentiates
+        self._differentiates, self._rules = differentiates, rules
         self._names, self._rows = {id(p): name for name, p in chosen.items()}, rows
         self.transformed = not untransformed()
         self.stand_ins = {name: chosen[name].detach() for name in watched}
@@ -84,7 +96,13 @@ class Recorder(TorchFunctionMode):
         self.reads_data = self.merges_rows = False
         self.ungraphed, self.inside_functions = set[str](), set[str]()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         self.calls.append(name)
         if func in _DERIVATIVES:
@@ -92,8 +110,11 @@ class Recorder(TorchFunctionMode):
             if through or not self._differentiates:
                 raise InnerDerivative(through)
             # Many models ask for the derivative's own graph only in training mode.
-            kwargs = kwargs | {"create_graph": True, "retain_graph": True}
-        result = self._layer(func, args, kwargs) if func in SIGNATURES else func(*args, **kwargs)
+            kwargs = {**kwargs, "create_graph": True, "retain_graph": True}
+        if func in _TAKE_FLOATS:
+            args, kwargs = _with_float_input(args, kwargs)
+        use = self._use(name, func, args, kwargs)
+        result = func(*args, **kwargs) if use is None else use.output
         if not isinstance(result, Tensor):
             self.reads_data |= name in _READS_VALUES
             return result
@@ -113,28 +134,37 @@ class Recorder(TorchFunctionMode):
                 self._note_ungraphed([args, kwargs])
         return result
 
-    def _note_ungraphed(self, arguments: Any) -> None:
+    def _note_ungraphed(self, arguments: object) -> None:
         names = {self._names[id(x)] for x in tensors_in(arguments) if id(x) in self._names}
         self.ungraphed |= names
         if not torch._C._is_fwd_grad_enabled():  # as a Function has it, and no_grad does not
             self.inside_functions |= names
 
-    def _layer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        arguments: Any = dict(zip(SIGNATURES[func], args, strict=False)) | kwargs
-        x, weight = arguments["input"], arguments.get("weight")
-        if weight is not None and not (x.is_floating_point() or x.is_complex()):
-            arguments["input"] = x.to(weight.dtype)  # a table of integers
+    def _use(
+        self,
+        name: str,
+        func: Callable[..., Tensor],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> Use | None:
+        """Run and record a call, if it uses a watched parameter and a rule accepts it."""
+        operation = name.partition(".")[0]  # a custom operator's name ends in its overload
+        if not self._rules or operation not in self._rules:
+            return None
+        # torch.batch_norm, for one, takes its arguments in another order than the functional form.
+        if getattr(functional, operation, func) is not func:
+            return None
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        watched = any(self._names.get(id(x)) in self.stand_ins for x in tensors)
+        in_sight = not any(x.is_nested for x in tensors) and (self.transformed or untransformed())
+        match = self._rules.match(operation, func, args, kwargs) if watched and in_sight else None
+        if match is None:
+            return None
         names = {
-            role: name
-            for role in ("weight", "bias")
-            if (name := self._names.get(id(arguments.get(role)))) in self.stand_ins
+            role: own
+            for role in (("weight", "bias") if match.has_plain_bias else ("weight",))
+            if (own := self._names.get(id(match.call.arguments.get(role)))) in self.stand_ins
         }
-        plain_map = arguments.get("groups", 1) == 1 and func in MAPS and weight.ndim > 1
-        in_sight = not x.is_nested and (self.transformed or untransformed())
-        if not (names and in_sight and (plain_map or func not in MAPS)):
-            return func(**arguments)
-        if func in MAPS and "bias" in names and arguments["bias"].shape != weight.shape[:1]:
-            return func(**arguments)
-        arguments |= {role: self.stand_ins[name] for role, name in names.items()}
-        self.uses.append(Use.run(func, arguments, names.get("weight"), names.get("bias")))
-        return self.uses[-1].output
+        use = Use.run(match, names, self.stand_ins) if names else None
+        self.uses += [use] if use else []
+        return use

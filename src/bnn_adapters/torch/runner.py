@@ -5,7 +5,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +15,11 @@ from bnn_adapters.torch.inputs import map_tensors, named_tensors, run_model
 from bnn_adapters.torch.models import switched
 from bnn_adapters.torch.primitives import untransformed
 from bnn_adapters.torch.recorder import InnerDerivative, Recorder
-from bnncore.errors import InvalidValueError
-from bnncore.networks.tap import count_rows, with_row_axis
+from bnncore import InvalidValueError
+from bnncore.extend import RuleBook, count_rows, with_row_axis
 
 # A model's flags are switched while it is used, so threads take turns with it.
-_LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+_LOCKS: "weakref.WeakKeyDictionary[nn.Module, threading.RLock]" = weakref.WeakKeyDictionary()
 _LATE = (
     "A prediction that is differentiable in its inputs cannot go through activation "
     "checkpointing, which would run the model again after its eval mode and requires_grad flags "
@@ -30,7 +29,7 @@ _LATE = (
 
 
 def detached(x: Tensor) -> Tensor:
-    """`x` without its history. A model that differentiates in it may need it to be marked."""
+    """`x` without its history. It still requires a gradient, which the model may take."""
     return x.detach().requires_grad_() if x.requires_grad and untransformed() else x.detach()
 
 
@@ -44,13 +43,13 @@ class Runner:
     chosen
         The parameters that a graph is built for.
     unwatched
-        Those of them that have a use which the recorder cannot see.
+        Those of them that have a use which the recorder cannot see, or whose rule was wrong.
     narrows
         Whether floating inputs must be narrowed to the model's half precision.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.like = model, next(model.parameters())
+    def __init__(self, model: nn.Module, rules: RuleBook) -> None:
+        self.model, self.like, self._rules = model, next(model.parameters()), rules
         self.chosen: dict[str, Tensor] = {}
         self.unwatched: set[str] = set()
         self.narrows = self._switched = self._differentiates = False
@@ -59,7 +58,7 @@ class Runner:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The context that all other calls need."""
+        """Put the model in eval mode. All other methods must be called inside this context."""
         with contextlib.ExitStack() as stack:
             enter = stack.enter_context
             enter(_LOCKS.setdefault(self.model, threading.RLock()))
@@ -97,39 +96,40 @@ class Runner:
         self._flags.enter_context(switched(others, "requires_grad", False))
         self._flags.enter_context(switched(self.chosen.values(), "requires_grad", True))
 
-    def take(self, inputs: Any, rows: slice | list[int]) -> Any:
-        """Some rows. An input that all rows share stays so, even in a batch of its length."""
+    def take(self, inputs: object, rows: slice | list[int]) -> object:
+        """Select some rows. An input that all rows share stays whole, even if it is that long."""
         named = named_tensors(inputs)
         count = count_rows(named)
         self._shared |= {name for name, x in named.items() if x.shape[:1] != (count,)}
         by_row = {id(x) for name, x in named.items() if name not in self._shared}
         return map_tensors(lambda x: x[rows] if id(x) in by_row else x, inputs)
 
-    def arguments(self, inputs: Any) -> Any:
-        """A copy for the model, whose first activation may work in place."""
+    def arguments(self, inputs: object) -> object:
+        """A copy of the inputs for the model, whose first activation may work in place."""
         dtype = self.like.dtype if self.narrows else None
         return map_tensors(
             lambda x: x.to(dtype if x.is_floating_point() else None, copy=True), inputs
         )
 
-    def accepts(self, inputs: Any) -> bool:
+    def accepts(self, inputs: object) -> bool:
         """Whether the model runs on these inputs."""
         with contextlib.suppress(RuntimeError, IndexError):
             run_model(self.model, self.arguments(inputs))
             return True
         return False
 
-    def run(self, inputs: Any, watch: bool, differentiable: bool = False) -> Forward:
-        """One pass, in which the uses of the chosen parameters are recorded if `watch` is true."""
+    def run(self, inputs: object, watch: bool, differentiable: bool = False) -> Forward:
+        """Run the model once, and record the uses of the chosen parameters if `watch` is true."""
         rows = count_rows(named_tensors(inputs))
         inputs = inputs if differentiable else map_tensors(detached, inputs)
         arguments, watched = self.arguments(inputs), self.chosen.keys() - self.unwatched
-        recorder = Recorder(self.chosen, watched if watch else (), rows, self._differentiates)
+        recorder = Recorder(
+            self.chosen, watched if watch else (), rows, self._differentiates, self._rules
+        )
         try:
             with contextlib.ExitStack() as stack:
-                if (
-                    differentiable or self._differentiates
-                ):  # fused kernels have no second derivative
+                # Fused kernels have no second derivative.
+                if differentiable or self._differentiates:
                     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 if differentiable and self._switched:
                     stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_LATE))

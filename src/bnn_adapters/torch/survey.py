@@ -1,20 +1,18 @@
-"""A first look at a model: which parameters are chosen, and which of them form layers."""
+"""A first look at a model, to find which of its parameters are chosen."""
 
 import contextlib
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bnn_adapters.torch.graph import Graph
-from bnn_adapters.torch.inputs import named_tensors, run_model, unwrapped
+from bnn_adapters.torch.inputs import named_tensors, run_model, tensors_in, unwrapped
 from bnn_adapters.torch.models import switched
-from bnn_adapters.torch.recorder import Recorder, tensors_in
-from bnn_adapters.torch.uses import Use
-from bnncore.errors import InvalidValueError
-from bnncore.networks.tap import Part, select
+from bnn_adapters.torch.recorder import Recorder
+from bnncore import InvalidValueError
+from bnncore.extend import select
 
 _PRODUCTS = {
     *("linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "addmv"),
@@ -34,17 +32,23 @@ _SELECTIONS = ("getitem", "index_select", "gather", "take_along_dim")
 
 
 class _Products(TorchFunctionMode):
-    """Adds to `events` what the data are multiplied by in each product, with what is then added."""
+    """For each product with the data, adds its other factors and later addends to `events`."""
 
-    def __init__(self, inputs: Any, events: list[Any]) -> None:
+    def __init__(self, inputs: object, events: list[nn.Module | list[Tensor]]) -> None:
         super().__init__()
         self._data, self._events = {id(x): x for x in named_tensors(inputs).values()}, events
-        self._picked: set[int] = set()  # data that are only weights which the data picked
-        self._last: Any = None
+        self._picked: set[int] = set()  # weights that the data selected by index
+        self._last: tuple[object, list[Tensor]] | None = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").strip("_")
-        operands = list(tensors_in([args, kwargs]))
+        operands = tensors_in([args, kwargs])
         fixed = [x for x in operands if id(x) not in self._data]
         if len(fixed) == len(operands):
             return result
@@ -65,12 +69,12 @@ class _Products(TorchFunctionMode):
         return result
 
 
-def _last_layer(model: nn.Module, inputs: Any, trainable: Collection[str]) -> list[Tensor]:
+def _last_layer(model: nn.Module, inputs: object, trainable: Collection[str]) -> list[Tensor]:
     """The parameters of the last layer with a weight matrix that the outputs depend on.
 
     That is the last such module to start, unless a later product has a matrix of its own.
     """
-    events: list[Any] = []
+    events: list[nn.Module | list[Tensor]] = []
     floats = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
     with contextlib.ExitStack() as stack:
         stack.enter_context(switched(floats.values(), "requires_grad", True))
@@ -104,7 +108,9 @@ def _last_layer(model: nn.Module, inputs: Any, trainable: Collection[str]) -> li
     return later
 
 
-def choose(model: nn.Module, subset: Any, inputs: Any, trainable: Collection[str]) -> list[str]:
+def choose(
+    model: nn.Module, subset: object, inputs: object, trainable: Collection[str]
+) -> list[str]:
     """The names of the trainable parameters in `subset`, in the model's order."""
     aliases = {
         name: p
@@ -124,30 +130,3 @@ def choose(model: nn.Module, subset: Any, inputs: Any, trainable: Collection[str
             "(requires_grad is False), and frozen parameters are left out."
         )
     return [name for name in names if name in trainable]
-
-
-def parts_of(
-    chosen: Mapping[str, Tensor], uses: list[Use], elsewhere: Collection[str]
-) -> list[Part]:
-    """A weight that only linear maps use forms a layer, with the bias that is always beside it."""
-    parts, joined = {}, set()
-    for name, parameter in chosen.items():
-        own = [use for use in uses if name in (use.weight, use.bias)]
-        if (
-            not own
-            or name in elsewhere
-            or not all(use.is_map and use.weight == name for use in own)
-        ):
-            parts[name] = Part.other(name, parameter)
-            continue
-        bias, names = own[0].bias, [name]
-        if (
-            bias
-            and bias not in elsewhere
-            and all((use.weight == name) == (use.bias == bias) for use in uses)
-        ):
-            names.append(bias)
-            joined.add(bias)
-        shapes = tuple(tuple(chosen[member].shape) for member in names)
-        parts[name] = Part(name.removesuffix(".weight"), "matrix", tuple(names), shapes)
-    return [part for name, part in parts.items() if name not in joined]

@@ -1,24 +1,32 @@
 """A torch module, as the core's `Tap`."""
 
 import contextlib
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from bnn_adapters.torch import survey
-from bnn_adapters.torch.forward import Forward, Layouts
+from bnn_adapters.torch.forward import Forward, RowOrders, fixed_draws
 from bnn_adapters.torch.graph import is_squashed
 from bnn_adapters.torch.guard import Guard
 from bnn_adapters.torch.inputs import as_tensors, map_tensors, named_tensors, require_module
 from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.runner import Runner, detached
-from bnncore.backend import Array
-from bnncore.errors import InvalidValueError, ShapeError, warn
-from bnncore.jacobians.base import Jacobian, stack_rows
-from bnncore.networks import checks
-from bnncore.networks.tap import Linearization, Part, Tap
+from bnncore import InvalidValueError, ShapeError
+from bnncore.extend import (
+    DirectJacobian,
+    Jacobian,
+    Linearization,
+    Part,
+    RuleBook,
+    Rules,
+    Tap,
+    require_independent,
+    require_repeatable,
+    stack_rows,
+    warn,
+)
 
 _PROBE_ROWS = 3
 
@@ -31,60 +39,71 @@ def _random_state(device: torch.device) -> Tensor:
 
 
 class TorchTap(Tap):
-    """Linear maps and norms give their Jacobians from one batched pass, which is checked.
+    """Calls that have a layer rule give their Jacobians from one batched pass, which is checked.
 
     Any other use of a parameter, and any batch that fails the check, goes a row at a time.
+
+    Parameters
+    ----------
+    model, subset, rules
+        As in `fit_laplace`.
+    trainable
+        The names of the parameters that may be chosen. The default is those that are not frozen.
     """
 
     def __init__(
-        self, model: nn.Module, subset: Any, trainable: Collection[str] | None = None
+        self,
+        model: nn.Module,
+        subset: object,
+        trainable: Collection[str] | None = None,
+        rules: Rules = (),
     ) -> None:
         parameters = dict(require_module(model).named_parameters())
         if not parameters:
             raise InvalidValueError("model has no parameters.")
-        self._model, self._subset, self._runner = model, subset, Runner(model)
+        self._model, self._subset, self._runner = model, subset, Runner(model, RuleBook(rules))
         self._trainable = trainable or [name for name, p in parameters.items() if p.requires_grad]
         self._guard = Guard(self._runner)
         # What the checks have shown so far.
         self._explained: set[int] = set()
         self._independent: set[tuple[int, int]] = set()
-        self._layouts: dict[Any, Layouts] = {}
+        self._orders: dict[object, RowOrders] = {}
 
-    def state(self) -> Mapping[str, Array]:
+    def state(self) -> Mapping[str, Tensor]:
         items = (*self._model.named_parameters(), *self._model.named_buffers())
         return {name: x.detach() for name, x in items}
 
     def require_unchanged(self, thorough: bool = False) -> None:
         self._guard.check(None if thorough else set(self.parameter_names))
 
-    def evaluating(self) -> contextlib.AbstractContextManager[Any]:
+    def evaluating(self) -> contextlib.AbstractContextManager[object]:
         return self._runner.evaluating()
 
-    def tracks(self, inputs: Any) -> bool:
+    def tracks(self, inputs: object) -> bool:
         return torch.is_grad_enabled() and any(
             x.requires_grad for x in named_tensors(inputs).values()
         )
 
-    def convert(self, value: Any, name: str) -> Any:
+    def convert(self, value: object, name: str) -> object:
         return as_tensors(value, name, self._runner.like)
 
-    def copy(self, value: Any) -> Any:
+    def copy(self, value: object) -> object:
         return map_tensors(torch.clone, value)
 
-    def leaves(self, inputs: Any) -> Mapping[str, Array]:
+    def leaves(self, inputs: object) -> Mapping[str, Tensor]:
         return named_tensors(inputs)
 
-    def take(self, inputs: Any, rows: slice | list[int]) -> Any:
+    def take(self, inputs: object, rows: slice | list[int]) -> object:
         return self._runner.take(inputs, rows)
 
-    def outputs(self, inputs: Any) -> Array:
+    def outputs(self, inputs: object) -> Tensor:
         return widened(self._runner.run(inputs, False).outputs.detach())
 
-    def prepare(self, inputs: Any) -> None:
+    def prepare(self, inputs: object) -> None:
         runner = self._runner
         if runner.chosen:
             return
-        # In their order, which a packed sequence needs.
+        # The rows stay in their order, which a packed sequence needs.
         rows = sorted(row % self.count_rows(inputs) for row in range(_PROBE_ROWS))
         probe = map_tensors(detached, self.take(inputs, rows))
         buffers = [(x, x.clone()) for x in self._model.buffers()]
@@ -109,20 +128,27 @@ class TorchTap(Tap):
                 ) from error
             raise
 
-    def _survey(self, probe: Any) -> None:
+    def _survey(self, probe: object) -> None:
         runner = self._runner
         run = runner.run(probe, True)
         self._guard.remember(run)
         runner.unwatched |= run.elsewhere
-        parts = self.parts or tuple(survey.parts_of(runner.chosen, run.uses, runner.unwatched))
-        if run.direct(parts) is None:
+        parts = self.parts or run.layers.parts(runner.chosen, runner.unwatched)
+        if self._direct(run, parts) is None:
             self._report_ungraphed(run)
             directions = torch.ones_like(widened(run.outputs))[:, None].cumsum(-1).sin()
             singly = [Part.other(name, p) for name, p in runner.chosen.items()]
-            self._examine(run, directions, run.output_gradients(directions), singly)
-            parts = self.parts or tuple(survey.parts_of(runner.chosen, run.uses, runner.unwatched))
+            gradients = run.output_gradients(directions)
+            orders, _ = self._examine(run, directions, gradients, singly)
+            if orders is not None:  # a wrong rule shows now, before any part counts on its factors
+                doubtful = [part for part in parts if run.untrusted_rule(part)]
+                self._by_rules(run, doubtful, directions, gradients, orders)
+            parts = self.parts or run.layers.parts(runner.chosen, runner.unwatched)
             uses = [use for use in run.uses if {use.weight, use.bias} - {None, *runner.unwatched}]
-            self.row_cost = sum(use.inputs().numel() for use in uses) // _PROBE_ROWS
+            self.row_cost = (
+                sum((use.inputs() if use.weight else use.term).numel() for use in uses)
+                // _PROBE_ROWS
+            )
             self.output_cost = sum(use.term.numel() for use in uses) // _PROBE_ROWS
             self.output_cost += run.outputs[0].numel()
             self.output_cost += sum(part.size for part in parts if part.kind == "other")
@@ -169,76 +195,110 @@ class TorchTap(Tap):
         if run.transformed:
             return False
         outputs, apart = (widened(x.detach()) for x in (run.outputs, apart))
-        return checks.require_independent(self, run.inputs, outputs, rows, apart, run.epsilon)
+        return require_independent(self, run.inputs, outputs, rows, apart, run.epsilon)
 
-    def linearize(self, inputs: Any, differentiable: bool) -> Linearization:
+    def linearize(self, inputs: object, differentiable: bool) -> Linearization:
         before = _random_state(self._runner.like.device)
         run = self._runner.run(inputs, True, differentiable)
         if not torch.equal(before, _random_state(self._runner.like.device)):
             # Some models draw numbers that they use only in training.
-            first, second = self.outputs(inputs), self.outputs(inputs)
-            if not torch.allclose(first, second, rtol=4 * run.epsilon, atol=0, equal_nan=True):
-                raise checks.chance_error()
+            require_repeatable(self, inputs, run.epsilon)
         self._require_independent(run)
         shapes = tuple(x.shape for x in named_tensors(inputs).values())
         key = run.calls, shapes, tuple(use.term.shape for use in run.uses)
         # Only the verdicts on earlier runs count, so that all outputs of this one are tested.
-        known = None if key not in self._layouts or run.looks_at_data else self._layouts[key]
+        known = None if key not in self._orders or run.looks_at_data else self._orders[key]
         failed = False
 
         def pullback(directions: Tensor) -> dict[str, Jacobian]:
             nonlocal failed
             if not failed:
-                g = run.output_gradients(directions)
-                layouts, thorough = known, False
+                gradients = run.output_gradients(directions)
+                orders, thorough = known, False
                 if known is None:
-                    layouts, thorough = self._examine(run, directions, g, self.parts)
-                if layouts is not None:
-                    self._layouts |= {key: layouts} if thorough else {}
-                    return self._jacobians(run, directions, g, layouts)
+                    orders, thorough = self._examine(run, directions, gradients, self.parts)
+                if orders is not None:
+                    self._orders |= {key: orders} if thorough else {}
+                    return self._jacobians(run, directions, gradients, orders)
             failed = True
-            self._layouts.pop(key, None)
+            self._orders.pop(key, None)
             return self._row_by_row(run, self.parts, directions, True)
 
         outputs = run.outputs if differentiable else run.outputs.detach()
-        direct = run.direct(self.parts)
+        direct = self._direct(run, self.parts)
         return Linearization(outputs, pullback, direct, run.epsilon, is_squashed(run.outputs))
 
     def _slow(self, run: Forward, part: Part) -> bool:
-        return any(
-            name in self._runner.unwatched or name in run.elsewhere for name in part.parameters
-        )
+        """Whether a part needs autograd's own Jacobian."""
+        if run.transformed and run.untrusted_rule(part):  # the rule cannot be tested there
+            return True
+        return any(n in self._runner.unwatched or n in run.elsewhere for n in part.parameters)
+
+    def _direct(self, run: Forward, parts: Sequence[Part]) -> DirectJacobian | None:
+        """The Jacobian, if the outputs are those of the only layer and its rule is right."""
+        if not run.is_direct(parts):
+            return None
+        if run.untrusted_rule(parts[0]):
+            directions = fixed_draws(*run.outputs.shape).to(widened(run.outputs))[:, None]
+            if self._slow(run, parts[0]) or not self._by_rules(
+                run, parts, directions, run.output_gradients(directions), (False,)
+            ):
+                return None
+        return run.direct(parts[0])
 
     def _examine(
-        self, run: Forward, directions: Tensor, g: list[Tensor], parts: Collection[Part]
-    ) -> tuple[Layouts | None, bool]:
+        self, run: Forward, directions: Tensor, gradients: list[Tensor], parts: Collection[Part]
+    ) -> tuple[RowOrders | None, bool]:
         """`Forward.examine`, which tests the weights' uses once for each sequence of calls."""
         new = run.calls not in self._explained and not run.transformed
-        fast = [part for part in parts if new and not self._slow(run, part)]
+        fast = [p for p in parts if new and not (self._slow(run, p) or run.untrusted_rule(p))]
         if not run.uses or (run.rows == 1 and not fast):
             return (False,) * len(run.uses), True
-        layouts, unseen, thorough = run.examine(directions, g, fast)
+        orders, unseen, thorough = run.examine(directions, gradients, fast)
         self._runner.unwatched.update(unseen)
         if thorough and new:
             self._explained.add(run.calls)
-        return layouts, thorough
+        return orders, thorough
+
+    def _by_rules(
+        self,
+        run: Forward,
+        parts: Collection[Part],
+        directions: Tensor,
+        gradients: list[Tensor],
+        orders: RowOrders,
+    ) -> dict[str, Jacobian]:
+        """The Jacobians of those parts for which the rules hold.
+
+        A rule that is not built in could be wrong for only some data, so it is tested each time.
+        """
+        zeros = directions.new_zeros(directions.shape[:2])
+        fast = [part for part in parts if not self._slow(run, part)]
+        found = {part.name: run.by_rules(part, gradients, orders, zeros) for part in fast}
+        doubtful = {part: match for part in fast if (match := run.untrusted_rule(part))}
+        # The others are tested again, since a huge wrong Jacobian raises the scale of rounding.
+        while doubtful and (failed := run.unexplained(doubtful, found, directions)):
+            for part in failed:
+                self._runner.unwatched.update(part.parameters)
+                del found[part.name]
+                doubtful.pop(part).warn_unexplained(part.parameters)
+        return found
 
     def _jacobians(
-        self, run: Forward, directions: Tensor, g: list[Tensor], layouts: Layouts
+        self, run: Forward, directions: Tensor, gradients: list[Tensor], orders: RowOrders
     ) -> dict[str, Jacobian]:
-        slow = [part for part in self.parts if self._slow(run, part)]
-        found: dict[str, Jacobian] = {}
+        found = self._by_rules(run, self.parts, directions, gradients, orders)
+        slow = [part for part in self.parts if part.name not in found]
         if slow and run.rows == 1:
-            found = run.by_autograd(slow, directions)
+            found |= run.by_autograd(slow, directions)
         elif slow:
-            found = self._row_by_row(run, slow, directions, False)
-        blank = directions.new_zeros(directions.shape[:2])
-        return {p.name: found.get(p.name) or run.factored(p, g, layouts, blank) for p in self.parts}
+            found |= self._row_by_row(run, slow, directions, False)
+        return {part.name: found[part.name] for part in self.parts}
 
     def _row_by_row(
         self, run: Forward, parts: Collection[Part], directions: Tensor, watch: bool
     ) -> dict[str, Jacobian]:
-        """The slow, exact way. Without `watch`, the Jacobians are autograd's own."""
+        """Take the slow, exact way. Without `watch`, the Jacobians are autograd's own."""
         found, outputs, numbers = [], [], torch.arange(run.rows, device=directions.device)
         for row in range(run.rows):
             own, alone = directions[row : row + 1], None
@@ -248,15 +308,15 @@ class TorchTap(Tap):
             if alone is None or alone.outputs.shape[1:] != run.outputs.shape[1:]:
                 # The model fails on one row, or pads it less: pick the row out of the whole batch.
                 mask = (numbers == row).reshape(-1, *[1] * (directions.ndim - 1))
-                found.append(run.by_autograd(list(parts), directions * mask))
+                found.append(run.by_autograd(parts, directions * mask))
                 outputs.append(run.outputs[row : row + 1].detach())
                 continue
             if watch:
-                g = alone.output_gradients(own)
-                self._examine(alone, own, g, parts)
-                found.append(self._jacobians(alone, own, g, (False,) * len(g)))
+                gradients = alone.output_gradients(own)
+                self._examine(alone, own, gradients, parts)
+                found.append(self._jacobians(alone, own, gradients, (False,) * len(gradients)))
             else:
-                found.append(alone.by_autograd(list(parts), own))
+                found.append(alone.by_autograd(parts, own))
             outputs.append(alone.outputs.detach())
         self._compare(run, list(range(run.rows)), torch.cat(outputs))
         return {part.name: stack_rows([own[part.name] for own in found]) for part in parts}

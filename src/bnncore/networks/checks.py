@@ -6,31 +6,44 @@ assume that every use of a weight was seen, and that each position was given to 
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Generic
 
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.base import DenseJacobian, FactoredJacobian, Jacobian
 from bnncore.maths.linalg import transpose
 from bnncore.networks.tap import Tap
-from bnncore.typing import Array
+from bnncore.typing import A, Array, HostArray
 
 _COMPARED_OUTPUTS = 4096
 
 
-def _table(outputs: Array) -> Array:
+def _table(outputs: Array) -> HostArray:
     """Outputs on the host as ``(rows, columns)``, thinned out if there are very many."""
     flat = backend_of(outputs).to_host(outputs).reshape(outputs.shape[0], -1)
     return flat[:, :: 1 + flat.shape[1] // _COMPARED_OUTPUTS].astype(float)
 
 
 def require_independent(
-    tap: Tap, inputs: Any, outputs: Array, rows: Sequence[int], apart: Array, epsilon: float
+    tap: Tap, inputs: object, outputs: Array, rows: Sequence[int], apart: Array, epsilon: float
 ) -> bool:
-    """Refuse a model whose `outputs` at `rows` differ from `apart`, computed without the others.
+    """Refuse a model in which a row's outputs depend on the other rows.
 
-    `epsilon` is the precision that the model works in. The result says whether the test could
-    have failed, which it cannot if all rows are alike.
+    Parameters
+    ----------
+    tap, inputs, outputs
+        The model, a batch of ``n`` rows, and its outputs ``(n, ...)`` for that batch.
+    rows
+        The indices of ``m`` of the rows.
+    apart
+        The outputs ``(m, ...)`` of those rows, computed without the others.
+    epsilon
+        The precision that the model works in.
+
+    Returns
+    -------
+    Whether the test could have failed, which it cannot if all rows are alike.
     """
     table = _table(outputs)
     host = table.__array_namespace__()  # NumPy, without the wait for its adapter's SciPy
@@ -45,7 +58,7 @@ def require_independent(
         # Another batch size takes other kernels, whose rounding a model can amplify. Batches of
         # the same size tell that from a real dependence.
         if not (host.abs(_table(tap.outputs(inputs)) - table) <= rounding).all():
-            raise chance_error()
+            raise _chance_error()
         row = rows[int(host.argmax((gaps - rounding).max(axis=1)))]
         among_copies = _table(tap.outputs(tap.take(inputs, [row] * len(table))))[row]
         amplified = 0.02 * spread + math.sqrt(epsilon) * host.maximum(largest, 1)
@@ -60,39 +73,29 @@ def require_independent(
     return bool(by_column.any())
 
 
-def chance_error() -> InvalidValueError:
+def require_repeatable(tap: Tap, inputs: object, epsilon: float) -> None:
+    """Refuse a model that gives two results for one batch.
+
+    Parameters
+    ----------
+    tap, inputs
+        The model and the batch.
+    epsilon
+        The precision that the model works in.
+    """
+    first, second = tap.outputs(inputs), tap.outputs(inputs)
+    xp = backend_of(first).xp
+    if bool(xp.any(xp.abs(first - second) > 4 * epsilon * xp.abs(second))):
+        raise _chance_error()
+
+
+def _chance_error() -> InvalidValueError:
     """The refusal of a model that gives two results for one input."""
     return InvalidValueError(
         "The model's outputs depend on chance or on earlier calls, even in eval mode, so it has no "
         "single Jacobian. Switch its randomness off: for example, pass training=self.training to "
         "F.dropout, and call set_sampling(model, False) on Bayesian layers."
     )
-
-
-def random_weights(directions: Array, draws: Array, least: float) -> Array:
-    """Weights ``(n, k)`` that make `directions` ``(n, k, ...)`` alike in size but for `draws`.
-
-    A direction whose entries are all below `least` is lost to underflow, and gets the weight 0.
-    """
-    xp = backend_of(directions).xp
-    size = xp.max(xp.abs(xp.reshape(directions, (*draws.shape, -1))), axis=-1)
-    return (draws + xp.sign(draws)) / xp.where(size > least, size, xp.full_like(size, math.inf))
-
-
-def combine(weights: Array, x: Array) -> Array:
-    """The sum of `x` ``(n, k, ...)`` over its second axis under `weights`: ``(n, 1, ...)``."""
-    xp = backend_of(x).xp
-    weights = xp.reshape(weights, (*weights.shape, *[1] * (x.ndim - 2)))
-    return xp.sum(weights * x, axis=1, keepdims=True)
-
-
-def same_rows(found: Array, wanted: Array, epsilon: float) -> bool:
-    """Whether two arrays ``(n, ...)`` agree to rounding, with each row on its own scale."""
-    xp = backend_of(found).xp
-    gaps, sizes = (
-        xp.max(xp.abs(xp.reshape(x, (x.shape[0], -1))), axis=1) for x in (found - wanted, wanted)
-    )
-    return not bool(xp.any(gaps > math.sqrt(epsilon) * sizes + 4 * epsilon * xp.max(sizes)))
 
 
 def _terms_norm(jacobian: Jacobian) -> float:
@@ -105,31 +108,140 @@ def _terms_norm(jacobian: Jacobian) -> float:
     return math.sqrt(float(ops.xp.sum(squares)))
 
 
-def unexplained(
-    jacobians: Mapping[str, Jacobian], gradients: Mapping[str, Array], tolerance: float
-) -> list[str]:
-    """The names whose gradient ``(d,)`` is not the sum of the rows of its Jacobian ``(n, 1, d)``.
+@dataclass(frozen=True)
+class GradientCheck(Generic[A]):
+    """A test of Jacobians by one more backward pass, along a random mix of their directions.
 
-    A gradient that is 0 but for rounding, as that of a bias before a norm, is judged on the scale
-    of the others.
+    The mix has its own weights for each row. So the framework's gradient along it equals the same
+    mix of the Jacobians only if every use of a parameter was seen, and was given to the right row.
+
+    Parameters
+    ----------
+    weights
+        ``(n, k)``: the weight of each of the ``k`` directions in each row. If they are a NumPy
+        array, the Jacobians are compared on the host.
     """
-    sizes = {name: _terms_norm(jacobian) for name, jacobian in jacobians.items()}
-    floor, failed = tolerance**2 * max(sizes.values(), default=0.0), []
-    for name, jacobian in jacobians.items():
-        ops, gradient = backend_of(jacobian.like), gradients[name]
-        ones = ops.xp.ones(
-            (*jacobian.shape[:2], 1), dtype=gradient.dtype, device=ops.device(gradient)
+
+    weights: A
+
+    @classmethod
+    def of(cls, directions: A, draws: A, smallest: float) -> "GradientCheck[A]":
+        """Choose weights under which all directions count about equally.
+
+        Parameters
+        ----------
+        directions
+            ``(n, k, ...)``: the combinations of the outputs that the Jacobians were taken for.
+        draws
+            ``(n, k)`` standard normal numbers.
+        smallest
+            A direction whose entries are all below this would underflow, and gets the weight 0.
+
+        Returns
+        -------
+        The check.
+        """
+        xp = backend_of(directions).xp
+        size = xp.max(xp.abs(xp.reshape(directions, (*draws.shape, -1))), axis=-1)
+        size = xp.where(size > smallest, size, xp.full_like(size, math.inf))
+        return cls((draws + xp.sign(draws)) / size)
+
+    def mix(self, x: A) -> A:
+        """Mix each row's directions, or anything that is linear in them.
+
+        Parameters
+        ----------
+        x
+            An array ``(n, k, ...)``.
+
+        Returns
+        -------
+        Its weighted sum ``(n, 1, ...)``.
+        """
+        xp = backend_of(x).xp
+        weights = xp.reshape(self.weights, (*self.weights.shape, *[1] * (x.ndim - 2)))
+        return xp.sum(weights * x, axis=1, keepdims=True)
+
+    def explains_rows(self, gradients: A, mixed: A, epsilon: float) -> bool:
+        """Test whether the gradients at a layer were given to the right rows.
+
+        Parameters
+        ----------
+        gradients, mixed
+            The gradients ``(n, k, ...)`` along the directions, and ``(n, 1, ...)`` along their mix.
+        epsilon
+            The precision that the model works in.
+
+        Returns
+        -------
+        Whether the two agree to rounding, with each row judged on its own scale.
+        """
+        xp = backend_of(mixed).xp
+        gaps, sizes = (
+            xp.max(xp.abs(xp.reshape(x, (x.shape[0], -1))), axis=1)
+            for x in (self.mix(gradients) - mixed, mixed)
         )
-        gap = _terms_norm(DenseJacobian(transpose(jacobian.transpose_times(ones)) - gradient))
-        if gap > tolerance * (sizes[name] + _terms_norm(DenseJacobian(gradient[None, :]))) + floor:
-            failed.append(name)
-    return failed
+        return not bool(xp.any(gaps > math.sqrt(epsilon) * sizes + 4 * epsilon * xp.max(sizes)))
+
+    def unexplained(
+        self, jacobians: Mapping[str, Jacobian], gradients: Mapping[str, A], tolerance: float
+    ) -> list[str]:
+        """Compare Jacobians with the framework's own gradients along the mix.
+
+        A gradient that is 0 but for rounding, like that of a bias before a normalisation, is judged
+        on the scale of the others.
+
+        Parameters
+        ----------
+        jacobians, gradients
+            By name, a Jacobian whose first rows are ``(n, k, d)``, and the gradient ``(d,)``
+            summed over those rows.
+        tolerance
+            The relative difference that rounding can cause.
+
+        Returns
+        -------
+        The names for which the two differ.
+        """
+        mixed = {name: self._mixed(jacobian) for name, jacobian in jacobians.items()}
+        sizes = {name: _terms_norm(jacobian) for name, jacobian in mixed.items()}
+        floor, failed = tolerance**2 * max(filter(math.isfinite, sizes.values()), default=0.0), []
+        for name, jacobian in mixed.items():
+            gradient = gradients[name][None, :]
+            ones = backend_of(gradient).xp.ones_like(self.weights[:, :1, None])
+            gap = _terms_norm(DenseJacobian(transpose(jacobian.transpose_times(ones)) - gradient))
+            size = _terms_norm(DenseJacobian(gradient))
+            # If the model's own gradient is not finite, the caller reports that with its cause.
+            broken = math.isfinite(size) and not math.isfinite(gap)
+            if broken or gap > tolerance * (sizes[name] + size) + floor:
+                failed.append(name)
+        return failed
+
+    def _mixed(self, jacobian: Jacobian) -> Jacobian:
+        """The Jacobian ``(n, 1, d)`` of the mix, for the first ``n`` rows, beside the weights."""
+        rows, ops = slice(self.weights.shape[0]), backend_of(self.weights)
+
+        def beside(x: Array) -> A:
+            source = backend_of(x)
+            moved: A = x if source is ops else source.to_host(x)  # type: ignore[assignment]
+            return moved[rows, ...]
+
+        if isinstance(jacobian, FactoredJacobian):
+            return FactoredJacobian(beside(jacobian.a), self.mix(beside(jacobian.g)))
+        return DenseJacobian(self.mix(beside(jacobian.dense())))
 
 
 def require_logits(outputs: Array, epsilon: float, squashed: bool) -> None:
-    """Refuse a classifier's `outputs` ``(..., c)`` if they are probabilities.
+    """Refuse a classifier whose outputs are probabilities.
 
-    `squashed` says that the model is known to end in a softmax or a sigmoid.
+    Parameters
+    ----------
+    outputs
+        Its outputs ``(..., c)``.
+    epsilon
+        The precision that it works in.
+    squashed
+        Whether it is known to end in a softmax or a sigmoid.
     """
     ops, summing = backend_of(outputs), False
     if ops.readable(outputs) and outputs.shape[-1] > 1:

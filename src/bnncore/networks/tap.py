@@ -4,67 +4,116 @@ import contextlib
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from bnncore.arrays.inputs import copy
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.base import DirectJacobian, Jacobian
-from bnncore.maths.linalg import transpose
-from bnncore.typing import Array
+from bnncore.jacobians.rules import WeightKind
+from bnncore.maths.linalg import epsilon, transpose
+from bnncore.typing import A, Array
 
 
 class Part(NamedTuple):
-    """One layer of a posterior: a weight with or without its bias, or any single parameter.
+    """One block of a posterior: a weight with or without its bias, or any single parameter.
 
-    `kind` is ``"matrix"`` for a weight ``(out, ...)`` that can have Kronecker factors,
-    ``"transposed"`` for one that is stored ``(in, out)``, and otherwise ``"other"``. Where the
-    parameters hold several layers along their first axis, `depth` says which of them this is, and
-    `shapes` leaves that axis out.
+    Parameters
+    ----------
+    name
+        The name under which the block gets its own prior precision.
+    kind
+        ``"matrix"`` for a weight ``(out, ...)`` that can have Kronecker factors, ``"transposed"``
+        for one that is stored as ``(..., out)``, and otherwise ``"other"``.
+    parameters, shapes
+        The names and the shapes of the weight and, if there is one, the bias.
+    depth
+        Where the parameters hold several layers along their first axis, the index of this layer.
+        `shapes` then leaves that axis out.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> part = Part("head", "matrix", ("w", "b"), ((2, 2), (2,)))
+    >>> part.pack({"w": np.array([[1, 2], [3, 4]]), "b": np.array([8, 9])}).tolist()
+    [1, 2, 8, 3, 4, 9]
     """
 
     name: str
-    kind: str
+    kind: WeightKind
     parameters: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
     depth: int | None = None
 
     @classmethod
     def other(cls, name: str, parameter: Array) -> "Part":
-        """A parameter that has no Kronecker factors."""
+        """Make the part of a parameter that has no Kronecker factors.
+
+        Parameters
+        ----------
+        name, parameter
+            The parameter's name and its array.
+
+        Returns
+        -------
+        A part that holds only this parameter.
+        """
         return cls(name, "other", (name,), (tuple(parameter.shape),))
 
     @property
     def size(self) -> int:
+        """The number of entries in its parameters."""
         return sum(math.prod(shape) for shape in self.shapes)
 
-    def pack(self, named: Mapping[str, Array]) -> Array:
-        """Join this part's arrays ``(..., *shape)``, by parameter name, into ``(..., size)``."""
+    def pack(self, named: Mapping[str, A]) -> A:
+        """Join arrays like this part's parameters, in the order of its Jacobian's columns.
+
+        Parameters
+        ----------
+        named
+            An array ``(..., *shape)`` for the name of each parameter.
+
+        Returns
+        -------
+        An array ``(..., size)``. A matrix comes as ``(out, in)``, with its bias as a last column.
+        """
         arrays = [named[name] for name in self.parameters]
         if self.depth is not None:
             pairs = zip(arrays, self.shapes, strict=True)
             arrays = [x[(..., self.depth, *[slice(None)] * len(shape))] for x, shape in pairs]
-        xp, shape = backend_of(arrays[0]).xp, self.shapes[0]
-        lead = tuple(arrays[0].shape[: arrays[0].ndim - len(shape)])
-        weight = transpose(arrays[0]) if self.kind == "transposed" else arrays[0]
+        xp, weight, shape = backend_of(arrays[0]).xp, arrays[0], self.shapes[0]
+        leading = tuple(weight.shape[: weight.ndim - len(shape)])
+        if self.kind == "transposed":
+            weight = transpose(xp.reshape(weight, (*leading, math.prod(shape[:-1]), shape[-1])))
         if len(arrays) == 2:
             out = math.prod(self.shapes[1])
-            weight = xp.reshape(weight, (*lead, out, math.prod(shape) // out))
-            weight = xp.concat([weight, xp.reshape(arrays[1], (*lead, out, 1))], axis=-1)
-        return xp.reshape(weight, (*lead, self.size))
+            weight = xp.reshape(weight, (*leading, out, math.prod(shape) // out))
+            weight = xp.concat([weight, xp.reshape(arrays[1], (*leading, out, 1))], axis=-1)
+        return xp.reshape(weight, (*leading, self.size))
 
-    def unpack(self, flat: Array) -> dict[str, Array]:
-        """Undo `pack`, giving arrays ``(..., *shape)`` for this part's `shapes`."""
-        xp, lead, shape, bias = backend_of(flat).xp, tuple(flat.shape[:-1]), self.shapes[0], []
+    def unpack(self, flat: A) -> dict[str, A]:
+        """Undo `pack`.
+
+        Parameters
+        ----------
+        flat
+            An array ``(..., size)``.
+
+        Returns
+        -------
+        An array ``(..., *shape)`` for the name of each parameter.
+        """
+        xp, leading, shape, bias = backend_of(flat).xp, tuple(flat.shape[:-1]), self.shapes[0], []
         if len(self.shapes) == 2:
             out = math.prod(self.shapes[1])
-            joined = xp.reshape(flat, (*lead, out, self.size // out))
-            flat, bias = joined[..., :-1], [xp.reshape(joined[..., -1], (*lead, *self.shapes[1]))]
+            joined = xp.reshape(flat, (*leading, out, self.size // out))
+            flat = joined[..., :-1]
+            bias = [xp.reshape(joined[..., -1], (*leading, *self.shapes[1]))]
         if self.kind == "transposed":
-            weight = transpose(xp.reshape(flat, (*lead, *shape[::-1])))
-        else:
-            weight = xp.reshape(flat, (*lead, *shape))
+            flat = transpose(xp.reshape(flat, (*leading, shape[-1], math.prod(shape[:-1]))))
+        weight = xp.reshape(flat, (*leading, *shape))
         return dict(zip(self.parameters, [weight, *bias], strict=True))
 
 
@@ -72,29 +121,48 @@ class Part(NamedTuple):
 class Linearization:
     """A model's outputs for some rows, and the way to its Jacobians.
 
-    ``pullback(directions)`` takes ``(n, k, *outputs.shape[1:])`` and gives each part's Jacobian
-    of those ``k`` combinations of the outputs. Where the outputs are the only part's own,
-    `direct` is its Jacobian, and nothing is propagated backwards. `epsilon` is the precision that
-    the model works in, and `squashed` says that it ends in a softmax or a sigmoid.
+    Parameters
+    ----------
+    outputs
+        The outputs ``(n, ...)``.
+    pullback
+        Takes directions ``(n, k, *outputs.shape[1:])``, which are ``k`` combinations of each row's
+        outputs. It gives the Jacobian ``(n, k, part.size)`` of those combinations for the name of
+        each part, in the order of `Tap.parts`. It may be called several times.
+    direct
+        The Jacobian, if there is only one part and the outputs are its own. Nothing is then
+        propagated backwards.
+    epsilon
+        The precision that the model works in. If it is left out, it is that of the outputs.
+    squashed
+        Whether the model is known to end in a softmax or a sigmoid.
     """
 
     outputs: Array
-    pullback: Callable[[Array], dict[str, Jacobian]]
-    direct: DirectJacobian | None
-    epsilon: float
-    squashed: bool
+    pullback: Callable[[Any], Mapping[str, Jacobian]]
+    direct: DirectJacobian | None = None
+    epsilon: float = 0.0
+    squashed: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.epsilon:
+            object.__setattr__(self, "epsilon", epsilon(self.outputs))
 
 
 class Tap(ABC):
     """A model, seen through the parameters that were chosen.
 
+    A subclass writes `state`, `outputs` and `linearize`. The other methods have defaults for a
+    model whose inputs are one array with the rows on its first axis.
+
     Attributes
     ----------
     parts
-        The layout of the posterior: that of a saved one, or else what `prepare` finds. A tap gives
+        The blocks of the posterior: those of a saved one, or else what `prepare` finds. A tap gives
         the Jacobian of any part, in factors where it can.
     row_cost, output_cost
-        The numbers that a row needs, and that it needs more for each output.
+        How many numbers a row needs in memory, and how many more it needs for each output. The
+        core splits large batches by them.
     """
 
     parts: tuple[Part, ...] = ()
@@ -102,46 +170,161 @@ class Tap(ABC):
 
     @abstractmethod
     def state(self) -> Mapping[str, Array]:
-        """All of the model's parameters and buffers, in its own order."""
+        """List the model's arrays.
 
-    @abstractmethod
-    def convert(self, value: Any, name: str) -> Any:
-        """Inputs, targets or weights as the framework's arrays, on the model's device."""
-
-    @abstractmethod
-    def leaves(self, inputs: Any) -> Mapping[str, Array]:
-        """The arrays in the inputs, by name. The first one's length is the number of rows."""
-
-    @abstractmethod
-    def take(self, inputs: Any, rows: slice | list[int]) -> Any:
-        """Some rows of the inputs."""
-
-    @abstractmethod
-    def prepare(self, inputs: Any) -> None:
-        """The first time, look at the model with these inputs, and find its parts."""
+        Returns
+        -------
+        All of its parameters and buffers by name, in its own order.
+        """
 
     @abstractmethod
     def outputs(self, inputs: Any) -> Array:
-        """The model's own outputs, with no shortcut."""
+        """Run the model, with no shortcut.
+
+        Parameters
+        ----------
+        inputs
+            ``n`` rows, as `convert` or `take` gave them.
+
+        Returns
+        -------
+        The outputs ``(n, ...)``.
+        """
 
     @abstractmethod
     def linearize(self, inputs: Any, differentiable: bool) -> Linearization:
-        """The outputs and Jacobians of some rows, with any shortcut in them checked."""
+        """Run the model, and keep what its Jacobians need.
 
-    def copy(self, value: Any) -> Any:
-        """What `convert` gave, safe from later writes to its source."""
-        return value
+        Parameters
+        ----------
+        inputs
+            ``n`` rows, as `convert` or `take` gave them.
+        differentiable
+            Whether the results must be differentiable in the inputs. It is true only if `tracks`
+            says so.
 
-    def evaluating(self) -> contextlib.AbstractContextManager[Any]:
-        """A context for using the model, which leaves it as it was."""
+        Returns
+        -------
+        The outputs and the way to their Jacobians, with any shortcut in them checked.
+        """
+
+    def prepare(self, inputs: Any) -> None:
+        """Look at the model before a batch is used, and set `parts` if they are still empty.
+
+        The default makes each floating-point array in `state` a part without Kronecker factors.
+
+        Parameters
+        ----------
+        inputs
+            A batch with at least one row.
+        """
+        floats = self._floating_state()
+        self.parts = self.parts or tuple(Part.other(name, x) for name, x in floats.items())
+        self.output_cost = self.output_cost or sum(p.size for p in self.parts if p.kind == "other")
+
+    def convert(self, value: object, name: str) -> Any:
+        """Turn what a user gave into the framework's arrays.
+
+        Parameters
+        ----------
+        value
+            Inputs, targets, sample weights or a noise variance.
+        name
+            What it is called in errors. Inputs are called ``"inputs"`` or ``"x"``.
+
+        Returns
+        -------
+        The value on the model's device. The default gives one array, which takes the dtype of the
+        parameters if it holds floating-point numbers.
+        """
+        like = next(iter(self._floating_state().values()))
+        ops, source = backend_of(like), backend_of(value)  # type: ignore[call-overload, unused-ignore]
+        array = source.plain(value, name)
+        if source.name != ops.name:
+            array = ops.xp.asarray(source.to_host(array), device=ops.device(like))
+        narrows = ops.xp.isdtype(array.dtype, "real floating") and array.dtype != like.dtype
+        return ops.xp.astype(array, like.dtype) if narrows else array
+
+    def leaves(self, inputs: Any) -> Mapping[str, Array]:
+        """List the arrays in the inputs.
+
+        Parameters
+        ----------
+        inputs
+            What `convert` gave.
+
+        Returns
+        -------
+        The arrays, under names for errors. The length of the first one is the number of rows.
+        """
+        return {"inputs": inputs}
+
+    def take(self, inputs: Any, rows: slice | list[int]) -> Any:
+        """Select some rows.
+
+        Parameters
+        ----------
+        inputs
+            What `convert` gave.
+        rows
+            A slice, or a list of indices that may repeat.
+
+        Returns
+        -------
+        Inputs of the same form that hold those rows.
+        """
+        if isinstance(rows, slice):
+            return inputs[rows, ...]
+        ops = backend_of(inputs)
+        return ops.xp.take(inputs, ops.xp.asarray(rows, device=ops.device(inputs)), axis=0)
+
+    def copy(self, value: Any) -> object:
+        """Protect a batch from a loader that fills the same buffers again.
+
+        Parameters
+        ----------
+        value
+            What `convert` gave.
+
+        Returns
+        -------
+        The same values, safe from later writes to their source.
+        """
+        return copy(value)
+
+    def evaluating(self) -> contextlib.AbstractContextManager[object]:
+        """Put the model into its form for inference.
+
+        Returns
+        -------
+        The context in which the core uses the model. It must leave the model as it was.
+        """
         return contextlib.nullcontext()
 
-    def tracks(self, inputs: Any) -> bool:
-        """Whether a prediction must be differentiable in these inputs."""
+    def tracks(self, inputs: object) -> bool:
+        """Decide whether a prediction must be differentiable in its inputs.
+
+        Parameters
+        ----------
+        inputs
+            The inputs as the user gave them.
+
+        Returns
+        -------
+        The value of ``differentiable`` for `linearize`.
+        """
         return False
 
     def require_unchanged(self, thorough: bool = False) -> None:
-        """Raise if a mutable model has changed since it was tapped. It is called often."""
+        """Raise an `InvalidValueError` if the model has changed since it was tapped.
+
+        The default does nothing, which is right for a model that cannot change.
+
+        Parameters
+        ----------
+        thorough
+            Whether to read everything, as before saving. Each prediction makes the quick check.
+        """
         return
 
     @property
@@ -149,12 +332,28 @@ class Tap(ABC):
         """The names of the chosen parameters."""
         return list(dict.fromkeys(name for part in self.parts for name in part.parameters))
 
-    def count_rows(self, inputs: Any) -> int:
-        """The number of rows in the inputs."""
+    def count_rows(self, inputs: object) -> int:
+        """Count the rows.
+
+        Parameters
+        ----------
+        inputs
+            What `convert` gave.
+
+        Returns
+        -------
+        The length of the first of its `leaves`.
+        """
         return count_rows(self.leaves(inputs))
 
     def unfactor(self, names: Sequence[str]) -> None:
-        """Make each of these parameters, and any that shares a part with one, a part of its own."""
+        """Give up the Kronecker factors of some parameters.
+
+        Parameters
+        ----------
+        names
+            Each of these, and each parameter that shares a part with one, becomes its own part.
+        """
         state, parts = self.state(), dict[str, Part]()
         for part in self.parts:
             if set(part.parameters).isdisjoint(names):
@@ -164,22 +363,56 @@ class Tap(ABC):
         self.parts = tuple(parts.values())
 
     def weights(self) -> Array:
-        """The chosen parameters as one vector, part by part."""
+        """Gather the chosen parameters.
+
+        Returns
+        -------
+        One vector ``(d,)`` that holds each part as `Part.pack` orders it.
+        """
         state = self.state()
         flat = [part.pack(state) for part in self.parts]
         return backend_of(flat[0]).xp.concat(flat)
 
+    def _floating_state(self) -> dict[str, Array]:
+        state = self.state().items()
+        floats = {k: x for k, x in state if backend_of(x).xp.isdtype(x.dtype, "real floating")}
+        if not floats:
+            raise InvalidValueError(f"{type(self).__name__}.state() has no floating-point array.")
+        return floats
+
 
 def count_rows(leaves: Mapping[str, Array]) -> int:
-    """The length of the first of the inputs' arrays that has one."""
+    """Count the rows in a model's inputs.
+
+    Parameters
+    ----------
+    leaves
+        The arrays in the inputs.
+
+    Returns
+    -------
+    The length of the first array that has an axis.
+    """
     for leaf in leaves.values():
         if leaf.ndim:
             return int(leaf.shape[0])
     raise ShapeError("The inputs hold no array with an axis of rows.")
 
 
-def with_row_axis(outputs: Array, rows: int) -> Array:
-    """Check a model's outputs. For one row, put back the axis that a ``squeeze()`` took away."""
+def with_row_axis(outputs: A, rows: int) -> A:
+    """Check that a model's outputs have the rows on their first axis.
+
+    Parameters
+    ----------
+    outputs
+        What the model returned.
+    rows
+        The number of rows that it was given.
+
+    Returns
+    -------
+    The outputs ``(rows, ...)``. For one row, the axis that a ``squeeze()`` removed is put back.
+    """
     if tuple(outputs.shape[:1]) == (rows,):
         return outputs
     if rows == 1:
@@ -190,8 +423,16 @@ def with_row_axis(outputs: Array, rows: int) -> Array:
     )
 
 
-def require_arguments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """After a `TypeError` from a model, explain it if the inputs did not fit its signature."""
+def require_arguments(function: Callable[..., object], *args: object, **kwargs: object) -> None:
+    """After a `TypeError` from a model, explain it if the inputs did not fit its signature.
+
+    Parameters
+    ----------
+    function
+        The model.
+    args, kwargs
+        What it was called with.
+    """
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except ValueError:  # not every callable has a signature
@@ -204,9 +445,28 @@ def require_arguments(function: Callable[..., Any], *args: Any, **kwargs: Any) -
         ) from error
 
 
-def select(subset: Any, names: Sequence[str], separator: str) -> list[str]:
-    """Those of `names` that `subset` gives, by themselves or through a module that holds them."""
-    wanted = [subset] if isinstance(subset, str) or not hasattr(subset, "__iter__") else subset
+def select(subset: object, names: Sequence[str], separator: str) -> list[str]:
+    """Resolve the names that a user gave as ``subset``.
+
+    Parameters
+    ----------
+    subset
+        One or several names of parameters, or of modules that hold them.
+    names
+        The names of all parameters.
+    separator
+        What joins a module's name to the names of its members.
+
+    Returns
+    -------
+    The chosen names, in the order of `names`.
+
+    Examples
+    --------
+    >>> select("head", ["body.weight", "head.weight", "head.bias"], ".")
+    ['head.weight', 'head.bias']
+    """
+    wanted = subset if isinstance(subset, Iterable) and not isinstance(subset, str) else [subset]
     chosen = set()
     for item in wanted:
         found = {name for name in names if name == item or name.startswith(f"{item}{separator}")}

@@ -1,0 +1,191 @@
+"""The interface of a layer rule, which gives the Jacobian of one operation's weight in factors.
+
+A rule knows no framework. A tap recognises an operation by its name, hands its arguments to the
+rule, and supplies the gradients at its output.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from bnncore.backend import backend_of
+from bnncore.jacobians.base import FactoredJacobian, Jacobian
+from bnncore.typing import A, Array
+
+WeightKind: TypeAlias = Literal["matrix", "transposed", "other"]
+"""How a weight is stored: as ``(out, ...)``, as ``(..., out)``, or as no matrix at all."""
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """One call of an operation in a model.
+
+    Parameters
+    ----------
+    operation
+        The operation's name.
+    arguments
+        The arguments that the model gave, by name. Those that it left out are missing.
+    function
+        Runs the operation on a mapping like `arguments`.
+    """
+
+    operation: str
+    arguments: Mapping[str, Any]
+    function: Callable[[Mapping[str, object]], Array]
+
+    def changed(self, **arguments: object) -> "LayerCall":
+        """Replace some of the arguments.
+
+        Parameters
+        ----------
+        arguments
+            New values for arguments that the model gave.
+
+        Returns
+        -------
+        The same call with those values.
+        """
+        return replace(self, arguments={**self.arguments, **arguments})
+
+    def run(self) -> Array:
+        """Run the operation in its own framework.
+
+        Returns
+        -------
+        Its output.
+        """
+        return self.function(self.arguments)
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """How an operation's weight is stored, and where its output has the features.
+
+    Parameters
+    ----------
+    shape
+        The weight's shape.
+    kind
+        ``"matrix"`` if the weight is ``(out, ...)`` and ``"transposed"`` if it is ``(..., out)``,
+        where the remaining axes, flattened, multiply the inputs. Both can have Kronecker factors.
+        Any other weight is ``"other"``.
+    feature_axes
+        The axes of the output that hold the features. Each entry along its other axes, taken in
+        their order, is a *position*.
+    """
+
+    shape: tuple[int, ...]
+    kind: WeightKind = "matrix"
+    feature_axes: tuple[int, ...] = (-1,)
+
+    def by_position(self, x: A, stacked: int = 0) -> A:
+        """Arrange an array like the operation's output with one row per position.
+
+        Parameters
+        ----------
+        x
+            An array whose shape is the output's, after `stacked` leading axes.
+        stacked
+            The number of leading axes, which are kept.
+
+        Returns
+        -------
+        An array ``(*leading, positions, features)``.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> WeightLayout((3, 2, 4), feature_axes=(1,)).by_position(np.zeros((5, 3, 7))).shape
+        (35, 3)
+        """
+        xp = backend_of(x).xp
+        features = [stacked + axis % (x.ndim - stacked) for axis in self.feature_axes]
+        positions = [axis for axis in range(stacked, x.ndim) if axis not in features]
+        sizes = (math.prod(x.shape[axis] for axis in axes) for axes in (positions, features))
+        moved = xp.permute_dims(x, (*range(stacked), *positions, *features))
+        return xp.reshape(moved, (*x.shape[:stacked], *sizes))
+
+
+class LayerRule(ABC):
+    """How the output of some operations depends on their ``weight`` and ``bias`` arguments.
+
+    A subclass sets `operations` and writes `inputs`. That is enough for an operation that
+    multiplies a vector by its weight at each position. A bias must be added to the features at each
+    position, and needs no code.
+
+    A tap compares what a rule gives with automatic differentiation. If they differ, the parameters
+    take a slower, exact path.
+
+    Attributes
+    ----------
+    operations
+        The name of each operation that the rule covers, with the names of its positional arguments.
+
+    Examples
+    --------
+    >>> class Quadratic(LayerRule):
+    ...     "For quadratic(input, weight), which is input**2 @ weight.T."
+    ...
+    ...     operations = {"quadratic": ("input", "weight")}
+    ...
+    ...     def inputs(self, call, layout):
+    ...         return call.arguments["input"] ** 2
+    """
+
+    operations: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
+    def layout(self, call: LayerCall) -> WeightLayout | None:
+        """Describe a call's weight, or decline the call.
+
+        Parameters
+        ----------
+        call
+            The call. Read only the ``shape``, ``ndim`` and ``dtype`` of its arrays, since a tracing
+            framework has no values yet.
+
+        Returns
+        -------
+        The layout, or None if the rule does not hold for these arguments. The default is a weight
+        ``(out, ...)`` with the features on the output's last axis.
+        """
+        return WeightLayout(tuple(call.arguments["weight"].shape))
+
+    @abstractmethod
+    def inputs(self, call: LayerCall, layout: WeightLayout) -> Array:
+        """Compute what the weight multiplies at each position.
+
+        Parameters
+        ----------
+        call
+            The call, with its arrays.
+        layout
+            What `layout` gave for it.
+
+        Returns
+        -------
+        An array ``(..., width)``, whose leading axes run over the positions in the output's order.
+        """
+
+    def jacobian(self, inputs: Array, gradients: Array, layout: WeightLayout) -> Jacobian:
+        """Combine the inputs and the output gradients into each row's Jacobian.
+
+        Parameters
+        ----------
+        inputs
+            ``(n, t, width)`` for ``n`` rows with ``t`` positions each. Where a matrix shares a
+            block with its bias, they have one more column, which the bias multiplies.
+        gradients
+            ``(n, k, t, features)``: the gradients of ``k`` model outputs at the operation's output.
+        layout
+            What `layout` gave.
+
+        Returns
+        -------
+        A Jacobian ``(n, k, d)``. Its columns follow a matrix as ``(out, width)``, however it is
+        stored, and any other weight in its own order. The default is the sum over the positions of
+        the outer products ``g a'``, kept in factors.
+        """
+        return FactoredJacobian(inputs, gradients)

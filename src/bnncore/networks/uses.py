@@ -1,0 +1,161 @@
+"""From the calls that use a model's parameters to its parts and their Jacobians."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from bnncore.backend import backend_of
+from bnncore.jacobians.base import DenseJacobian, FactoredJacobian, Jacobian
+from bnncore.jacobians.rulebook import RuleMatch
+from bnncore.maths.linalg import concat, with_ones
+from bnncore.networks.tap import Part
+from bnncore.typing import Array
+
+
+@dataclass(frozen=True)
+class LayerUses:
+    """The calls in one forward pass that a rule accepted, in the order in which they ran.
+
+    Parameters
+    ----------
+    matches
+        Each call with its rule.
+    weights, biases
+        The name of each call's weight and bias; None where that is no chosen parameter.
+    """
+
+    matches: Sequence[RuleMatch]
+    weights: Sequence[str | None]
+    biases: Sequence[str | None]
+
+    def of(self, names: Collection[str]) -> list[int]:
+        """Find the calls that use some parameters.
+
+        Parameters
+        ----------
+        names
+            The parameters' names.
+
+        Returns
+        -------
+        The indices of the calls that have one of them as their weight or their bias.
+        """
+        pairs = enumerate(zip(self.weights, self.biases, strict=True))
+        return [index for index, (weight, bias) in pairs if weight in names or bias in names]
+
+    def parts(self, chosen: Mapping[str, Array], elsewhere: Collection[str]) -> tuple[Part, ...]:
+        """Group parameters into parts.
+
+        A weight that all its calls use as a matrix forms a layer, together with the bias that is
+        always beside it. Every other parameter is a part of its own.
+
+        Parameters
+        ----------
+        chosen
+            The parameters by name.
+        elsewhere
+            The names of those that the model also uses outside these calls.
+
+        Returns
+        -------
+        The parts, in the order of `chosen`.
+        """
+        parts, joined = {}, set[str]()
+        for name, parameter in chosen.items():
+            parts[name], own = Part.other(name, parameter), self.of([name])
+            if not own or name in elsewhere:
+                continue
+            bias = self.biases[own[0]]
+            for names in ([(name, bias)] if bias and bias not in elsewhere else []) + [(name,)]:
+                shapes = tuple(tuple(chosen[member].shape) for member in names)
+                kind = self.matches[own[0]].layout.kind
+                layer = Part(name.removesuffix(".weight"), kind, names, shapes)
+                if self.has_factors(layer):
+                    parts[name] = layer
+                    joined.update(names[1:])
+                    break
+        return tuple(part for name, part in parts.items() if name not in joined)
+
+    def has_factors(self, part: Part) -> bool:
+        """Decide whether a part is one layer in these calls.
+
+        Parameters
+        ----------
+        part
+            The part.
+
+        Returns
+        -------
+        Whether it is a matrix, and every call that uses it has just its weight and its bias.
+        """
+        weight, *bias = part.parameters
+        return part.kind != "other" and all(
+            self.matches[index].layout.kind == part.kind
+            and self.weights[index] == weight
+            and bias in ([], [self.biases[index]])
+            for index in self.of(part.parameters)
+        )
+
+    def jacobian(
+        self,
+        part: Part,
+        inputs: Callable[[int], Array],
+        gradients: Callable[[int], Array],
+        zeros: Array,
+    ) -> Jacobian:
+        """Add up what the calls contribute to a part's Jacobian.
+
+        Parameters
+        ----------
+        part
+            The part.
+        inputs, gradients
+            For the index of a call, they give its inputs ``(n, t, width)`` and the gradients at
+            its output ``(n, k, t, features)``.
+        zeros
+            An array of zeros ``(n, k)``.
+
+        Returns
+        -------
+        The Jacobian ``(n, k, part.size)``, which is in factors if the part `has_factors`.
+        """
+        if not self.has_factors(part):
+            shapes = zip(part.parameters, part.shapes, strict=True)
+            named = {
+                name: self._dense(name, shape, inputs, gradients, zeros) for name, shape in shapes
+            }
+            return DenseJacobian(part.pack(named))
+        own = self.of(part.parameters)
+        if not own:  # these rows did not reach the layer, so it has no positions
+            xp, out = backend_of(zeros).xp, part.shapes[0][0 if part.kind == "matrix" else -1]
+            return FactoredJacobian(
+                xp.broadcast_to(zeros[:, :0, None], (zeros.shape[0], 0, part.size // out)),
+                xp.broadcast_to(zeros[..., None, None], (*zeros.shape, 1, out))[:, :, :0, :],
+            )
+        # Calls that share a weight count as more positions of one call.
+        all_inputs = concat([inputs(index) for index in own], axis=1)
+        return self.matches[own[0]].jacobian(
+            with_ones(all_inputs) if len(part.parameters) == 2 else all_inputs,
+            concat([gradients(index) for index in own], axis=2),
+            part.size,
+        )
+
+    def _dense(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        inputs: Callable[[int], Array],
+        gradients: Callable[[int], Array],
+        zeros: Array,
+    ) -> Array:
+        """One parameter's Jacobian ``(n, k, *shape)``."""
+        xp, whole = backend_of(zeros).xp, (*zeros.shape, *shape)
+        total = xp.broadcast_to(xp.reshape(zeros, (*zeros.shape, *[1] * len(shape))), whole)
+        for index in self.of([name]):
+            match = self.matches[index]
+            if self.weights[index] == name:
+                flat = match.jacobian(inputs(index), gradients(index), math.prod(shape)).dense()
+                total = total + Part(name, match.layout.kind, (name,), (shape,)).unpack(flat)[name]
+            if self.biases[index] == name:
+                total = total + xp.reshape(xp.sum(gradients(index), axis=2), whole)
+        return total
