@@ -74,6 +74,7 @@ class Forward:
         self.merges_rows, self.transformed = recorder.merges_rows, recorder.transformed
         self.calls = hash(tuple(recorder.calls))
         self._recorder, self._chosen, self._graph = recorder, chosen, Graph(outputs)
+        self._untrusted = [use for use in self.uses if not use.match.trusted]
         self._inputs: dict[int, Tensor] = {}
         self.elsewhere = self._graph.reached(chosen)
         kinds = [torch.finfo(d) for d in {outputs.dtype, *recorder.dtypes} if d.is_floating_point]
@@ -134,8 +135,10 @@ class Forward:
 
     def untrusted_rule(self, part: Part) -> RuleMatch | None:
         """A call that uses the part, and whose rule is not built in."""
-        matches = (self.uses[index].match for index in self.layers.of(part.parameters))
-        return next((match for match in matches if not match.trusted), None)
+        for use in self._untrusted:
+            if use.weight in part.parameters or use.bias in part.parameters:
+                return use.match
+        return None
 
     def is_direct(self, parts: Sequence[Part]) -> bool:
         """Whether the outputs are those of the only layer, untouched.

@@ -64,6 +64,8 @@ def as_tensors(value: object, name: str, like: Tensor) -> object:
 
 def map_tensors(function: Callable[[Tensor], Tensor], inputs: Tree) -> Tree:
     """The inputs, as `as_tensors` gave them, with `function` applied to each tensor."""
+    if isinstance(inputs, Tensor):  # the usual case, which every batch meets several times
+        return cast(Tree, function(inputs))
     return cast(Tree, pytree.tree_map_only(Tensor, function, inputs))
 
 
@@ -74,12 +76,14 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def named_tensors(inputs: object, name: str = "inputs") -> dict[str, Tensor]:
     """The tensors in the inputs, under names for errors."""
-    named = {}
-    for path, leaf in pytree.tree_leaves_with_path(inputs):
-        if isinstance(leaf, Tensor):
-            named[name + pytree.keystr(path)] = leaf
-        elif isinstance(leaf, Mapping):  # a tokenizer's result, for one, is no pytree
-            named |= named_tensors(dict(leaf), name + pytree.keystr(path))
+    if isinstance(inputs, Tensor):
+        return {name: inputs}
+    named: dict[str, Tensor] = {}
+    # A mapping that is not a dict, such as a tokenizer's result, is a leaf to torch.
+    tree = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    for path, leaf in pytree.tree_leaves_with_path(tree):
+        if isinstance(leaf, Tensor | Mapping):
+            named |= named_tensors(leaf, name + pytree.keystr(path))
     return named
 
 

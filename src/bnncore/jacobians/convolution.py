@@ -46,17 +46,18 @@ def patches(
             shapes = ((*x.shape[:axis], side, *x.shape[axis + 1 :]) for side in sides)
             before, after = (xp.zeros(shape, dtype=x.dtype, device=device) for shape in shapes)
             x = xp.concat([before, x, after], axis=axis)
-    # In the flattened image, an entry's index is its patch's corner plus its offset in the patch.
-    corners, offsets = xp.arange(1, device=device), xp.arange(x.shape[first - 1], device=device)
+    # In a flattened channel, an entry's index is its patch's corner plus its offset in the patch.
+    corners = offsets = xp.arange(1, device=device)
     for length, size, step, gap in zip(x.shape[first:], kernel, stride, dilation, strict=True):
         starts = xp.arange(0, length - gap * (size - 1), step, device=device)
         entries = xp.arange(0, gap * size, gap, device=device)
         corners = xp.reshape(corners[:, None] * length + starts, (-1,))
         offsets = xp.reshape(offsets[:, None] * length + entries, (-1,))
-    leading, index = x.shape[: first - 1], xp.reshape(corners[:, None] + offsets, (-1,))
-    images = xp.reshape(x, (math.prod(leading), math.prod(x.shape[first - 1 :])))
-    found = xp.take(images, index, axis=1)
-    return xp.reshape(found, (*leading, corners.shape[0], offsets.shape[0]))
+    (*leading, channels), positions, size = x.shape[:first], corners.shape[0], offsets.shape[0]
+    planes = xp.reshape(x, (math.prod(x.shape[:first]), math.prod(x.shape[first:])))
+    found = xp.take(planes, xp.reshape(corners[:, None] + offsets, (-1,)), axis=1)
+    found = xp.reshape(found, (math.prod(leading), channels, positions, size))
+    return xp.reshape(xp.permute_dims(found, (0, 2, 1, 3)), (*leading, positions, channels * size))
 
 
 def _per_axis(value: int | Sequence[int], count: int) -> tuple[int, ...]:

@@ -1,12 +1,10 @@
 """Finding the rule for a call, and holding what the rule gives to its contract."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, get_args
 
-from bnncore.backend import backend_of
 from bnncore.backend.registry import offers
 from bnncore.errors import InvalidValueError, warn
 from bnncore.jacobians.base import Jacobian
@@ -14,28 +12,34 @@ from bnncore.jacobians.convolution import ConvolutionRule
 from bnncore.jacobians.linear import LinearRule
 from bnncore.jacobians.normalisation import NormalisationRule
 from bnncore.jacobians.rules import LayerCall, LayerRule, WeightKind, WeightLayout
+from bnncore.maths.linalg import as_matrix
 from bnncore.typing import Array
 
 Rules: TypeAlias = Iterable[LayerRule | type[LayerRule] | str]
 """What ``rules=`` takes: rules, their classes, or the names under which plugins offer them."""
 
 _BUILT_IN = (LinearRule, ConvolutionRule, NormalisationRule)
+_KINDS = get_args(WeightKind)
 _HOOK = "bnncore_layer_rules"
 _ADVICE = "Test the rule with bnn_conformance.extensions.taps.check_layer_rule."
 
 
-@contextlib.contextmanager
-def _blaming(rule: LayerRule, operation: str, method: str) -> Iterator[None]:
-    """Name the rule in the errors that one of its methods causes."""
-    try:
-        yield
-    except Exception as error:
-        if type(rule) in _BUILT_IN or isinstance(error, MemoryError):
-            raise
-        raise InvalidValueError(
-            f"The layer rule {type(rule).__name__} failed in {method}() for the operation "
-            f"{operation!r}. {type(error).__name__}: {error} {_ADVICE}"
-        ) from error
+class _Blame:
+    """A context that names the rule in the errors which one of its methods causes."""
+
+    def __init__(self, rule: LayerRule, operation: str, method: str) -> None:
+        self.rule, self.operation, self.method = rule, operation, method
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and type(self.rule) not in _BUILT_IN:
+            raise InvalidValueError(
+                f"The layer rule {type(self.rule).__name__} failed in {self.method}() for the "
+                f"operation {self.operation!r} with {type(error).__name__}: {str(error).rstrip('.')}. "
+                f"{_ADVICE}"
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class RuleMatch:
         The number of positions and the number of features.
         """
         layout, rank = self.layout, len(output_shape)
-        with _blaming(self.rule, self.call.operation, "layout"):
+        with _Blame(self.rule, self.call.operation, "layout"):
             features = math.prod(output_shape[axis] for axis in layout.feature_axes)
             axes = {axis % rank for axis in layout.feature_axes}
             known = layout.kind != "other" or self.has_plain_bias
@@ -111,14 +115,14 @@ class RuleMatch:
         An array ``(positions, width)``.
         """
         layout = self.layout
-        with _blaming(self.rule, self.call.operation, "inputs"):
+        with _Blame(self.rule, self.call.operation, "inputs"):
             found = self.rule.inputs(self.call.changed(**arrays), layout)
             if math.prod(found.shape[:-1]) != positions:
                 raise ValueError(
                     f"It gave the shape {tuple(found.shape)}, but the axes before the last must "
                     f"hold the output's {positions} positions."
                 )
-            return backend_of(found).xp.reshape(found, (positions, found.shape[-1]))
+            return as_matrix(found)
 
     def jacobian(self, inputs: Array, gradients: Array, size: int) -> Jacobian:
         """Compute the weight's Jacobian.
@@ -134,7 +138,7 @@ class RuleMatch:
         -------
         A Jacobian ``(n, k, size)``.
         """
-        with _blaming(self.rule, self.call.operation, "jacobian"):
+        with _Blame(self.rule, self.call.operation, "jacobian"):
             found = self.rule.jacobian(inputs, gradients, self.layout)
             if not isinstance(found, Jacobian):
                 raise TypeError(f"It gave a {type(found).__name__}; wrap it in a DenseJacobian.")
@@ -275,14 +279,14 @@ class RuleBook:
             weight = call.arguments.get("weight")
             if weight is None and call.arguments.get("bias") is None:
                 continue
-            with _blaming(rule, operation, "layout"):
+            with _Blame(rule, operation, "layout"):
                 layout: object = rule.layout(call)
                 if layout is None:
                     continue
-                if not isinstance(layout, WeightLayout) or layout.kind not in get_args(WeightKind):
+                if not isinstance(layout, WeightLayout) or layout.kind not in _KINDS:
                     raise TypeError(
-                        f"It must give None or a WeightLayout whose kind is one of "
-                        f"{get_args(WeightKind)}, not {layout!r}."
+                        "It must give None or a WeightLayout whose kind is one of "
+                        f"{_KINDS}, not {layout!r}."
                     )
                 if weight is not None and layout.shape != getattr(weight, "shape", None):
                     raise ValueError(f"{layout} does not have the weight's shape.")

@@ -4,10 +4,11 @@ A rule knows no framework. A tap recognises an operation by its name, hands its 
 rule, and supplies the gradients at its output.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from bnncore.backend import backend_of
@@ -48,7 +49,7 @@ class LayerCall:
         -------
         The same call with those values.
         """
-        return replace(self, arguments={**self.arguments, **arguments})
+        return LayerCall(self.operation, {**self.arguments, **arguments}, self.function)
 
     def run(self) -> Array:
         """Run the operation in its own framework.
@@ -101,12 +102,22 @@ class WeightLayout:
         >>> WeightLayout((3, 2, 4), feature_axes=(1,)).by_position(np.zeros((5, 3, 7))).shape
         (35, 3)
         """
+        order, shape = _arrangement(tuple(x.shape), tuple(self.feature_axes), stacked)
         xp = backend_of(x).xp
-        features = [stacked + axis % (x.ndim - stacked) for axis in self.feature_axes]
-        positions = [axis for axis in range(stacked, x.ndim) if axis not in features]
-        sizes = (math.prod(x.shape[axis] for axis in axes) for axes in (positions, features))
-        moved = xp.permute_dims(x, (*range(stacked), *positions, *features))
-        return xp.reshape(moved, (*x.shape[:stacked], *sizes))
+        x = x if order is None else xp.permute_dims(x, order)
+        return x if x.shape == shape else xp.reshape(x, shape)
+
+
+@functools.lru_cache(maxsize=1024)  # every layer of every batch asks
+def _arrangement(
+    shape: tuple[int, ...], feature_axes: tuple[int, ...], stacked: int
+) -> tuple[tuple[int, ...] | None, tuple[int, ...]]:
+    """The order of the axes in `WeightLayout.by_position` (None if unchanged), and its shape."""
+    features = [stacked + axis % (len(shape) - stacked) for axis in feature_axes]
+    positions = [axis for axis in range(stacked, len(shape)) if axis not in features]
+    sizes = (math.prod(shape[axis] for axis in axes) for axes in (positions, features))
+    order = (*range(stacked), *positions, *features)
+    return None if order == tuple(sorted(order)) else order, (*shape[:stacked], *sizes)
 
 
 class LayerRule(ABC):

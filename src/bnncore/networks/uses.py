@@ -1,5 +1,6 @@
 """From the calls that use a model's parameters to its parts and their Jacobians."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from bnncore.backend import backend_of
 from bnncore.jacobians.base import DenseJacobian, FactoredJacobian, Jacobian
 from bnncore.jacobians.rulebook import RuleMatch
-from bnncore.maths.linalg import concat, with_ones
+from bnncore.maths.linalg import add_up, concat, with_ones
 from bnncore.networks.tap import Part
 from bnncore.typing import Array
 
@@ -40,8 +41,15 @@ class LayerUses:
         -------
         The indices of the calls that have one of them as their weight or their bias.
         """
-        pairs = enumerate(zip(self.weights, self.biases, strict=True))
-        return [index for index, (weight, bias) in pairs if weight in names or bias in names]
+        return sorted({index for name in names for index in self._indices.get(name, ())})
+
+    @functools.cached_property
+    def _indices(self) -> dict[str | None, list[int]]:
+        indices: dict[str | None, list[int]] = {}
+        for index, names in enumerate(zip(self.weights, self.biases, strict=True)):
+            for name in names:
+                indices.setdefault(name, []).append(index)
+        return indices
 
     def parts(self, chosen: Mapping[str, Array], elsewhere: Collection[str]) -> tuple[Part, ...]:
         """Group parameters into parts.
@@ -149,13 +157,14 @@ class LayerUses:
         zeros: Array,
     ) -> Array:
         """One parameter's Jacobian ``(n, k, *shape)``."""
-        xp, whole = backend_of(zeros).xp, (*zeros.shape, *shape)
-        total = xp.broadcast_to(xp.reshape(zeros, (*zeros.shape, *[1] * len(shape))), whole)
+        xp, whole, terms = backend_of(zeros).xp, (*zeros.shape, *shape), []
         for index in self.of([name]):
             match = self.matches[index]
             if self.weights[index] == name:
                 flat = match.jacobian(inputs(index), gradients(index), math.prod(shape)).dense()
-                total = total + Part(name, match.layout.kind, (name,), (shape,)).unpack(flat)[name]
+                terms.append(Part(name, match.layout.kind, (name,), (shape,)).unpack(flat)[name])
             if self.biases[index] == name:
-                total = total + xp.reshape(xp.sum(gradients(index), axis=2), whole)
-        return total
+                terms.append(xp.reshape(xp.sum(gradients(index), axis=2), whole))
+        if terms:
+            return add_up(terms)
+        return xp.broadcast_to(xp.reshape(zeros, (*zeros.shape, *[1] * len(shape))), whole)
