@@ -236,13 +236,12 @@ class TorchTap(Tap):
 
     def _direct(self, run: Forward, parts: Sequence[Part]) -> DirectJacobian | None:
         """The Jacobian, if the outputs are those of the only layer and its rule is right."""
-        if not run.is_direct(parts):
+        if not run.is_direct(parts) or self._slow(run, parts[0]):
             return None
         if run.untrusted_rule(parts[0]):
             directions = fixed_draws(*run.outputs.shape).to(widened(run.outputs))[:, None]
-            if self._slow(run, parts[0]) or not self._by_rules(
-                run, parts, directions, run.output_gradients(directions), (False,)
-            ):
+            gradients = run.output_gradients(directions)
+            if not self._by_rules(run, parts, directions, gradients, (False,)):
                 return None
         return run.direct(parts[0])
 

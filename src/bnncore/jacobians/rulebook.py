@@ -35,10 +35,10 @@ class _Blame:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception) and type(self.rule) not in _BUILT_IN:
+            cause = f"{type(error).__name__}: {error}".rstrip(".")
             raise InvalidValueError(
                 f"The layer rule {type(self.rule).__name__} failed in {self.method}() for the "
-                f"operation {self.operation!r} with {type(error).__name__}: {str(error).rstrip('.')}. "
-                f"{_ADVICE}"
+                f"operation {self.operation!r} with {cause}. {_ADVICE}"
             ) from error
 
 

@@ -218,13 +218,18 @@ class GradientCheck(Generic[A]):
         return failed
 
     def _mixed(self, jacobian: Jacobian) -> Jacobian:
-        """The Jacobian ``(n, 1, d)`` of the mix, for the first ``n`` rows, beside the weights."""
-        rows, ops = slice(self.weights.shape[0]), backend_of(self.weights)
+        """The Jacobian ``(n, 1, d)`` of the mix, for the first ``n`` rows, like the weights."""
+        rows, ops, dtype = (
+            slice(self.weights.shape[0]),
+            backend_of(self.weights),
+            self.weights.dtype,
+        )
 
         def beside(x: Array) -> A:
             source = backend_of(x)
             moved: A = x if source is ops else source.to_host(x)  # type: ignore[assignment]
-            return moved[rows, ...]
+            moved = moved[rows, ...]
+            return moved if moved.dtype == dtype else ops.xp.astype(moved, dtype)
 
         if isinstance(jacobian, FactoredJacobian):
             return FactoredJacobian(beside(jacobian.a), self.mix(beside(jacobian.g)))

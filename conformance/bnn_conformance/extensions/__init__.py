@@ -1,0 +1,1 @@
+"""Checks that tell the author of an extension whether it is right."""
