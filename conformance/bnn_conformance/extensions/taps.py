@@ -295,15 +295,15 @@ def _check_parts(tap: Tap, parameters: Mapping[str, Array]) -> None:
 
 
 def _check_rows(tap: Tap, batch: object, outputs: Array) -> None:
-    count, whole = tap.count_rows(batch), _host(outputs)
+    count, together = tap.count_rows(batch), _host(outputs)
     _require(
-        whole.shape[:1] == (count,),
-        f"outputs() has the shape {whole.shape} for {count} rows. Put the rows on the first axis.",
+        together.shape[:1] == (count,),
+        f"outputs() has the shape {together.shape} for {count} rows, which must come first.",
     )
     selections: list[slice | list[int]] = [slice(1, 2), [0, count - 1, count - 1]]
     for rows in selections:
         _require(
-            _close(_host(tap.outputs(tap.take(batch, rows))), whole[rows], _epsilon(outputs)),
+            _close(_host(tap.outputs(tap.take(batch, rows))), together[rows], _epsilon(outputs)),
             f"The outputs of take(inputs, {rows}) are not those rows of the batch's outputs. Mend "
             "take(), or run the model in a form in which its rows do not affect each other.",
         )

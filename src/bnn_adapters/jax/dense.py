@@ -38,7 +38,7 @@ class Survey:
         self._graph = graph
         # For each value that does not depend on the data, the free leaves that it depends on.
         self._sources: dict[Value, frozenset[str]] = {}
-        self._picked: dict[Value, frozenset[str]] = {}  # the same, where the data only pick
+        self._picked: dict[Value, frozenset[str]] = {}  # the same for entries that data select
         self._weights: dict[Value, Weight] = {}
         self._known: dict[Value, jax.Array | None] = {}
         self._aliases: dict[Value, Value] = {}
@@ -57,7 +57,7 @@ class Survey:
         return frozenset() if value.constant is not None else self._sources.get(value)
 
     def _evaluate(self, value: Value) -> jax.Array | None:
-        """A value that does not depend on the data; None if it differs from step to step."""
+        """Compute a value that does not depend on the data; None if it changes in a scan."""
         value = self._aliases.get(value, value)
         if value not in self._known:
             self._known[value] = value.constant
@@ -205,7 +205,7 @@ class Survey:
 
 
 def _sliced(weight: Weight, scan: Node) -> Weight | None:
-    """What a scan's body gets of a leaf that it runs along."""
+    """The slice that a scan's body gets of a leaf whose first axis the scan runs along."""
     first, *rest = weight.view.axes
     if weight.stack is not None or first != (None if weight.shape[:1] == (1,) else 0):
         return None

@@ -6,7 +6,7 @@ _ALONG_AN_AXIS = ("sort", "rev", "top_k", "cumsum", "cumprod", "cummax", "cummin
 
 
 def telltale_rows(graph: Graph) -> int:
-    """A number of rows that marks their axis, since it divides no length in a one-row graph."""
+    """A number of rows that divides no length in a one-row graph, and so marks their axis."""
     lengths = {n for node in graph.walk() for value in node.inputs for n in value.shape if n}
     primes = (n for n in range(5, 10**4) if all(n % k for k in range(2, n)))
     return next(prime for prime in primes if all(length % prime for length in lengths))

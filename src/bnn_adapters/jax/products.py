@@ -103,14 +103,14 @@ def as_call(node: Node, weights: Mapping[Value, Weight], scans: tuple[Node, ...]
     if (match := node.match) is None or not jnp.issubdtype(node.outputs[0].dtype, jnp.floating):
         return None
     values = {key: x for key, x in match.call.arguments.items() if isinstance(x, Value)}
-    whole = {
+    unchanged = {
         key: weights[x]
         for key, x in values.items()
         if x in weights and (weights[x].shape, weights[x].view) == (x.shape, View.of(x.shape))
     }
-    if "weight" not in whole:
+    if "weight" not in unchanged:
         return None
-    (output,), weight, bias = node.outputs, whole["weight"], whole.get("bias")
+    (output,), weight, bias = node.outputs, unchanged["weight"], unchanged.get("bias")
     match.count(output.shape)  # refuses a layout that does not fit
     joined = match.layout.kind != "other" and match.has_plain_bias
     return Product(

@@ -12,7 +12,7 @@ SUMS = ("add", "add_any", "sub")
 _SAME = ("convert_element_type", "copy", "copy_p", "name", "sharding_constraint", "reshard")
 
 Number = Callable[[Value], float | None]
-"""Gives a value that is one fixed number, and None for any other."""
+"""Gives the number that a value always holds, or None if it holds anything else."""
 
 
 class View(NamedTuple):
@@ -32,14 +32,14 @@ class View(NamedTuple):
 
 
 def _reshaped(view: View, old: tuple[int, ...], new: tuple[int, ...]) -> View | None:
-    """An axis survives if one of its length has as many entries before it."""
+    """The view after a reshape, which keeps an axis if its length and its place stay the same."""
     found = {(math.prod(old[:k]), old[k]): axis for k, axis in enumerate(view.axes)}
     axes = tuple(found.get((math.prod(new[:k]), size)) for k, size in enumerate(new))
     return view._replace(axes=axes) if set(axes) >= set(view.axes) - {None} else None
 
 
 def moved(node: Node, value: Value, view: View, number: Number) -> View | None:
-    """The view that a node makes of one of its inputs; None if its result is anything more."""
+    """The view that a node makes of one of its inputs; None if the node does more than that."""
     if len(node.outputs) != 1 or node.inputs.count(value) != 1:
         return None
     name, params, result = node.name, node.params, node.outputs[0]

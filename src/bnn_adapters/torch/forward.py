@@ -149,8 +149,10 @@ class Forward:
             return False
         (use,), own, outputs = self.uses, self.uses[0].output, self.outputs
         same_axis = outputs.shape[-1] == use.features if outputs.ndim > 1 else use.features == 1
-        whole = outputs.numel() == own.numel() and outputs.is_contiguous() and own.is_contiguous()
-        reshaped = outputs._base is own and outputs.requires_grad and same_axis and whole
+        same_order = (
+            outputs.numel() == own.numel() and outputs.is_contiguous() and own.is_contiguous()
+        )
+        reshaped = outputs._base is own and outputs.requires_grad and same_axis and same_order
         return (
             self.layers.has_factors(parts[0])
             and use.match.is_dense_layer

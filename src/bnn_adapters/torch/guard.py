@@ -60,7 +60,7 @@ class Guard:
         self._settings = self._read_settings()
 
     def remember(self, run: Forward) -> None:
-        """Keep a small pass, by which to tell whether a change in the settings matters."""
+        """Keep a few rows and their outputs, to tell later whether a changed setting matters."""
         kind = run.outputs.device.type
         enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
         self._probe = run.inputs, run.outputs.detach(), enabled, dtype
@@ -89,19 +89,20 @@ class Guard:
                     settings[label] = _version(value), _digest(value, _SAMPLE)
         return settings
 
-    def check(self, whole: Collection[str] | None) -> None:
+    def check(self, in_full: Collection[str] | None) -> None:
         """Raise if the model has changed.
 
-        This reads all of the arrays named in `whole` (None is all), and of those that torch says
-        were written. A fused optimiser or a write through ``.data`` leaves torch's own counter as
-        it was, so it also reads the others: in a large model, a sample of each.
+        This reads every entry of the arrays that `in_full` names (None names them all), and of
+        those that torch says were written. A fused optimiser or a write through ``.data`` leaves
+        torch's own counter as it was, so the other arrays are read too; in a large model, only a
+        sample of each.
         """
         state = self._state()
         for name in self._digests | state:
             if name not in state or name not in self._digests:
                 raise _changed(name, "was removed" if name in self._digests else "was added")
             x = state[name]
-            if whole is None or name in whole or _version(x) != self._versions[name]:
+            if in_full is None or name in in_full or _version(x) != self._versions[name]:
                 same = _digest(x) == self._digests[name]
             else:
                 same = _digest(x, self._most) == self._samples[name]

@@ -99,8 +99,8 @@ def _arguments(model: nn.Module, inputs: object) -> tuple[tuple[object, ...], Ma
         return (inputs,) if one and len(inputs) > 1 else inputs, {}
     if not one or list(inputs) == [parameters[0].name]:
         return (), inputs
-    whole = len(inputs) > 1 or parameters[0].name in ("batch", "data")
-    return (inputs if whole else next(iter(inputs.values())),), {}
+    takes_dict = len(inputs) > 1 or parameters[0].name in ("batch", "data")
+    return (inputs if takes_dict else next(iter(inputs.values())),), {}
 
 
 def run_model(model: nn.Module, inputs: object) -> Tensor:

@@ -46,7 +46,7 @@ class InnerDerivative(BaseException):
     """Ends a pass in which the model takes a derivative that the recorder was not ready for.
 
     It goes through intercepted calls to the weights in `names`, and so uses them a second time,
-    out of sight. This is no `Exception`, so that the model cannot catch it by accident.
+    out of sight. This is not an `Exception`, so that the model cannot catch it by accident.
     """
 
     def __init__(self, names: Collection[str]) -> None:
@@ -56,8 +56,8 @@ class InnerDerivative(BaseException):
 class Recorder(TorchFunctionMode):
     """While it is active, `uses` collects the calls that use the `watched` parameters.
 
-    Only the calls that one of the `rules` accepts count.
-    `differentiates` says that the model is known to take derivatives in its forward pass.
+    A call counts only if one of the `rules` accepts it. `differentiates` says that the model is
+    known to take derivatives in its forward pass.
 
     Attributes
     ----------
@@ -137,7 +137,7 @@ class Recorder(TorchFunctionMode):
     def _note_ungraphed(self, arguments: object) -> None:
         names = {self._names[id(x)] for x in tensors_in(arguments) if id(x) in self._names}
         self.ungraphed |= names
-        if not torch._C._is_fwd_grad_enabled():  # as a Function has it, and no_grad does not
+        if not torch._C._is_fwd_grad_enabled():  # a Function switches this off, unlike no_grad
             self.inside_functions |= names
 
     def _use(

@@ -129,6 +129,7 @@ class TorchTap(Tap):
             raise
 
     def _survey(self, probe: object) -> None:
+        """Find the parts and the costs from a few rows."""
         runner = self._runner
         run = runner.run(probe, True)
         self._guard.remember(run)
@@ -145,10 +146,8 @@ class TorchTap(Tap):
                 self._by_rules(run, doubtful, directions, gradients, orders)
             parts = self.parts or run.layers.parts(runner.chosen, runner.unwatched)
             uses = [use for use in run.uses if {use.weight, use.bias} - {None, *runner.unwatched}]
-            self.row_cost = (
-                sum((use.inputs() if use.weight else use.term).numel() for use in uses)
-                // _PROBE_ROWS
-            )
+            inputs = (use.inputs() for use in uses if use.weight)
+            self.row_cost = sum(x.numel() for x in inputs) // _PROBE_ROWS
             self.output_cost = sum(use.term.numel() for use in uses) // _PROBE_ROWS
             self.output_cost += run.outputs[0].numel()
             self.output_cost += sum(part.size for part in parts if part.kind == "other")
@@ -248,7 +247,10 @@ class TorchTap(Tap):
     def _examine(
         self, run: Forward, directions: Tensor, gradients: list[Tensor], parts: Collection[Part]
     ) -> tuple[RowOrders | None, bool]:
-        """`Forward.examine`, which tests the weights' uses once for each sequence of calls."""
+        """Find the orders of the rows, and say whether every row was put to the test.
+
+        The uses that have a built-in rule are tested too, once for each sequence of calls.
+        """
         new = run.calls not in self._explained and not run.transformed
         fast = [p for p in parts if new and not (self._slow(run, p) or run.untrusted_rule(p))]
         if not run.uses or (run.rows == 1 and not fast):

@@ -7,7 +7,7 @@ assume that every use of a weight was seen, and that each position was given to 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, cast
 
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
@@ -46,7 +46,7 @@ def require_independent(
     Whether the test could have failed, which it cannot if all rows are alike.
     """
     table = _table(outputs)
-    host = table.__array_namespace__()  # NumPy, without the wait for its adapter's SciPy
+    host = table.__array_namespace__()  # this is NumPy, whose adapter would also import SciPy
     if not host.isfinite(table).all():
         return False  # the caller reports that, with its cause
     by_column, largest = host.ptp(table, axis=0), host.abs(table).max(axis=0)
@@ -227,8 +227,7 @@ class GradientCheck(Generic[A]):
 
         def beside(x: Array) -> A:
             source = backend_of(x)
-            moved: A = x if source is ops else source.to_host(x)  # type: ignore[assignment]
-            moved = moved[rows, ...]
+            moved = cast(A, x if source is ops else source.to_host(x))[rows, ...]
             return moved if moved.dtype == dtype else ops.xp.astype(moved, dtype)
 
         if isinstance(jacobian, FactoredJacobian):

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from bnncore.arrays.inputs import copy
 from bnncore.backend import backend_of
@@ -139,7 +139,7 @@ class Linearization:
     """
 
     outputs: Array
-    pullback: Callable[[Any], Mapping[str, Jacobian]]
+    pullback: Callable[[Any], dict[str, Jacobian]]
     direct: DirectJacobian | None = None
     epsilon: float = 0.0
     squashed: bool = False
@@ -238,12 +238,12 @@ class Tap(ABC):
         parameters if it holds floating-point numbers.
         """
         like = next(iter(self._floating_state().values()))
-        ops, source = backend_of(like), backend_of(value)  # type: ignore[call-overload, unused-ignore]
+        ops, source = backend_of(like), backend_of(cast(Array, value))
         array = source.plain(value, name)
         if source.name != ops.name:
             array = ops.xp.asarray(source.to_host(array), device=ops.device(like))
-        narrows = ops.xp.isdtype(array.dtype, "real floating") and array.dtype != like.dtype
-        return ops.xp.astype(array, like.dtype) if narrows else array
+        differs = ops.xp.isdtype(array.dtype, "real floating") and array.dtype != like.dtype
+        return ops.xp.astype(array, like.dtype) if differs else array
 
     def leaves(self, inputs: Any) -> Mapping[str, Array]:
         """List the arrays in the inputs.

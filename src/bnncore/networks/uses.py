@@ -157,14 +157,14 @@ class LayerUses:
         zeros: Array,
     ) -> Array:
         """One parameter's Jacobian ``(n, k, *shape)``."""
-        xp, whole, terms = backend_of(zeros).xp, (*zeros.shape, *shape), []
+        xp, full_shape, terms = backend_of(zeros).xp, (*zeros.shape, *shape), []
         for index in self.of([name]):
             match = self.matches[index]
             if self.weights[index] == name:
                 flat = match.jacobian(inputs(index), gradients(index), math.prod(shape)).dense()
                 terms.append(Part(name, match.layout.kind, (name,), (shape,)).unpack(flat)[name])
             if self.biases[index] == name:
-                terms.append(xp.reshape(xp.sum(gradients(index), axis=2), whole))
+                terms.append(xp.reshape(xp.sum(gradients(index), axis=2), full_shape))
         if terms:
             return add_up(terms)
-        return xp.broadcast_to(xp.reshape(zeros, (*zeros.shape, *[1] * len(shape))), whole)
+        return xp.broadcast_to(xp.reshape(zeros, (*zeros.shape, *[1] * len(shape))), full_shape)
