@@ -262,7 +262,7 @@ def test_errors_name_their_cause():
     mixing = nn.Sequential(nn.Linear(4, 3), Custom(lambda m, h: h - h.mean(0))).double()
     with pytest.raises(bnncore.InvalidValueError, match="other rows"):
         fit_laplace(mixing, [(x, y)], likelihood="classification")
-    with pytest.raises(bnncore.ShapeError, match="not one a parameter"):
+    with pytest.raises(bnncore.ShapeError, match="not one per parameter"):
         fitted("mlp", structure="diag")[0].with_prior(torch.ones(15).double())
     unstable = nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 3)).double()
     with pytest.raises(bnncore.InvalidValueError, match="other rows"):

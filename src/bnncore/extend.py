@@ -8,13 +8,8 @@ from bnncore.arrays.inputs import copy
 from bnncore.backend import backend_of, hookimpl, register, unregister
 from bnncore.backend.records import record
 from bnncore.errors import warn
-from bnncore.jacobians.base import (
-    DenseJacobian,
-    DirectJacobian,
-    FactoredJacobian,
-    Jacobian,
-    stack_rows,
-)
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian, stack_rows
 from bnncore.likelihoods.base import Likelihood
 from bnncore.maths.linalg import nan_unless, project, transpose, with_ones
 from bnncore.networks.tap import (

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from bnn_adapters.jax.dense import DenseLayer, Survey
 from bnn_adapters.jax.graph import Graph
 from bnncore.backend import Array
-from bnncore.jacobians.base import DenseJacobian, DirectJacobian, FactoredJacobian, Jacobian
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian
 from bnncore.networks.tap import Part
 
 _KEEPS_VALUES = {

@@ -17,7 +17,8 @@ from bnn_adapters.jax.program import Program, layer_parts, widened
 from bnn_adapters.jax.trees import named_leaves, trained
 from bnncore.backend import Array, backend_of
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.jacobians.base import DenseJacobian, FactoredJacobian, Jacobian
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.maths.linalg import nan_unless
 from bnncore.networks import checks
 from bnncore.networks.tap import Linearization, Part, Tap, require_arguments, select, with_row_axis

@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import nn
 
 from bnncore.arrays.transfer import map_arrays
-from bnncore.curvature.full import FullCurvature, RowCurvature
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.networks.fitting import Settings, summarize_model
 from bnncore.networks.laplace import fingerprint
 from bnncore.networks.tap import Tap
 from bnncore.posterior.summary import Summary
 from bnncore.storage.encoding import decode, encode
+
+_SUMMED = ("root.curvature", "root.totals")
 
 
 def _from_all(value: Any, group: Any) -> list[Any]:
@@ -45,27 +46,25 @@ def all_reduce(summary: Summary | None, *, group: Any = None, device: Any = "cpu
     """
     layout, arrays = None, dict[str, torch.Tensor]()
     if summary is not None:
-        blocks = tuple(
-            FullCurvature(b.matrix()) if isinstance(b, RowCurvature) else b
-            for b in summary.curvature
-        )
+        sums = [block.plain_sum() for block in summary.curvature]
+        blocks = tuple(plain or own for plain, own in zip(sums, summary.curvature, strict=True))
+        pairs = zip(sums, summary.block_structures, strict=True)
+        refused = sorted({own.name for plain, own in pairs if plain is None or own.passes > 1})
         # Copies, which the reduction may overwrite.
         own = map_arrays(
             lambda x: x.detach().clone(memory_format=torch.contiguous_format),
             replace(summary, curvature=blocks),
         )
         tree, arrays = encode(own)
-        settings = {
-            name: x.tolist() for name, x in arrays.items() if name.startswith("root.likelihood")
-        }
+        settings = {name: x.tolist() for name, x in arrays.items() if not name.startswith(_SUMMED)}
         shapes = {name: (x.shape, x.dtype) for name, x in arrays.items()}
-        layout = tree, shapes, settings, {block.structure for block in blocks}
-    tree, shapes, settings, structures = _agreed(
+        layout = tree, shapes, settings, refused
+    tree, shapes, settings, refused = _agreed(
         layout, "layers, structure, likelihood, noise or dtype", group
     )
-    if not structures <= {"full", "diag", "kron"}:
+    if refused:
         raise InvalidValueError(
-            f'{sorted(structures)} curvature is no plain sum; use "full", "diag" or "kron".'
+            f'{refused} curvature is no plain sum; use "full", "diag" or "kron".'
         )
     for name, (shape, dtype) in shapes.items():
         if name in settings:

@@ -12,7 +12,8 @@ from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.uses import Use
 from bnncore.errors import InvalidValueError
-from bnncore.jacobians.base import DenseJacobian, DirectJacobian, FactoredJacobian, Jacobian
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian
 from bnncore.maths.linalg import project, with_ones
 from bnncore.networks import checks
 from bnncore.networks.tap import Part

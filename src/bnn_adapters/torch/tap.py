@@ -16,7 +16,8 @@ from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.runner import Runner, detached
 from bnncore.backend import Array
 from bnncore.errors import InvalidValueError, ShapeError, warn
-from bnncore.jacobians.base import Jacobian, stack_rows
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.factored import stack_rows
 from bnncore.networks import checks
 from bnncore.networks.tap import Linearization, Part, Tap
 

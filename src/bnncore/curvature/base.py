@@ -1,116 +1,159 @@
-"""What every structure of curvature can do."""
+"""The interface of a structure, and of the sums that it gathers."""
 
+import operator
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, Self, cast
 
-from bnncore.arrays.inputs import Call, first_false
-from bnncore.arrays.memory import reserve
-from bnncore.backend import backend_of
-from bnncore.errors import NotPositiveDefiniteError, ShapeError
-from bnncore.maths.linalg import nan_unless
-from bnncore.operators.eigenbasis import Spectrum
-from bnncore.operators.factor import Factor
-from bnncore.typing import Array
-
-USE_QR = 'fit with structure="qr"'
-USE_DIAGONAL = 'Fit with structure="diag"'
+from bnncore.backend.choices import Choice
+from bnncore.backend.records import RECORDS, flatten, unflatten
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.root import Root
+from bnncore.operators.base import Operator
+from bnncore.typing import Array, Rng
 
 
 class Curvature(ABC):
-    """The Gauss-Newton matrix of one block, summed over rows. Two of them add with ``+``.
+    """What a structure has gathered from some rows, for one block of parameters.
 
-    Each structure has a class method ``gather(onto, jacobian, hessian, again)``, which adds a
-    batch to `onto` (or starts from None). `again` marks more outputs of rows that are in already.
+    A subclass is a `record` of arrays, with the method `operator`. Two of them add with ``+``,
+    array by array, which is all that streaming and fitting on many machines need. Override
+    ``__add__`` if the arrays combine in another way.
+
+    Attributes
+    ----------
+    structure
+        The name of the built-in structure that gathers it, if there is one.
     """
 
-    structure: ClassVar[str]
+    structure: ClassVar[str] = ""
+
+    @abstractmethod
+    def operator(self) -> Operator:
+        """Return the matrix that the sums stand for. This is called often, so keep it cheap."""
 
     @property
-    @abstractmethod
     def size(self) -> int:
         """The number of parameters."""
+        return self.operator().size
 
-    @abstractmethod
     def matrix(self) -> Array:
-        """The dense ``(d, d)`` matrix that it stands for."""
+        """Return the dense matrix that it stands for, ``(d, d)``."""
+        return self.operator().matrix()
 
-    def witness(self) -> Array:
-        """A small array that is finite if the curvature is."""
-        return self.diagonal()
+    def plain_sum(self) -> "Curvature | None":
+        """Return the same curvature in a form that adds array by array, if it has one."""
+        return self if type(self).__add__ is Curvature.__add__ else None
 
-    @abstractmethod
-    def diagonal(self) -> Array:
-        """The diagonal of `matrix`, without forming it."""
-
-    def missing(self) -> Array | None:
-        """The largest eigenvalue that may have been dropped as rounding, if any may."""
-        return None
-
-    def is_singular(self) -> bool:
-        """Whether it is known to be exactly singular, so that no number of digits would help."""
-        squares = self.diagonal()
-        return bool(backend_of(squares).xp.any(squares == 0))
-
-    @abstractmethod
-    def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
-        """Factor ``curvature / noise + diag(prior)``, reusing `previous` where that is possible."""
-
-    @abstractmethod
-    def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
-        """A basis in which any multiple of `prior` can be added."""
-
-    def eigenvalues(self, prior: Array, factor: Factor) -> Array:
-        """The eigenvalues of the curvature relative to the prior. Zeros may be left out."""
-        basis, prior = self.spectrum(prior, factor)
-        return basis.eigenvalues() / prior
-
-    def is_refined(self, before: Factor, after: Factor) -> bool:
-        """Whether the factor for a new prior needed better `eigenvalues` than the old one had."""
-        return False
-
-    def _reserve_matrix(self, like: Array) -> None:
-        reserve(f"The matrix over {self.size:,} parameters", (self.size, self.size), like, "")
-
-    @abstractmethod
-    def _merge(self, other: "Curvature") -> "Curvature":
-        """The sum with a curvature of the same structure and size."""
+    def refuse_adding(self, other: "Curvature") -> ShapeError:
+        """Return the error for adding curvature of an`other` structure or size."""
+        own, theirs = (x.structure or type(x).__name__ for x in (self, other))
+        return ShapeError(
+            f"Cannot add {theirs} curvature of {other.size} parameters to {own} curvature of "
+            f"{self.size}: their structures or shapes differ."
+        )
 
     def __add__(self, other: "Curvature") -> "Curvature":
-        if (self.structure, self.size) != (other.structure, other.size):
-            raise ShapeError(
-                f"Cannot add {other.structure} curvature of {other.size} parameters to "
-                f"{self.structure} curvature of {self.size}."
+        if type(self) not in RECORDS:
+            raise InvalidValueError(
+                f"{type(self).__name__} cannot be added up. Declare it with "
+                "@bnncore.extend.record, or give it an __add__."
             )
-        return self._merge(other)
+        if type(other) is type(self):
+            (own, context), (theirs, other_context) = flatten(self), flatten(other)
+            shapes = [[getattr(x, "shape", None) for x in arrays] for arrays in (own, theirs)]
+            if None in shapes[0]:
+                raise InvalidValueError(
+                    f"{type(self).__name__} has fields that are no arrays, so it needs an __add__."
+                )
+            if context == other_context and shapes[0] == shapes[1]:
+                return cast("Curvature", unflatten(context, map(operator.add, own, theirs)))
+        raise self.refuse_adding(other)
 
 
-def singular(place: str) -> str:
-    """The message for a failed pivot of a posterior precision. Its caller adds the advice."""
-    return (
-        f"The posterior precision is singular to working precision at {place}: in some direction, "
-        "curvature and prior together are lost in rounding."
-    )
+class Structure(Choice, ABC):
+    """A way to approximate the Gauss-Newton matrix ``sum J' R R' J``.
 
+    A subclass needs `gather`. Declare it with `record` so that its posteriors can be saved.
 
-def remedies(call: Call, block: Curvature, prior: Array) -> str:
-    """What can make the precision of this block sound."""
-    improper = bool(call.xp.any(prior == 0))
-    if improper and block.is_singular():
-        return "The data say nothing about that direction. Use a prior_precision above 0."
-    needed = "a wider dtype than float64" if prior.dtype == call.xp.float64 else "float64"
-    advice = f"It needs either {needed} or a larger prior_precision."
-    if block.structure not in ("qr", "diag"):
-        advice += f" Or {USE_QR}, which keeps twice the digits."
-    if improper:
-        advice += " If the Jacobian's columns are exactly dependent, only a prior above 0 helps."
-    return advice
+    Attributes
+    ----------
+    name
+        What messages call it. The default is the name of the class.
+    passes
+        How often it reads the data. With more than one, its summaries do not add.
+    couples_layers
+        Whether all layers are gathered into one block. Otherwise each has a block of its own.
 
+    Examples
+    --------
+    >>> from bnncore import Summary
+    >>> from bnncore.extend import DiagonalCurvature
+    >>> class Isotropic(Structure):  # one number for each layer
+    ...     def gather(self, jacobian, root, earlier):
+    ...         squares = jacobian.squares(root)
+    ...         return DiagonalCurvature(0 * squares + squares.mean())
+    >>> summary = Summary.of([[1.0, 3.0]], [0.0], [0.0], structure=Isotropic())
+    >>> summary.curvature[0].matrix().tolist()
+    [[5.0, 0.0], [0.0, 5.0]]
+    """
 
-def require_pivots(call: Call, sound: Array, x: Array) -> Array:
-    """Raise at the first pivot that is not sound; under a tracer, make all of `x` NaN."""
-    if not call.reads(sound):
-        return nan_unless(call.xp.all(sound), x)
-    if not bool(call.xp.all(sound)):
-        (index,) = first_false(call.ops, sound)
-        raise NotPositiveDefiniteError(singular(f"pivot {index}"), index)
-    return x
+    passes: ClassVar[int] = 1
+    couples_layers: ClassVar[bool] = False
+
+    @abstractmethod
+    def gather(self, jacobian: Jacobian, root: Root, earlier: Curvature | None) -> Curvature:
+        """Gather the curvature of some rows.
+
+        Parameters
+        ----------
+        jacobian
+            The block's Jacobian, of shape ``(n, c, d)``. It is factored where it can be.
+        root
+            The likelihood's root and the rows' weights. Hand it to the Jacobian's methods, such as
+            ``scaled_rows`` and ``squares``.
+        earlier
+            The result of the pass before. In the first pass it is what `start` gave.
+
+        Returns
+        -------
+        A `Curvature`, which is added to that of the other rows.
+        """
+
+    def accumulate(
+        self, total: Curvature | None, jacobian: Jacobian, root: Root, earlier: Curvature | None
+    ) -> Curvature:
+        """Return `total` plus `gather`. Override it where one step is cheaper than the two."""
+        batch = self.gather(jacobian, root, earlier)
+        if not isinstance(batch, Curvature):
+            raise InvalidValueError(
+                f"{self.name}.gather must return a Curvature, not {type(batch).__name__}."
+            )
+        return batch if total is None else total + batch
+
+    def start(self, size: int, like: Array, rng: Rng) -> Curvature | None:
+        """Return `earlier` for the first pass over a block of `size` parameters."""
+        return None
+
+    def finish(self, total: Curvature, index: int) -> Curvature:
+        """Return the result of the pass with this `index`, counted from 0, from its `total`."""
+        return total
+
+    def _mismatch(self, message: str) -> ShapeError:
+        return ShapeError(message)
+
+    def with_rank(self, rank: int) -> Self:
+        """Return the structure to fit with, given the caller's `rank`."""
+        return self
+
+    def for_dense(self) -> "Structure":
+        """Return the structure for a layer whose Jacobian is no `WeightJacobian`."""
+        return self
+
+    def require_room(self, size: int, like: Array) -> None:
+        """Refuse, before a network's fit, a block of `size` parameters that would not fit."""
+        return
+
+    def is_exact(self, direct: bool) -> bool:
+        """Say whether it is exact for a regression; `direct` means a last layer alone."""
+        return False

@@ -1,94 +1,33 @@
-"""Low-rank curvature by a randomised range finder (Halko, Martinsson and Tropp, 2011)."""
+"""Low-rank curvature, by a randomised range finder with two passes."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
 from bnncore.arrays.inputs import Call, accept, check_integer, same_shape
-from bnncore.arrays.memory import capacity, reserve
-from bnncore.arrays.transfer import move_like
-from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.curvature.base import Curvature, require_pivots
-from bnncore.curvature.full import RootCurvature
+from bnncore.curvature.base import Curvature, Structure
 from bnncore.errors import InvalidValueError
-from bnncore.maths.decompositions import (
-    change,
-    column_scales,
-    follow,
-    is_graded,
-    span,
-    undefined,
-    widened,
-)
-from bnncore.maths.linalg import epsilon, identity, transpose
-from bnncore.operators.factor import Factor, RowFactor, TriangularFactor
-from bnncore.typing import Array
-
-_OVERSAMPLING = 10
-_STAGES = 8
-
-
-def _inverse_root(core: Array, floor: Array, complete: bool) -> tuple[Array, Array]:
-    """``T`` with ``T T'`` the pseudo-inverse of a sketch's `core`, and what it leaves as rounding.
-
-    Products ``J'(J v)`` hold eigenvalues far below the rounding of the largest, which one ``eigh``
-    would lose. So each stage takes those that it resolves, and the next goes on with the rest.
-    The exact core is symmetric, so the asymmetry of what is left measures its rounding. The
-    quadratic form `floor` is the rounding that ``J v`` itself leaves.
-    """
-    ops = backend_of(core)
-    xp, rest, roots = ops.xp, identity(core.shape[0], core), []
-    for _ in range(_STAGES):
-        part = ops.matmul(transpose(rest), ops.matmul(core, rest))
-        values, vectors = ops.eigh((part + transpose(part)) / 2)
-        rest = ops.matmul(rest, vectors)
-        # The vectors that earlier stages took have been set to 0.
-        left = ops.sum_squares(transpose(rest)) > 0.25
-        asymmetry = xp.max(xp.sum(xp.abs(part - transpose(part)), axis=0))
-        rounding = asymmetry + xp.sum(rest * ops.matmul(floor, rest), axis=0)
-        kept = left & (values > rounding) & (values > math.sqrt(epsilon(core)) * values[-1])
-        if not complete:  # the last few are beyond the rank, and too few to show their rounding
-            kept = kept & (xp.sum(xp.astype(left, core.dtype)) > _OVERSAMPLING / 2)
-        taken = xp.astype(kept, core.dtype)
-        root = rest * (taken / xp.sqrt(xp.where(kept, values, xp.ones_like(values))))
-        roots.append(root)
-        rest = rest * (1 - taken)
-        rest = rest - ops.matmul(root, ops.matmul(transpose(root), ops.matmul(core, rest)))
-        if ops.readable(kept) and not bool(xp.any(kept)):
-            break
-    joined = xp.concat(roots, axis=1)
-    used = xp.argsort(-xp.astype(xp.any(joined != 0, axis=0), core.dtype))[: core.shape[0]]
-    return xp.take(joined, used, axis=1), xp.max(xp.abs(values) * (1 - taken))
-
-
-def _principal_rows(rank: int, rows: Array) -> Array:
-    """The `rank` longest orthogonal combinations of the `rows`, with the same Gram matrix."""
-    ops, fixed = backend_of(rows), backend_of(rows).constant(rows)
-    xp, triangle = ops.xp, ops.qr_triangle(transpose(fixed))
-    if ops.readable(triangle) and is_graded(ops.sum_squares(fixed)):
-        triangle = widened(triangle)
-    rows = ops.matmul(move_like(backend_of(triangle).svd(triangle)[1], fixed), rows)
-    if rank >= rows.shape[0]:
-        return rows
-
-    def smooth(rows: Array) -> Array:
-        # Only the turn between the rows that stay and those that go changes the result.
-        moved = change(ops.gram(transpose(rows)))
-        values = ops.constant(ops.sum_squares(rows))
-        return ops.matmul(
-            transpose(xp.flip(follow(values, values == 0, moved)[1], axis=1)[:, :rank]), rows
-        )
-
-    return ops.differentiable(lambda rows: rows[:rank, :], smooth, rows)
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.root import Root
+from bnncore.maths.decompositions import span
+from bnncore.maths.nystrom import first_test_vectors, nystrom
+from bnncore.operators.basis import Spectrum
+from bnncore.operators.factor import Factor
+from bnncore.operators.lowrank import LowRankOperator
+from bnncore.typing import A, Array, ArrayLike, Rng
 
 
 @record(rows="r d")
-class LowRankCurvature(RootCurvature):
-    """The leading eigenvectors, each times the root of its eigenvalue. It does not add.
+class LowRankCurvature(Curvature):
+    """The leading eigenpairs of the curvature. It does not add.
 
-    Eigenvalues up to `rounding` may be missing from them. It is None if that is not known.
+    Parameters
+    ----------
+    rows
+        The eigenvectors, each times the root of its eigenvalue, ``(rank, d)``.
+    rounding
+        Eigenvalues up to this size may be missing from them. None means that it is not known.
     """
 
     structure: ClassVar[str] = "lowrank"
@@ -98,69 +37,126 @@ class LowRankCurvature(RootCurvature):
     @classmethod
     def from_products(
         cls,
-        product: Callable[[Array], Array],
-        like: Any,
+        product: Callable[[A], ArrayLike[A]],
+        like: ArrayLike[A],
         *,
         rank: int,
         passes: int = 2,
-        rng: Any = 0,
+        rng: Rng = 0,
     ) -> "LowRankCurvature":
         """Approximate a positive-semidefinite matrix that is known only through products.
-
-        The result is the Nyström approximation on the last test space, cut to `rank`. It is exact
-        if the matrix has no higher rank, and otherwise never exceeds it.
 
         Parameters
         ----------
         product
-            Maps ``(d, k)`` vectors to the matrix times them. It is called `passes` times.
+            Maps vectors ``(d, k)`` to the matrix times them.
         like
             A vector of length ``d`` with the wanted dtype and device, such as the weights.
+        rank
+            The number of eigenpairs to keep.
+        passes
+            How often `product` is called. More passes find the leading eigenvectors better.
+        rng
+            An integer seed, or the backend's generator or key.
+
+        Returns
+        -------
+        The Nyström approximation on the last test space, cut to `rank`. It is exact if the matrix
+        has no higher rank, and otherwise never exceeds it.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> matrix = np.diag([9.0, 4.0, 0.0])
+        >>> curvature = LowRankCurvature.from_products(lambda v: matrix @ v, np.zeros(3), rank=1)
+        >>> curvature.matrix().diagonal().round(9).tolist()
+        [9.0, 0.0, 0.0]
         """
-        call, (like,) = accept(weights=like)
-        ops, xp, size = call.ops, call.xp, like.shape[0]
-        shape = (size, min(size, check_integer("rank", rank) + _OVERSAMPLING))
-        advice = f"Use a rank of at most {capacity(like) // size - _OVERSAMPLING}"
-        reserve("The low-rank sketch", shape[::-1], like, advice, _OVERSAMPLING + 1)
-        image = ops.normal(rng, shape, like)
-        for _ in range(check_integer("passes", passes)):
-            test = span(image)
-            _, (image,) = accept(product=product(test), like=like)
-            image = same_shape(xp, "The product", image, "the vectors", shape)
+        call, (weights,) = accept(weights=like)
+        rank, passes = check_integer("rank", rank), check_integer("passes", passes)
+        test = first_test_vectors(weights.shape[0], rank, weights, rng)
+        for index in range(passes):
+            _, (image,) = accept(product=product(test), like=weights)  # type: ignore[arg-type]
+            image = same_shape(call.xp, "The product", image, "the vectors", test.shape)
             call.finite("The product", image)
-        core = ops.matmul(transpose(test), image)
-        scales = column_scales(xp.max(xp.abs(ops.constant(image)), axis=1))
-        floor = ops.gram(4 * epsilon(like) * xp.sqrt(scales)[:, None] * ops.constant(test))
-        mixing, rounding = _inverse_root(ops.constant(core), floor, shape[1] == size)
-        dropped = xp.all(mixing == 0, axis=0)
-        # This factor is the identity, and carries the core's derivatives.
-        moved = ops.matmul(
-            transpose(mixing), ops.matmul(change(core + transpose(core)) / 2, mixing)
-        )
-        lower = ops.cholesky(identity(shape[1], like) + moved)
-        unknown = undefined(2, xp.any(dropped), change(core))
-        mixing = ops.solve_triangular(lower, transpose(mixing)) + unknown
-        rows = _principal_rows(rank, ops.matmul(mixing, transpose(image)))
-        return cls(rows, rounding * xp.astype(xp.any(dropped[: rows.shape[0]]), like.dtype))
+            test = span(image) if index + 1 < passes else test
+        return cls(*nystrom(test, image, rank))
 
-    def missing(self) -> Array | None:
-        return self.rounding
+    def operator(self) -> LowRankOperator:
+        return LowRankOperator(self.rows, self.rounding)
 
-    def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
-        factor = super().factor(call, prior, noise, previous)
-        if self.rounding is None:
-            return factor
-        # What may be missing must be small beside the precision. The prior mostly shows that.
-        missing = 16 * self.rounding / noise
-        covered = call.xp.all(prior >= missing)
-        if call.reads(covered) and bool(covered):
-            return factor
-        assert isinstance(factor, RowFactor | TriangularFactor)
-        sound = factor.marginals() * missing <= 1
-        return replace(factor, lower=require_pivots(call, sound, factor.lower))
-
-    def _merge(self, other: Curvature) -> Curvature:
+    def __add__(self, other: Curvature) -> Curvature:
         raise InvalidValueError(
             "Low-rank curvature does not add over batches: fit it once on all the data, or use "
             'structure="kron", "diag" or "full".'
         )
+
+    # The operator's methods, under the names that programs know them by on this class.
+
+    def witness(self) -> Array:
+        """Return ``operator().probe()``."""
+        return self.operator().probe()
+
+    def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
+        """Return ``operator().factorize(call, prior, noise, previous)``."""
+        return self.operator().factorize(call, prior, noise, previous)
+
+    def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
+        """Return ``operator().spectrum(prior, factor)``."""
+        return self.operator().spectrum(prior, factor)
+
+    def eigenvalues(self, prior: Array, factor: Factor) -> Array:
+        """Return ``operator().eigenvalues(prior, factor)``."""
+        return self.operator().eigenvalues(prior, factor)
+
+
+@record(test="d k")
+class Sketch(Curvature):
+    """Orthonormal `test` vectors, and their `image` under the curvature of the rows so far."""
+
+    test: Array
+    image: Array | None = None
+
+    def operator(self) -> LowRankOperator:
+        assert self.image is not None
+        return LowRankOperator(*nystrom(self.test, self.image, self.test.shape[1]))
+
+    def __add__(self, other: Curvature) -> Curvature:
+        assert isinstance(other, Sketch)
+        assert self.image is not None
+        return Sketch(self.test, self.image + other.image)
+
+
+@record(static=("rank",))
+class LowRank(Structure):
+    """The leading eigenpairs over all layers, which ``structure="lowrank"`` stands for.
+
+    Parameters
+    ----------
+    rank
+        How many to keep. None takes the ``rank=`` of the call that fits.
+    """
+
+    name: ClassVar[str] = "lowrank"
+    passes: ClassVar[int] = 2
+    couples_layers: ClassVar[bool] = True
+    rank: int | None = None
+
+    def with_rank(self, rank: int) -> Self:
+        return replace(self, rank=check_integer("rank", rank if self.rank is None else self.rank))
+
+    def start(self, size: int, like: Array, rng: Rng) -> Sketch:
+        return Sketch(first_test_vectors(size, check_integer("rank", self.rank), like, rng))
+
+    def gather(self, jacobian: Jacobian, root: Root, earlier: Curvature | None) -> Sketch:
+        assert isinstance(earlier, Sketch)
+        scaled = jacobian.scaled(root)
+        return Sketch(earlier.test, scaled.transpose_times(scaled.times(earlier.test)))
+
+    def finish(self, total: Curvature, index: int) -> Curvature:
+        assert isinstance(total, Sketch)
+        call, (image,) = accept(image=total.image)
+        call.finite("The curvature's product with the sketch", image)
+        if index + 1 < self.passes:
+            return Sketch(span(image))
+        return LowRankCurvature(*nystrom(total.test, image, check_integer("rank", self.rank)))

@@ -17,6 +17,7 @@ class Centre(NamedTuple):
     shares: Array | None = None
 
     def rows(self, rows: slice) -> "Centre":
+        """The centre of some rows."""
         return self if self.shares is None else Centre(self.classes, self.shares[rows, ...])
 
     def subtract(self, x: Array) -> Array:
@@ -27,6 +28,11 @@ class Centre(NamedTuple):
         sets = n * c // self.classes, self.classes
         shares = None if self.shares is None else ops.xp.reshape(self.shares, sets)
         return ops.xp.reshape(_less_mean(ops.xp.reshape(x, (*sets, *rest)), shares), x.shape)
+
+
+def with_centred(x: Array, centre: Centre | None) -> list[Array]:
+    """`x` and, if there is a `centre`, its centred form."""
+    return [x, centre.subtract(x)] if centre else [x]
 
 
 def _less_mean(x: Array, shares: Array | None) -> Array:

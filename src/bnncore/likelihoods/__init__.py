@@ -1,5 +1,7 @@
 """The objects that ``likelihood=`` takes in place of a name."""
 
-from bnncore.likelihoods.base import Bernoulli, Categorical, Gaussian
+from bnncore.likelihoods.bernoulli import Bernoulli
+from bnncore.likelihoods.categorical import Categorical
+from bnncore.likelihoods.gaussian import Gaussian
 
 __all__ = ["Bernoulli", "Categorical", "Gaussian"]

@@ -1,209 +1,298 @@
-"""Likelihoods: what a batch adds to the posterior, apart from the Jacobian."""
+"""The interface of a likelihood: two methods that it needs, and defaults for all the rest."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, Generic, NamedTuple, Self
 
-from bnncore.arrays.inputs import Call, accept, check_option, same_shape
+from bnncore.arrays.inputs import Call, accept
 from bnncore.backend import backend_of
-from bnncore.backend.records import record
+from bnncore.backend.choices import Choice
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.jacobians.root import OutputHessian
-from bnncore.likelihoods.classes import (
-    centred_probit_log_probs,
-    expected_log,
-    indicators,
-    outcome_log_probs,
-    outcomes,
-    probit_log_probs,
+from bnncore.jacobians.root import Root
+from bnncore.likelihoods.prediction import OutputPrediction, Prediction, sum_by_row
+from bnncore.likelihoods.quadrature import log_expectation
+from bnncore.likelihoods.roots import DenseRoot
+from bnncore.likelihoods.search import Ranking, Search, candidate_sums, finite_losses
+from bnncore.typing import A, Array
+
+ONLY_CLASSES = (
+    "samples= is for class probabilities. For draws of the outputs, predict with joint=True and "
+    "call sample."
 )
-from bnncore.likelihoods.prediction import sum_by_row
-from bnncore.maths.special import LOG_2PI, log_sigmoid, log_softmax
-from bnncore.typing import Array
 
 
-class Likelihood(ABC):
-    """The Gauss-Newton matrix is the stored curvature divided by `noise_scale`."""
+class Moments(NamedTuple, Generic[A]):
+    """The linearised distribution of a model's outputs, from which a likelihood predicts.
 
-    name: ClassVar[str]
-
-    @abstractmethod
-    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
-        """Check the targets, and give them the outputs' shape."""
-
-    @abstractmethod
-    def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:
-        """The Hessian in the outputs, times `noise_scale`."""
-
-    @abstractmethod
-    def totals(self, outputs: Array, targets: Array, weight: Array | None) -> Array:
-        """Three sums that add over batches. The first counts the observations."""
-
-    @abstractmethod
-    def log_likelihood(self, totals: Array, normalized: bool) -> Array:
-        """The log-likelihood of all the data, with or without its normaliser."""
-
-    def centred_classes(self, shape: tuple[int, ...]) -> int | None:
-        """For outputs of this shape, the number of logits that predictions centre together."""
-        return None
-
-    def noise_scale(self, like: Array) -> Array:
-        """The common factor of the noise, which can change without reading the data again."""
-        ops = backend_of(like)
-        return ops.from_host(1.0, like.dtype, ops.device(like))
-
-
-def _by_row(x: Array, weight: Array | None) -> Array:
-    xp = backend_of(x).xp
-    return xp.sum(x if weight is None else weight * sum_by_row(x))
-
-
-@record(noise_variance="...")
-class Gaussian(Likelihood):
-    """Gaussian noise, shared or by output. A row's weight divides its noise variance.
-
-    The totals are the count, and the sums of ``p r^2`` and ``log p`` for the precisions ``p``
-    relative to `noise_scale`.
+    Attributes
+    ----------
+    mean, variance
+        In the shape of the outputs.
+    centred_variance
+        That of the logits less their mean, if `Likelihood.centred_classes` asks for it, and
+        otherwise `variance` again.
+    covariance
+        ``(n c, n c)`` after ``joint=True``, and otherwise None.
+    averages
+        What `Likelihood.average_draws` gave after ``samples=``, and otherwise None.
     """
 
-    name: ClassVar[str] = "regression"
-    noise_variance: Array
-
-    def noise_scale(self, like: Array) -> Array:
-        return backend_of(like).xp.mean(self.noise_variance)
-
-    def precision(self, outputs: Array, weight: Array | None) -> Array:
-        """Each observation's precision, relative to `noise_scale`."""
-        xp = backend_of(outputs).xp
-        precision = xp.ones_like(outputs) * (self.noise_scale(outputs) / self.noise_variance)
-        if weight is None:
-            return precision
-        return precision * xp.reshape(weight, (outputs.shape[0], *[1] * (outputs.ndim - 1)))
-
-    def check_outputs(self, count: int) -> None:
-        """Refuse a noise by output for another number of outputs."""
-        if self.noise_variance.ndim and tuple(self.noise_variance.shape) != (count,):
-            raise ShapeError(
-                f"noise_variance has shape {tuple(self.noise_variance.shape)}, but must be one "
-                f"number or one for each of the {count} outputs. For a noise that differs "
-                "by row, use sample_weight."
-            )
-
-    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
-        self.check_outputs(shape[-1])
-        return same_shape(call.xp, name, call.finite(name, targets), "the outputs", shape)
-
-    def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:
-        if self.noise_variance.ndim == 0:
-            return OutputHessian(weight=weight)
-        return OutputHessian(
-            backend_of(outputs).xp.sqrt(self.precision(outputs, None)), None, weight
-        )
-
-    def totals(self, outputs: Array, targets: Array, weight: Array | None) -> Array:
-        xp, precision = backend_of(outputs).xp, self.precision(outputs, weight)
-        seen = precision != 0  # a row of weight 0 is no observation
-        terms = (
-            xp.astype(seen, outputs.dtype),
-            precision * (targets - outputs) ** 2,
-            xp.log(xp.where(seen, precision, xp.ones_like(precision))),
-        )
-        return xp.stack([xp.sum(term) for term in terms])
-
-    def log_likelihood(self, totals: Array, normalized: bool) -> Array:
-        scale = self.noise_scale(totals)
-        fit = -0.5 * totals[1] / scale
-        if not normalized:
-            return fit
-        return fit + 0.5 * (totals[2] - totals[0] * (LOG_2PI + backend_of(totals).xp.log(scale)))
+    mean: A
+    variance: A
+    centred_variance: A
+    covariance: A | None
+    averages: tuple[A, ...] | None
 
 
-class Classes(Likelihood):
-    """The outputs are logits. A row's weight counts it that many times.
-
-    The totals are the count, the negative log-likelihood and 0.
-    """
-
-    binary: ClassVar[bool]
-
-    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
-        return indicators(call, name, targets, shape, self.binary)
-
-    def totals(self, outputs: Array, targets: Array, weight: Array | None) -> Array:
-        xp = backend_of(outputs).xp
-        logs = expected_log(outcomes(targets, self.binary), outcome_log_probs(outputs, self.binary))
-        count = _by_row(xp.ones_like(logs), weight)
-        return xp.stack([count, -_by_row(logs, weight), xp.zeros_like(count)])
-
-    def log_likelihood(self, totals: Array, normalized: bool) -> Array:
-        return -totals[1]
-
-    def log_probs(self, mean: Array, variance: Array) -> Array:
-        """Log-probabilities for Gaussian logits. See `centred_classes` for the `variance`."""
-        if self.centred_classes(mean.shape):
-            return backend_of(mean).fused(centred_probit_log_probs, mean, variance)
-        return probit_log_probs(mean, variance, self.binary)
-
-
-@record(static=("link",))
-class Categorical(Classes):
-    """One class of several, by softmax.
+def weighted_sum(x: Array, weight: Array | None) -> Array:
+    """Sum an array over all its axes, with a weight for each row.
 
     Parameters
     ----------
-    link
-        How the logits' means and variances become probabilities. ``"centred_probit"`` first
-        subtracts the logits' mean, which softmax ignores. ``"probit"`` takes them as they are.
+    x
+        ``(n, ...)``.
+    weight
+        ``(n,)``, or None for ones.
+
+    Returns
+    -------
+    The sum, of shape ``()``.
+    """
+    return backend_of(x).xp.sum(x if weight is None else weight * sum_by_row(x))
+
+
+class Likelihood(Choice, ABC):
+    """The distribution of a target, given a model's outputs.
+
+    A subclass needs `log_prob` and `fisher_root`. It can then be fitted and tuned, has a marginal
+    likelihood, and predicts the `mean` and `variance` of the outputs. A row of weight 2 counts
+    twice. Declare the subclass with `record` so that its posteriors can be saved.
+
+    Attributes
+    ----------
+    name
+        What messages call it. The default is the name of the class.
+    takes_logits
+        Whether the outputs are logits of classes. A model that ends in a softmax is then refused,
+        ``samples=`` is allowed, and ``tune()`` warns of underconfidence.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from bnncore import Summary
+    >>> class Exponential(Likelihood):  # the outputs are log rates
+    ...     def log_prob(self, outputs, targets):
+    ...         return np.sum(outputs - np.exp(outputs) * targets, axis=-1)
+    ...
+    ...     def fisher_root(self, outputs, targets):
+    ...         return DiagonalRoot(np.ones_like(outputs))
+    >>> from bnncore.extend import DiagonalRoot
+    >>> summary = Summary.of([[1.0], [2.0]], [0.0, 0.0], [0.5, 3.0], likelihood=Exponential())
+    >>> summary.curvature[0].matrix().tolist()
+    [[5.0]]
     """
 
-    name: ClassVar[str] = "classification"
-    binary: ClassVar[bool] = False
-    link: str = "centred_probit"
+    takes_logits: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
-        check_option("link", self.link, ("centred_probit", "probit"))
+    @abstractmethod
+    def log_prob(self, outputs: A, targets: A) -> A:
+        """Compute the log density of the targets.
+
+        Parameters
+        ----------
+        outputs
+            ``(..., c)``.
+        targets
+            ``(...)`` or ``(..., t)``, as `check_targets` gave them, in the outputs' dtype.
+
+        Returns
+        -------
+        ``(...)``: the last axis is summed over.
+        """
+
+    @abstractmethod
+    def fisher_root(self, outputs: A, targets: A) -> A | Root:
+        """Compute a root of the curvature of ``-log_prob`` in the outputs.
+
+        The curvature is usually the Fisher information. It may also be the Hessian at the given
+        targets, where that is positive semidefinite.
+
+        Parameters
+        ----------
+        outputs, targets
+            As for `log_prob`.
+
+        Returns
+        -------
+        ``R`` ``(..., c, k)``, for which ``R R'`` is the curvature. A `DiagonalRoot` or a
+        `SoftmaxRoot` needs no matrix per row.
+        """
+
+    # Checks at the boundary
+
+    def prepared(self, call: Call, noise: Array) -> Self:
+        """Return the likelihood to fit with, given the caller's ``noise_variance`` as `noise`."""
+        unit = call.xp.all(noise == 1)
+        if call.reads(unit) and not bool(unit):
+            raise self._has_no_noise()
+        return self
+
+    def _has_no_noise(self) -> InvalidValueError:
+        return InvalidValueError(f'noise_variance is for "regression", not for "{self.name}".')
+
+    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+        """Check the targets, and give them the shape that `log_prob` takes.
+
+        Parameters
+        ----------
+        call
+            The backend, and its checks on values, such as ``call.non_negative(name, targets)``.
+        name
+            What errors should call the targets.
+        targets, shape
+            The targets as they were given, and the shape ``(n, ..., c)`` of the outputs.
+
+        Returns
+        -------
+        The targets. By default they must be finite, and share the outputs' leading axes.
+        """
+        lead, xp = tuple(shape[:-1]), call.xp
+        if tuple(targets.shape[: len(lead)]) != lead:
+            raise ShapeError(
+                f"{name} has shape {tuple(targets.shape)}, but must start with {lead} to match "
+                "the outputs."
+            )
+        targets = call.finite(name, targets)
+        if tuple(targets.shape) not in (lead, (*lead, 1)):
+            return targets
+        # A column and a vector mean the same, but only one of them broadcasts as log_prob expects.
+        column = xp.reshape(targets, (*lead, 1))
+        if shape[-1] == 1:
+            first = column[:1, ...]
+            if self.log_prob(xp.ones_like(first), first).ndim == len(lead):
+                return column
+        return column[..., 0]
+
+    def merged(self, call: Call, other: "Likelihood") -> "Likelihood":
+        """Return the likelihood of the sum of two summaries, or raise if `other` is another one."""
+        self.require_same(other)
+        return self
+
+    # Fitting
+
+    def _checked_log_prob(self, outputs: Array, targets: Array) -> Array:
+        logs = self.log_prob(outputs, targets)
+        if getattr(logs, "shape", None) != outputs.shape[:-1]:
+            raise ShapeError(
+                f"{self.name}.log_prob must give the shape {tuple(outputs.shape[:-1])} for outputs "
+                f"{tuple(outputs.shape)} and targets {tuple(targets.shape)}, but gave "
+                f"{tuple(getattr(logs, 'shape', ()))}. Sum over the outputs' last axis."
+            )
+        return accept(log_prob=logs, like=outputs)[1][0]
+
+    def totals(self, call: Call, outputs: Array, targets: Array, weight: Array | None) -> Array:
+        """Return three sums over some rows, ``(3,)``, from which `log_likelihood` follows.
+
+        The first counts the observations, and the second is their misfit. By default the misfit
+        is the negative log-likelihood, and the third is 0.
+        """
+        xp, logs = call.xp, self._checked_log_prob(outputs, targets)
+        rule = "finite (are these targets possible?)"
+        logs = call.require(f"{self.name}.log_prob", logs, xp.isfinite(logs), rule)
+        count = weighted_sum(xp.ones_like(logs), weight)
+        return xp.stack([count, -weighted_sum(logs, weight), xp.zeros_like(count)])
+
+    def log_likelihood(self, totals: Array, normalized: bool) -> Array:
+        """Return the log-likelihood from the `totals`. Unless `normalized`, constants may go."""
+        return -totals[1]
+
+    def stored_root(self, call: Call, outputs: Array, targets: Array) -> Root:
+        """Return the checked root of the curvature that is stored: times `curvature_scale`."""
+        root, shape = self.fisher_root(outputs, targets), tuple(outputs.shape)
+        if not isinstance(root, Root):
+            _, (matrices,) = accept(fisher_root=root, like=outputs)
+            # Matrices that are the same for all rows broadcast, unless they look like a diagonal.
+            own = tuple(matrices.shape)
+            pairs = zip(own[-3::-1], shape[-2::-1], strict=False)
+            if own != shape and own[-2:-1] == shape[-1:] and all(a in (1, b) for a, b in pairs):
+                matrices = call.xp.broadcast_to(
+                    matrices, (*own[: -len(shape) - 1], *shape, own[-1])
+                )
+            root = DenseRoot(matrices)
+        if not root.fits(shape):
+            raise ShapeError(
+                f"{self.name}.fisher_root must give the shape {(*shape, 'k')} for outputs of the "
+                f"shape {shape}. For independent outputs, return DiagonalRoot(scale), with the "
+                "square root of each output's curvature."
+            )
+        label = f"{self.name}.fisher_root"
+        return root.map(lambda x: call.finite(label, accept(fisher_root=x, like=outputs)[1][0]))
+
+    # A noise that can change without reading the data again
+
+    def observation_noise(self) -> Array | None:
+        """Return the noise variance if `with_noise` can change it, and otherwise None.
+
+        The misfit in `totals` is then the sum of squares, times `curvature_scale`.
+        """
+        return None
+
+    def curvature_scale(self, like: Array) -> Array:
+        """Return the number ``()`` that the stored curvature is divided by, as an array `like`."""
+        ops = backend_of(like)
+        return ops.from_host(1.0, like.dtype, ops.device(like))
+
+    def with_noise(self, call: Call, noise: Array) -> Self:
+        """Return the likelihood of the same stored curvature under another `noise` variance."""
+        return self.prepared(call, noise)
+
+    # Predicting
 
     def centred_classes(self, shape: tuple[int, ...]) -> int | None:
-        return None if self.link == "probit" else shape[-1]
+        """Return how many logits `predict` centres together, for outputs of this `shape`."""
+        return None
 
-    def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:
-        root = backend_of(outputs).xp.exp(0.5 * log_softmax(outputs))
-        return OutputHessian(root, root * root, weight)
+    def average_draws(self, outputs: Array) -> tuple[Array, ...]:
+        """Return averages ``(n, ...)`` over draws of the `outputs` ``(samples, n, ...)``."""
+        raise InvalidValueError(ONLY_CLASSES)
 
+    def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
+        """Return the prediction for these `moments`. `noise` is the caller's, if they gave one."""
+        if noise is not None:
+            raise self._has_no_noise()
+        no_noise = 0 * self.curvature_scale(moments.mean)
+        return OutputPrediction(moments.mean, moments.variance, no_noise, moments.covariance)
 
-@record()
-class Bernoulli(Classes):
-    """One logit for each independent label."""
+    # Tuning on labelled rows
 
-    name: ClassVar[str] = "binary"
-    binary: ClassVar[bool] = True
+    def predictive_log_prob(self, mean: Array, variance: Array, targets: Array) -> Array:
+        """Compute the log density of the targets when the outputs are independent Gaussians.
 
-    def hessian(self, outputs: Array, weight: Array | None) -> OutputHessian:
-        root = backend_of(outputs).xp.exp(0.5 * (log_sigmoid(outputs) + log_sigmoid(-outputs)))
-        return OutputHessian(root, None, weight)
+        Parameters
+        ----------
+        mean, variance, targets
+            ``(n, ..., c)``, ``(k, n, ..., c)`` for ``k`` priors, and the checked targets.
 
+        Returns
+        -------
+        ``(k, n, ...)``. The default averages over 128 fixed points, which serves a few outputs.
+        """
+        return log_expectation(self._checked_log_prob, mean, variance, targets)
 
-LIKELIHOODS = (Gaussian.name, Categorical.name, Bernoulli.name)
+    def rank_validation(self, search: Search) -> Ranking:
+        """Return the candidates of the `search`, in order of the rows' log-likelihood."""
+        multipliers, sums = [1.0, *search.whole_range()], []
+        for rows in search.rows(multipliers):
+            logs = self.predictive_log_prob(rows.outputs, rows.variance, rows.targets)
+            sums.append(candidate_sums(-rows.weighted(logs))[0])
+        losses = finite_losses(sum(sums[1:], sums[0]).tolist())
+        return [
+            (multiplier, 1.0)
+            for _, multiplier in sorted((x, multipliers[k]) for k, x in losses.items())
+        ]
 
-
-def make_likelihood(call: Call, given: str | Likelihood, noise: Array) -> Likelihood:
-    """The likelihood of that name, or that object. Only regression has a noise other than 1."""
-    xp = call.xp
-    name = (
-        given.name
-        if isinstance(given, Likelihood)
-        else check_option("likelihood", given, LIKELIHOODS)
-    )
-    if given != Gaussian.name:
-        unit = xp.all(noise == 1)
-        if call.reads(unit) and not bool(unit):
-            other = "a Gaussian that has its own" if name == Gaussian.name else f'"{name}"'
-            raise InvalidValueError(f'noise_variance is for "regression", not for {other}.')
-    if isinstance(given, Gaussian):
-        _, (noise,) = accept(noise_variance=given.noise_variance, like=noise)
-    if name == Gaussian.name:
-        # The product copies, so that the caller may go on to change their array.
-        noise = call.positive("noise_variance", noise) * 1
-        return Gaussian(xp.reshape(noise, ()) if tuple(noise.shape) == (1,) else noise)
-    if isinstance(given, Likelihood):
-        return given
-    return Bernoulli() if name == Bernoulli.name else Categorical()
+    def rank_left_out(self, search: Search) -> Ranking:
+        """Return the candidates of the `search`, by each training row's score without that row."""
+        raise InvalidValueError(
+            f'"{self.name}" has no estimate for leaving a row out. Use tune(validation=...) with '
+            "held-out rows, or tune() for the marginal likelihood."
+        )

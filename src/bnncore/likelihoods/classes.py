@@ -1,7 +1,6 @@
 """Predictive distributions of classes: one of several (softmax), or each for itself (sigmoid)."""
 
 import math
-from typing import Any
 
 from bnncore.arrays.inputs import Call, accept, same_shape
 from bnncore.backend import backend_of
@@ -9,12 +8,12 @@ from bnncore.backend.records import record
 from bnncore.errors import ShapeError
 from bnncore.likelihoods.prediction import Prediction, sum_by_row
 from bnncore.maths.special import log_mean_exp, log_sigmoid, log_softmax
-from bnncore.typing import Array
+from bnncore.typing import A, Array, ArrayLike
 
 _MASKED = 500.0  # nats below the likeliest class; masks are -1e4 and lower
 
 
-def indicators(call: Call, name: str, labels: Array, shape: tuple[int, ...], binary: bool) -> Array:
+def indicators(call: Call[A], name: str, labels: A, shape: tuple[int, ...], binary: bool) -> A:
     """Check labels against outputs of that shape, and give them as weights in that shape."""
     xp = call.xp
     if binary:
@@ -23,7 +22,7 @@ def indicators(call: Call, name: str, labels: Array, shape: tuple[int, ...], bin
     classes = shape[-1]
     if len(shape) < 2 or classes < 2:
         raise ShapeError(
-            f"Classification needs two or more logits a row, but the outputs have shape "
+            f"Classification needs two or more logits per row, but the outputs have shape "
             f'{tuple(shape)}. For one logit, use likelihood="binary".'
         )
     if tuple(labels.shape) == tuple(shape):
@@ -41,25 +40,25 @@ def indicators(call: Call, name: str, labels: Array, shape: tuple[int, ...], bin
     return xp.astype(labels[..., None] == index, labels.dtype) + 0 * labels[..., None]
 
 
-def outcome_log_probs(logits: Array, binary: bool) -> Array:
+def outcome_log_probs(logits: A, binary: bool) -> A:
     """Log-probabilities on the last axis. Binary logits gain an axis for no and yes."""
     if binary:
         return backend_of(logits).xp.stack([log_sigmoid(-logits), log_sigmoid(logits)], axis=-1)
     return log_softmax(logits)
 
 
-def outcomes(weights: Array, binary: bool) -> Array:
+def outcomes(weights: A, binary: bool) -> A:
     """Indicators or probabilities, laid out as `outcome_log_probs` is."""
     return backend_of(weights).xp.stack([1 - weights, weights], axis=-1) if binary else weights
 
 
-def expected_log(weights: Array, log_probs: Array) -> Array:
+def expected_log(weights: Array, log_probs: A) -> A:
     """``sum(weights * log_probs)`` over the last axis, where ``0 log 0`` is 0."""
-    xp = backend_of(weights).xp
+    xp = backend_of(log_probs).xp
     return xp.sum(weights * xp.where(weights == 0, xp.zeros_like(log_probs), log_probs), axis=-1)
 
 
-def entropy(log_probs: Array) -> Array:
+def entropy(log_probs: A) -> A:
     """The entropy, in nats, of the distributions on the last axis."""
     return -expected_log(backend_of(log_probs).xp.exp(log_probs), log_probs)
 
@@ -77,9 +76,18 @@ def class_shares(logits: Array) -> Array:
 
 
 def centred_probit_log_probs(mean: Array, variance: Array) -> Array:
-    """The probit approximation for the logits less their mean, which have this `variance`.
+    """Apply the probit approximation to the logits less their mean.
 
     Like softmax, it ignores any shift of all logits.
+
+    Parameters
+    ----------
+    mean, variance
+        The logits' means, and the variances of the centred logits, ``(..., c)``.
+
+    Returns
+    -------
+    The classes' log-probabilities, ``(..., c)``.
     """
     xp = backend_of(mean).xp
     mean = mean - xp.max(mean, axis=-1, keepdims=True)
@@ -94,7 +102,7 @@ def average_draws(logits: Array, binary: bool) -> tuple[Array, Array]:
 
 
 @record(static=("binary", "columns"))
-class ClassPrediction(Prediction):
+class ClassPrediction(Prediction[A]):
     """Class probabilities. `mean`, `variance`, `interval` and `sample` are those of the logits.
 
     Attributes
@@ -105,18 +113,28 @@ class ClassPrediction(Prediction):
         After Monte Carlo, the mean entropy of the draws. Otherwise None.
     """
 
-    log_probs: Array = None
-    data_entropy: Array | None = None
+    log_probs: A = None  # type: ignore[assignment]
+    data_entropy: A | None = None
     binary: bool = False
 
     @property
-    def probs(self) -> Array:
+    def probs(self) -> A:
         """The probability of each class or, for a binary likelihood, of yes. Shaped as `mean`."""
         xp = backend_of(self.log_probs).xp
         return xp.exp(self.log_probs[..., 1] if self.binary else self.log_probs)
 
-    def log_prob(self, y: Any) -> Array:
-        """The log-probability of each row's label or labels."""
+    def log_prob(self, y: ArrayLike[A]) -> A:
+        """Compute the log-probability of new labels.
+
+        Parameters
+        ----------
+        y
+            Class indices ``(n, ...)``, or probabilities in the shape of `mean`.
+
+        Returns
+        -------
+        ``(n,)``: each row is summed over its labels.
+        """
         call, (y,) = accept(y=y, like=self.mean)
         weights = outcomes(indicators(call, "y", y, self.mean.shape, self.binary), self.binary)
         return sum_by_row(expected_log(weights, self.log_probs))

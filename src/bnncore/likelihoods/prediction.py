@@ -3,7 +3,7 @@
 import math
 from dataclasses import field
 from statistics import NormalDist
-from typing import Any
+from typing import Generic, NoReturn
 
 from bnncore.arrays.inputs import (
     Call,
@@ -21,10 +21,10 @@ from bnncore.errors import InvalidValueError, ShapeError, warn
 from bnncore.maths.gaussian import log_density
 from bnncore.maths.linalg import diagonal, epsilon, transpose
 from bnncore.maths.special import log_mean_exp, normal_cdf, safe_sqrt
-from bnncore.typing import Array
+from bnncore.typing import A, Array, ArrayLike, Rng
 
 
-def sum_by_row(x: Array) -> Array:
+def sum_by_row(x: A) -> A:
     """Sum over all axes but the first."""
     return x if x.ndim < 2 else backend_of(x).xp.sum(x, axis=tuple(range(1, x.ndim)))
 
@@ -58,8 +58,22 @@ def _warn_of_two_meanings(size: int) -> None:
 _warn_of_two_meanings._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def noise_for_rows(call: Call, noise: Array, shape: tuple[int, ...]) -> Array:
-    """Check a caller's noise variance: one number, or one per output, row or element."""
+def noise_for_rows(call: Call[A], noise: A, shape: tuple[int, ...]) -> A:
+    """Check the noise variance that a caller gave for a prediction.
+
+    Parameters
+    ----------
+    call
+        The backend, and its checks.
+    noise
+        One number, or one per output, per row or per element.
+    shape
+        The prediction's shape.
+
+    Returns
+    -------
+    The noise, in a shape that broadcasts to the prediction's.
+    """
     noise = call.non_negative("noise_variance", noise)
     if len(shape) == 2 and tuple(noise.shape) == (shape[0],):
         if shape[0] != shape[1]:
@@ -74,7 +88,7 @@ def _tail(level: float) -> float:
 
 
 @record(static=("columns",))
-class Prediction:
+class Prediction(Generic[A]):
     """A Gaussian predictive distribution.
 
     Attributes
@@ -91,15 +105,36 @@ class Prediction:
         these names is then matched to the outputs by name.
     """
 
-    mean: Array
-    variance: Array
-    noise_variance: Array
-    covariance: Array | None = None
+    mean: A
+    variance: A
+    noise_variance: A
+    covariance: A | None = None
     columns: tuple[str, ...] | None = field(default=None, kw_only=True)
 
     @staticmethod
-    def from_draws(draws: Any, noise_variance: Any = 0.0, *, check: bool = True) -> "Prediction":
-        """The Gaussian with the mean and unbiased variance of `draws` ``(s, n, ...)``."""
+    def from_draws(
+        draws: ArrayLike[A], noise_variance: ArrayLike[A] = 0.0, *, check: bool = True
+    ) -> "Prediction[A]":
+        """Summarise draws of a model's outputs.
+
+        Parameters
+        ----------
+        draws
+            ``(s, n, ...)``, with at least two draws.
+        noise_variance
+            One number, or one per output, per row or per element.
+        check
+            False skips the checks that read values.
+
+        Returns
+        -------
+        The Gaussian with the draws' mean and unbiased variance.
+
+        Examples
+        --------
+        >>> Prediction.from_draws([[1.0], [3.0]], noise_variance=0.5).total_variance.tolist()
+        [2.5]
+        """
         call, (draws, noise) = accept(draws=draws, noise_variance=noise_variance, check=check)
         if draws.ndim < 2 or draws.shape[0] < 2:
             raise ShapeError(
@@ -111,30 +146,73 @@ class Prediction:
         return Prediction(mean, variance, noise_for_rows(call, noise, mean.shape))
 
     @property
-    def total_variance(self) -> Array:
+    def total_variance(self) -> A:
         """The variance of a new observation: the model's plus the noise."""
         return self.variance + self.noise_variance
 
-    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
-        """``(lower, upper)``: the central interval of a new observation, noise included."""
+    @property
+    def probs(self) -> A:
+        """The probabilities of the classes. Only a `ClassPrediction` has them."""
+        raise AttributeError(
+            'Only a prediction of classes has probs and log_probs: fit with "classification" or '
+            '"binary" as the likelihood.'
+        )
+
+    @property
+    def log_probs(self) -> A:
+        """The log-probabilities of the classes. Only a `ClassPrediction` has them."""
+        return self.probs
+
+    def interval(self, level: float = 0.95) -> tuple[A, A]:
+        """Compute the central interval of a new observation, with the noise.
+
+        Parameters
+        ----------
+        level
+            The probability inside it, between 0 and 1.
+
+        Returns
+        -------
+        ``(lower, upper)``, each in the shape of `mean`.
+        """
         half = -NormalDist().inv_cdf(_tail(level)) * safe_sqrt(self.total_variance)
         return self.mean - half, self.mean + half
 
-    def log_prob(self, y: Any) -> Array:
-        """The log density of each row of `y`, noise included, summed over its outputs."""
+    def log_prob(self, y: ArrayLike[A]) -> A:
+        """Compute the log density of new observations, with the noise.
+
+        Parameters
+        ----------
+        y
+            The targets, in the shape of `mean`.
+
+        Returns
+        -------
+        ``(n,)``: each row is summed over its outputs.
+        """
         call, y = read_targets(self, "y", y)
         variance = self.total_variance
         variance = call.require("total_variance", variance, variance != 0, "above 0 for a density")
         return sum_by_row(log_density(y - self.mean, variance))
 
-    def sample(self, count: int, *, rng: Any) -> Array:
-        """Function draws without noise, ``(count, *mean.shape)``. Needs ``joint=True``."""
+    def sample(self, count: int, *, rng: Rng) -> A:
+        """Draw functions, without the noise. The prediction must be made with ``joint=True``.
+
+        Parameters
+        ----------
+        count
+            The number of draws.
+        rng
+            An integer seed, or the backend's generator or key.
+
+        Returns
+        -------
+        ``(count, *mean.shape)``.
+        """
         if self.covariance is None:
             raise InvalidValueError("Function draws need a covariance: predict with joint=True.")
-        ops, shape = (
-            backend_of(self.mean),
-            (check_integer("count", count, 0), self.covariance.shape[0]),
-        )
+        ops = backend_of(self.mean)
+        shape = check_integer("count", count, 0), self.covariance.shape[0]
         reserve("The draws", shape, self.mean, "Draw fewer at a time")
         draws = ops.normal(rng, shape, self.mean)
         if shape[1]:
@@ -142,7 +220,33 @@ class Prediction:
         return self.mean + ops.xp.reshape(draws, (shape[0], *self.mean.shape))
 
 
-def read_targets(prediction: Prediction, name: str, given: Any) -> tuple[Call, Array]:
+@record()
+class OutputPrediction(Prediction[A]):
+    """The distribution of a model's outputs, from a likelihood that does not predict targets.
+
+    It has `mean`, `variance` and `sample`, and refuses what would need the targets' distribution.
+    """
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise InvalidValueError(
+            f"This likelihood gives only the mean and variance of the model's outputs, so there is "
+            f"no {what} for the targets. Pass draws of the outputs (joint=True, then sample) "
+            "through the likelihood, or give its class a predict method."
+        )
+
+    @property
+    def total_variance(self) -> A:
+        """Refused: the likelihood gives no variance of the targets."""
+        self._refuse("total_variance")
+
+    def interval(self, level: float = 0.95) -> tuple[A, A]:
+        self._refuse("interval")
+
+    def log_prob(self, y: ArrayLike[A]) -> A:
+        self._refuse("log_prob")
+
+
+def read_targets(prediction: Prediction[A], name: str, given: ArrayLike[A]) -> tuple[Call[A], A]:
     """Targets, checked and laid out as the prediction's outputs are."""
     call, (y,) = accept(like=prediction.mean, check=True, **{name: given})
     y = same_shape(call.xp, name, call.finite(name, y), "the prediction", prediction.mean.shape)
@@ -153,34 +257,47 @@ def read_targets(prediction: Prediction, name: str, given: Any) -> tuple[Call, A
 
 
 @record(static=("columns",))
-class MixturePrediction(Prediction):
+class MixturePrediction(Prediction[A]):
     """An equal mixture of Gaussians, which `interval` and `log_prob` use.
 
-    `member_means` and `member_variances` (with noise) are ``(members, *mean.shape)``.
+    Attributes
+    ----------
+    member_means, member_variances
+        ``(members, *mean.shape)``. The variances include the noise.
     """
 
-    member_means: Array = None
-    member_variances: Array = None
+    member_means: A = None  # type: ignore[assignment]
+    member_variances: A = None  # type: ignore[assignment]
 
     @classmethod
-    def of(cls, means: Array, variances: Array, noise: Array) -> "MixturePrediction":
-        """Mix members from their means, model variances and noise variances, stacked alike."""
+    def of(cls, means: A, variances: A, noise: A) -> "MixturePrediction[A]":
+        """Mix some Gaussian predictions.
+
+        Parameters
+        ----------
+        means, variances
+            ``(members, n, ...)``. The variances are the models' own.
+        noise
+            The members' noise variances, in a shape that broadcasts to theirs.
+
+        Returns
+        -------
+        The mixture.
+        """
         xp = backend_of(means).xp
         mean = xp.mean(means, axis=0)
         variance = xp.mean(variances + (means - mean) ** 2, axis=0)
         return cls(mean, variance, xp.mean(noise, axis=0), None, means, variances + noise)
 
-    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
-        """``(lower, upper)``: the mixture's own central interval, noise included."""
+    def interval(self, level: float = 0.95) -> tuple[A, A]:
         tail = _tail(level)
         return self._quantile(self.member_means, tail), -self._quantile(-self.member_means, tail)
 
-    def log_prob(self, y: Any) -> Array:
-        """The mixture's log density of each row of `y`, summed over its outputs."""
+    def log_prob(self, y: ArrayLike[A]) -> A:
         _, y = read_targets(self, "y", y)
         return sum_by_row(log_mean_exp(log_density(y - self.member_means, self.member_variances)))
 
-    def _quantile(self, means: Array, tail: float) -> Array:
+    def _quantile(self, means: A, tail: float) -> A:
         """Bisect between the members' own quantiles, which enclose the mixture's."""
         xp = backend_of(means).xp
         deviations = xp.sqrt(self.member_variances)

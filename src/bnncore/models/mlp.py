@@ -9,9 +9,11 @@ from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.errors import ShapeError
-from bnncore.jacobians.base import FactoredJacobian, JoinedJacobian, spans_of
+from bnncore.jacobians.factored import FactoredJacobian
+from bnncore.jacobians.joined import JoinedJacobian
 from bnncore.maths.linalg import identity, project, transpose, with_ones
 from bnncore.maths.special import normal_cdf
+from bnncore.operators.layout import spans_of
 from bnncore.posterior.batch import LayerJacobian
 from bnncore.typing import Array
 

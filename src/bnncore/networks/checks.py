@@ -10,7 +10,8 @@ from typing import Any
 
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
-from bnncore.jacobians.base import DenseJacobian, FactoredJacobian, Jacobian
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.maths.linalg import transpose
 from bnncore.networks.tap import Tap
 from bnncore.typing import Array

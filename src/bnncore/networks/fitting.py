@@ -2,164 +2,193 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from bnncore.arrays.inputs import accept, check_integer, check_option
+from bnncore.arrays.inputs import Call, accept, check_integer
 from bnncore.arrays.progress import progress_bar
 from bnncore.backend import backend_of
-from bnncore.curvature.base import Curvature
-from bnncore.curvature.full import reserve_full
-from bnncore.curvature.lowrank import LowRankCurvature
+from bnncore.curvature.base import Structure
+from bnncore.curvature.choice import StructureLike, block_structures, find_structure
 from bnncore.errors import InvalidValueError
-from bnncore.jacobians.base import DenseJacobian, join
-from bnncore.jacobians.root import OutputHessian
-from bnncore.likelihoods.base import Gaussian, Likelihood, make_likelihood
+from bnncore.jacobians.root import Root
+from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
 from bnncore.maths.linalg import epsilon
-from bnncore.networks.passes import labelled_runs
+from bnncore.networks.passes import NetworkRun, labelled_runs
 from bnncore.networks.stream import Stream, split_batch
 from bnncore.networks.tap import Tap
-from bnncore.posterior.predictive import Jacobians
-from bnncore.posterior.prior import read_prior
-from bnncore.posterior.summary import COUPLED, Summary, gather
-from bnncore.typing import Array
-
-STRUCTURES = ("kron", "diag", *COUPLED)
+from bnncore.operators.layout import Layers
+from bnncore.posterior.fitting import Plan, fit
+from bnncore.posterior.prior import PriorLike, read_prior
+from bnncore.posterior.run import Jacobians, Labelled, Run
+from bnncore.posterior.summary import Summary
+from bnncore.typing import Array, ArrayLike, Rng
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of ``fit_laplace`` that are the same in every framework."""
+    """The arguments of `fit_tap`, which are the same in every framework."""
 
-    likelihood: str | Likelihood
-    structure: str
-    prior_precision: Any
-    noise_variance: Any
+    likelihood: LikelihoodLike
+    structure: StructureLike
+    prior_precision: PriorLike[Array]
+    noise_variance: ArrayLike[Array]
     rank: int
     output_samples: int | None
-    rng: Any
+    rng: Rng
     progress: bool
 
     def __post_init__(self) -> None:
-        check_option("structure", self.structure, STRUCTURES)
+        find_structure(self.structure)
         check_integer("rank", self.rank)
         if self.output_samples is not None:
             check_integer("output_samples", self.output_samples)
 
 
-class _Fit:
-    """One fit: its passes over the data, and the likelihood sums of the last of them."""
+class _FactorsLostError(Exception):
+    """Some layers that were to be gathered from Kronecker factors turned out to have none."""
 
-    def __init__(self, tap: Tap, batches: Stream, settings: Settings, weights: Array) -> None:
-        self.tap, self.batches, self.settings, self.rng = tap, batches, settings, settings.rng
-        given, noise = settings.likelihood, self._array(settings.noise_variance)
-        if isinstance(given, Gaussian):
-            given = Gaussian(self._array(given.noise_variance))
-        call, (noise,) = accept(noise_variance=noise, like=weights)
-        self.likelihood: Likelihood = make_likelihood(call, given, noise)
-        self.totals: Array = None
-        self.rows: int | None = None
 
-    def _array(self, noise: Any) -> Any:
-        if isinstance(noise, int | float):
-            return noise
-        noise = self.tap.convert(noise, "noise_variance")
-        return backend_of(noise).constant(noise)
+@dataclass(frozen=True)
+class _FittedRun(Run):
+    """A model's run as a `_Reader` hands it to the driver."""
 
-    def roots(self) -> Iterator[tuple[Jacobians, OutputHessian, bool]]:
-        """One pass. The flag marks more outputs of the rows before."""
-        samples, totals, rows = self.settings.output_samples, 0.0, 0
+    reader: "_Reader"
+    source: NetworkRun
+
+    def jacobians(self) -> Jacobians:
+        return self.source.jacobians()
+
+    def under(self, root: Root) -> Iterator[tuple[Jacobians, Root]]:
+        return self.reader.roots(self.source, root)
+
+
+class _Reader:
+    """The passes of one fit over a model's batches, and the checks between them."""
+
+    def __init__(self, tap: Tap, batches: Stream, settings: Settings, plan: Plan) -> None:
+        self.tap, self.batches, self.settings, self.plan = tap, batches, settings, plan
+        self.rng, self.rows, self.epsilon = settings.rng, 0, 0.0
+        self.last_pass: tuple[int, Array] | None = None
+        self.unfactored = set[str]()
+        pairs = zip(plan.layout.blocks, plan.structures, strict=True)
+        names = {name for block, own in pairs if own.for_dense() is not own for name, _ in block}
+        self.needs_factors = [part for part in tap.parts if part.name in names]
+
+    def read(self) -> Iterator[Labelled]:
+        """One pass. It reads to the end before it reports lost factors, so as to find them all."""
+        self.rows = 0
         batches = progress_bar(self.batches, "Laplace", self.settings.progress)
-        for run, targets, weight in labelled_runs(self.tap, batches, self.likelihood):
-            totals = totals + self.likelihood.totals(run.outputs, targets, weight)
-            rows, precision = rows + run.rows.stop - run.rows.start, run.linear.epsilon
-            stream = None
-            if samples is not None:
-                self.rng, stream = backend_of(targets).streams(self.rng, 2, targets)
-            hessian = self.likelihood.hessian(run.outputs, weight)
-            for index, (jacobians, own) in enumerate(run.roots(hessian, samples, stream)):
-                yield jacobians, own, index > 0
-        if self.rows is not None and (rows != self.rows or self._differ(totals, precision)):
-            raise InvalidValueError(
-                f"This fit reads the loader twice, but its second pass ({rows} rows) differs from "
-                f"the first ({self.rows} rows). Pass a list of batches, or a loader that gives "
-                "the same rows each time, in any order."
-            )
-        self.totals, self.rows = totals, rows
+        for run, targets, weight in labelled_runs(self.tap, batches, self.plan.likelihood):
+            self.rows, self.epsilon = self.rows + run.shape[0], run.linear.epsilon
+            yield Labelled(_FittedRun(run.outputs, run.shape, self, run), targets, weight)
+        if self.unfactored:
+            raise _FactorsLostError
 
-    def _differ(self, totals: Array, precision: float) -> bool:
-        """Whether a pass has another misfit than the last, by more than a new order can cause."""
-        ops = backend_of(totals)
-        count, old, new = (float(ops.to_host(x)) for x in (totals[0], self.totals[1], totals[1]))
-        return abs(new - old) > math.sqrt(max(precision, epsilon(totals))) * old + precision * count
-
-    def summed(self) -> tuple[Curvature, ...]:
-        """The curvature. It starts again if a layer turns out to have no Kronecker factors."""
-        structure, parts = self.settings.structure, self.tap.parts
-        structures = [structure]
-        if structure not in COUPLED:
-            structures = ["diag" if part.kind == "other" else structure for part in parts]
-        curvature, unfactored = None, set[str]()
-        for jacobians, hessian, again in self.roots():
-            for part, own in zip(parts, structures, strict=False):
-                if own == "kron" and isinstance(jacobians[part.name], DenseJacobian):
-                    unfactored.update(part.parameters)
-            if not unfactored:
-                curvature = gather(structures, curvature, jacobians, hessian, again)
+    def roots(self, run: NetworkRun, root: Root) -> Iterator[tuple[Jacobians, Root]]:
+        """`Run.under`, with the sampled directions that the settings ask for."""
+        if self.settings.output_samples is None:
+            found = run.under(root)
+        else:
+            self.rng, stream = backend_of(run.outputs).streams(self.rng, 2, run.outputs)
+            found = run.sampled(root, self.settings.output_samples, stream)
+        for index, (jacobians, rest) in enumerate(found):
+            for part in self.needs_factors:
+                if jacobians[part.name].weight_shape is None:
+                    self.unfactored.update(part.parameters)
+            if not self.unfactored:
+                yield jacobians, replace(rest, continued=True) if index else rest
             elif not self.batches.repeats:
                 raise InvalidValueError(
-                    f"For some inputs, {sorted(unfactored)} have no Kronecker factors, and the fit "
-                    "cannot start again on an iterator. Pass a list of batches or a loader, or use "
-                    "another structure."
+                    f"For some inputs, {sorted(self.unfactored)} have no Kronecker factors, and "
+                    "the fit cannot start again on an iterator. Pass a list of batches or a "
+                    "loader, or use another structure."
                 )
-        if unfactored:
-            self.tap.unfactor(sorted(unfactored))
-            return self.summed()
-        assert curvature is not None
-        return curvature
 
-    def product(self, vectors: Array) -> Array:
-        total = 0.0
-        for jacobians, hessian, _ in self.roots():
-            root = join(list(jacobians.values())).scaled(hessian)
-            total = total + root.transpose_times(root.times(vectors))
-        return total
+    def require_same_pass(self, totals: Array) -> None:
+        """Refuse a pass whose misfit differs from the last by more than a new order can cause."""
+        last, self.last_pass = self.last_pass, (self.rows, totals)
+        if last is None:
+            return
+        ops = backend_of(totals)
+        count, old, new = (float(ops.to_host(x)) for x in (totals[0], last[1][1], totals[1]))
+        slack = math.sqrt(max(self.epsilon, epsilon(totals))) * abs(old) + self.epsilon * count
+        if self.rows != last[0] or abs(new - old) > slack:
+            raise InvalidValueError(
+                f"This fit reads the loader twice, but its second pass ({self.rows} rows) differs "
+                f"from the first ({last[0]} rows). Pass a list of batches, or a loader that gives "
+                "the same rows each time, in any order."
+            )
 
 
-def _layers(tap: Tap) -> tuple[tuple[str, int], ...]:
+def _layers(tap: Tap) -> Layers:
     return tuple((part.name, part.size) for part in tap.parts)
 
 
-def summarize_model(tap: Tap, batches: Iterable[Any], settings: Settings) -> Summary | None:
-    """The summary of all the batches, or None if they hold no rows."""
+def _require_finite(call: Call, summary: Summary) -> None:
+    rule = "finite (look for infinity in the inputs, or use float64)"
+    for layers, block in zip(summary.layout.blocks, summary.curvature, strict=True):
+        name, probe = layers[0][0] if len(layers) == 1 else "the model", block.operator().probe()
+        call.require(f"The curvature of {name}", probe, call.xp.isfinite(probe), rule)
+
+
+def _summarize(tap: Tap, stream: Stream, settings: Settings, structure: Structure) -> Summary:
+    call, (weights,) = accept(weights=tap.weights())
+    read_prior(settings.prior_precision, _layers(tap), weights, True)  # before a long pass
+
+    def convert(value: object, name: str) -> object:
+        if value is None or isinstance(value, int | float):
+            return value
+        return call.ops.constant(tap.convert(value, name))
+
+    _, (noise,) = accept(
+        noise_variance=convert(settings.noise_variance, "noise_variance"), like=weights
+    )
+    likelihood = make_likelihood(call, settings.likelihood, noise, convert)
+    while True:
+        structures = block_structures(structure, [part.kind != "other" for part in tap.parts])
+        plan = Plan.of(likelihood, _layers(tap), structures)
+        for own, size in zip(structures, plan.layout.sizes, strict=True):
+            own.require_room(size, weights)
+        if plan.passes > 1:
+            stream.keep(tap)
+        reader = _Reader(tap, stream, settings, plan)
+        try:
+            sums = fit(
+                call,
+                plan,
+                reader.read,
+                weights,
+                rng=settings.rng,
+                after_pass=reader.require_same_pass,
+            )
+        except _FactorsLostError:
+            tap.unfactor(sorted(reader.unfactored))
+            continue
+        summary = Summary(_layers(tap), sums.curvature, likelihood, sums.totals, structures)
+        _require_finite(call, summary)
+        return summary
+
+
+def summarize_model(tap: Tap, batches: Iterable[object], settings: Settings) -> Summary | None:
+    """Summarise a tapped model on all its batches.
+
+    Parameters
+    ----------
+    tap, batches
+        As for `fit_tap`.
+    settings
+        The other arguments of `fit_tap`.
+
+    Returns
+    -------
+    The summary, or None if the batches hold no rows.
+    """
+    structure = find_structure(settings.structure).with_rank(settings.rank)
     with tap.evaluating():
         stream = Stream(batches)
         for batch in stream.peek():
             inputs = tap.convert(split_batch(batch)[0], "inputs")
             if tap.count_rows(inputs):
                 tap.prepare(inputs)
-                break
-        else:
-            return None
-        call, (weights,) = accept(weights=tap.weights())
-        read_prior(settings.prior_precision, _layers(tap), weights, True)  # before a long pass
-        if settings.structure in ("full", "qr"):
-            reserve_full(weights.shape[0], weights)
-        fit = _Fit(tap, stream, settings, weights)
-        if settings.structure != "lowrank":
-            curvature = fit.summed()
-        else:
-            stream.keep(tap)
-            curvature = (
-                LowRankCurvature.from_products(
-                    fit.product, weights, rank=settings.rank, rng=settings.rng
-                ),
-            )
-    layers = _layers(tap)
-    names = [name for name, _ in layers] if len(curvature) == len(layers) else ["the model"]
-    for name, block in zip(names, curvature, strict=True):
-        rule = "finite (look for infinity in the inputs, or use float64)"
-        call.require(
-            f"The curvature of {name}", block.witness(), call.xp.isfinite(block.witness()), rule
-        )
-    return Summary(layers, curvature, fit.likelihood, fit.totals)
+                return _summarize(tap, stream, settings, structure)
+    return None

@@ -3,29 +3,42 @@
 import hashlib
 import math
 from collections.abc import Generator, Iterable, Mapping
-from typing import Any
+from typing import Any, Generic
 
 from bnncore.arrays.inputs import accept
 from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
+from bnncore.curvature.choice import StructureLike
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.jacobians.base import Jacobian, spans_of
+from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.linalg import transpose
-from bnncore.networks.passes import Run, explain, labelled_runs, runs
+from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.networks.passes import explain, labelled_runs, runs
 from bnncore.networks.stream import without_targets
 from bnncore.networks.tap import Part, Tap
+from bnncore.operators.layout import spans_of
 from bnncore.posterior import predictive, tuning
 from bnncore.posterior.approximation import LaplaceApproximation
-from bnncore.posterior.heldout import HeldOut
-from bnncore.posterior.prior import Prior
+from bnncore.posterior.prior import Prior, PriorLike
+from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
-from bnncore.typing import Array
+from bnncore.typing import A, ArrayLike, Rng
 
 
 def fingerprint(tap: Tap) -> tuple[tuple[str, str], ...]:
-    """The shape, dtype and a digest of each of the model's arrays."""
+    """Identify a model's arrays.
+
+    Parameters
+    ----------
+    tap
+        The tapped model.
+
+    Returns
+    -------
+    The name of each parameter and buffer, with its shape, its dtype and a digest.
+    """
     hosts = ((name, backend_of(x).to_host(x)) for name, x in tap.state().items())
     return tuple(
         (name, f"{x.shape} {x.dtype} {hashlib.sha256(x.tobytes()).hexdigest()[:16]}")
@@ -35,7 +48,17 @@ def fingerprint(tap: Tap) -> tuple[tuple[str, str], ...]:
 
 @record(static=("parts", "fingerprint"))
 class DetachedLaplace:
-    """A network's posterior without its model, as `load` gives it. See ``attach``."""
+    """A network's posterior without its model, as `load` gives it. See ``attach``.
+
+    Attributes
+    ----------
+    posterior
+        The `LaplaceApproximation`.
+    parts
+        The parameters that each of its layers stands for.
+    fingerprint
+        The name, shape, dtype and digest of each of the model's arrays.
+    """
 
     posterior: LaplaceApproximation
     parts: tuple[tuple[Any, ...], ...]
@@ -47,7 +70,17 @@ class DetachedLaplace:
         return list(dict.fromkeys(name for part in self.parts for name in Part(*part).parameters))
 
     def attached(self, tap: Tap) -> "NetworkLaplace":
-        """Join it to a model, which must have the arrays that it had when it was saved."""
+        """Join the posterior to its model again.
+
+        Parameters
+        ----------
+        tap
+            The tapped model, which must have the arrays that it had when the posterior was saved.
+
+        Returns
+        -------
+        The posterior, on the model's backend and device.
+        """
         saved, found = dict(self.fingerprint), dict(fingerprint(tap))
         for name in saved | found:
             if saved.get(name) != found.get(name):
@@ -55,8 +88,7 @@ class DetachedLaplace:
                     f"The model does not match the posterior: {name!r} is "
                     f"{found.get(name, 'missing')}, "
                     f"but was {saved.get(name, 'missing')} (shape, dtype, digest). Load the "
-                    "weights "
-                    "that the posterior was fitted at."
+                    "weights that the posterior was fitted at."
                 )
         tap.parts = tuple(Part(*part) for part in self.parts)
         like = tap.state()[self.parameter_names[0]]
@@ -64,8 +96,18 @@ class DetachedLaplace:
         return NetworkLaplace(to_backend(self.posterior, ops.name, device=ops.device(like)), tap)
 
 
-def require_detached(saved: Any) -> DetachedLaplace:
-    """Refuse to attach anything but a network's posterior."""
+def require_detached(saved: object) -> DetachedLaplace:
+    """Refuse to attach anything but a network's posterior.
+
+    Parameters
+    ----------
+    saved
+        What a caller gave to ``attach``.
+
+    Returns
+    -------
+    The same object.
+    """
     if not isinstance(saved, DetachedLaplace):
         raise InvalidValueError(
             f"saved must be a network's posterior as load gives it, not {type(saved).__name__}."
@@ -73,7 +115,7 @@ def require_detached(saved: Any) -> DetachedLaplace:
     return saved
 
 
-class NetworkLaplace:
+class NetworkLaplace(Generic[A]):
     """A posterior over some of a model's parameters, as ``fit_laplace`` returns it.
 
     Printing it shows which parameters got which structure. Flat vectors (`mean`, `sample`,
@@ -85,20 +127,32 @@ class NetworkLaplace:
         The `LaplaceApproximation`, in which a layer's bias is the last column of its weight.
     """
 
-    def __init__(self, posterior: LaplaceApproximation, tap: Tap) -> None:
+    def __init__(self, posterior: LaplaceApproximation[A], tap: Tap) -> None:
         prior = posterior.prior_precision
         if not isinstance(prior, dict) and prior.ndim:
             raise ShapeError(
                 "A model's prior_precision is one number, or a dict with one for each of "
-                f"{[part.name for part in tap.parts]}; not one a parameter."
+                f"{[part.name for part in tap.parts]}; not one per parameter."
             )
         self.posterior, self._tap = posterior, tap
 
     @classmethod
     def from_summary(
-        cls, tap: Tap, summary: Summary | None, prior_precision: Any
-    ) -> "NetworkLaplace":
-        """The posterior at the tapped model's weights."""
+        cls, tap: Tap, summary: Summary | None, prior_precision: PriorLike[A]
+    ) -> "NetworkLaplace[A]":
+        """Make the posterior at a tapped model's weights.
+
+        Parameters
+        ----------
+        tap, summary
+            The model, and its summary. None stands for batches that held no rows, and is refused.
+        prior_precision
+            One number, or a mapping with one per layer.
+
+        Returns
+        -------
+        The posterior.
+        """
         if summary is None:
             raise ShapeError(
                 "The loader is empty: it gave no rows. An iterator can be read only once."
@@ -109,22 +163,24 @@ class NetworkLaplace:
         return cls(posterior, tap)
 
     @property
-    def prior_precision(self) -> Prior:
-        """One number, or a dict with one a layer."""
+    def prior_precision(self) -> Prior[A]:
+        """One number, or a dict with one per layer."""
         return self.posterior.prior_precision
 
     @property
-    def noise_variance(self) -> Array | None:
-        """One number or one an output; None for classes."""
+    def noise_variance(self) -> A | None:
+        """One number, or one per output. It is None unless the likelihood is a regression."""
         return self.posterior.noise_variance
 
     @property
     def structures(self) -> dict[str, str]:
         """The structure that each parameter got. Those that are not in it are held fixed."""
-        blocks, parts = self.posterior.summary.curvature, self._tap.parts
+        summary = self.posterior.summary
+        blocks = summary.layout.group({part.name: part for part in self._tap.parts})
         return {
-            name: blocks[index % len(blocks)].structure
-            for index, part in enumerate(parts)
+            name: structure.name
+            for parts, structure in zip(blocks, summary.block_structures, strict=True)
+            for part in parts
             for name in part.parameters
         }
 
@@ -137,9 +193,9 @@ class NetworkLaplace:
         ]
         return "\n".join(lines)
 
-    def _named(self, flat: Array) -> dict[str, Array]:
-        xp, parts, named = backend_of(flat).xp, self._tap.parts, dict[str, Array]()
-        stacks: dict[str, list[Array]] = {}
+    def _named(self, flat: A) -> dict[str, A]:
+        xp, parts, named = backend_of(flat).xp, self._tap.parts, dict[str, A]()
+        stacks: dict[str, list[A]] = {}
         for part, span in zip(parts, spans_of([part.size for part in parts]), strict=True):
             for name, x in part.unpack(flat[..., span]).items():
                 if part.depth is None:
@@ -149,7 +205,7 @@ class NetworkLaplace:
         named |= {name: xp.stack(layers, axis=flat.ndim - 1) for name, layers in stacks.items()}
         return {name: named[name] for name in self._tap.state() if name in named}
 
-    def _reordered(self, flat: Array) -> Array:
+    def _reordered(self, flat: A) -> A:
         xp, lead = backend_of(flat).xp, flat.shape[:-1]
         parts = self._named(flat).values()
         return xp.concat(
@@ -157,124 +213,209 @@ class NetworkLaplace:
         )
 
     @property
-    def mean(self) -> Array:
-        """The chosen parameters as one vector."""
+    def mean(self) -> A:
+        """The chosen parameters as one vector, ``(d,)``."""
         return self._reordered(self.posterior.mean)
 
-    def covariance(self) -> Array:
-        """Their dense covariance."""
+    def covariance(self) -> A:
+        """Form the dense covariance of the chosen parameters.
+
+        Returns
+        -------
+        ``(d, d)``, in the order of `mean`.
+        """
         return self._reordered(transpose(self._reordered(self.posterior.covariance())))
 
-    def sample(self, count: int, *, rng: Any) -> Array:
-        """Draws of them, ``(count, d)``."""
+    def sample(self, count: int, *, rng: Rng) -> A:
+        """Draw the chosen parameters as flat vectors.
+
+        Parameters
+        ----------
+        count
+            The number of draws.
+        rng
+            An integer seed, or the backend's generator or key.
+
+        Returns
+        -------
+        ``(count, d)``, in the order of `mean`.
+        """
         return self._reordered(self.posterior.sample(count, rng=rng))
 
-    def sample_parameters(self, count: int, *, rng: Any) -> dict[str, Array]:
-        """Draws by parameter name, each ``(count, *shape)``."""
+    def sample_parameters(self, count: int, *, rng: Rng) -> dict[str, A]:
+        """Draw the chosen parameters in their own shapes.
+
+        Parameters
+        ----------
+        count, rng
+            As for `sample`.
+
+        Returns
+        -------
+        Arrays ``(count, *shape)``, by parameter name.
+        """
         return self._named(self.posterior.sample(count, rng=rng))
 
-    def log_marginal_likelihood(self, *, normalized: bool = True) -> Array:
-        """As `LaplaceApproximation.log_marginal_likelihood`."""
+    def log_marginal_likelihood(self, *, normalized: bool = True) -> A:
+        """Compute the Laplace estimate of the evidence.
+
+        Parameters
+        ----------
+        normalized
+            As for `LaplaceApproximation.log_marginal_likelihood`.
+
+        Returns
+        -------
+        Its logarithm, of shape ``()``.
+        """
         return self.posterior.log_marginal_likelihood(normalized=normalized)
 
-    def with_prior(self, prior_precision: Any, *, noise_variance: Any = None) -> "NetworkLaplace":
-        """A posterior with another prior (a number, or a dict by layer) and, if given, noise."""
+    def with_prior(
+        self, prior_precision: PriorLike[A], *, noise_variance: ArrayLike[A] | None = None
+    ) -> "NetworkLaplace[A]":
+        """Change the prior, and the noise if one is given, without reading the data.
+
+        Parameters
+        ----------
+        prior_precision
+            One number, or a mapping with one per layer.
+        noise_variance
+            As for `LaplaceApproximation.with_prior`.
+
+        Returns
+        -------
+        A new posterior for the same model.
+        """
         posterior = self.posterior.with_prior(prior_precision, noise_variance=noise_variance)
         return NetworkLaplace(posterior, self._tap)
 
     def tune(
         self,
         *,
-        validation: Iterable[Any] | None = None,
-        leave_one_out: Iterable[Any] | None = None,
+        validation: Iterable[object] | None = None,
+        leave_one_out: Iterable[object] | None = None,
         per_layer: bool = False,
         noise: bool = True,
-    ) -> "NetworkLaplace":
-        """As `LaplaceApproximation.tune`, with loaders like the training one for its batches."""
+    ) -> "NetworkLaplace[A]":
+        """Choose the prior and the noise at the fixed weights, by default by marginal likelihood.
+
+        Parameters
+        ----------
+        validation, leave_one_out
+            Held-out batches or the training batches, in the form that the fit took.
+        per_layer, noise
+            As for `LaplaceApproximation.tune`, which describes the methods.
+
+        Returns
+        -------
+        A new posterior for the same model.
+        """
         if validation is not None or leave_one_out is not None:
             self._tap.require_unchanged()
         posterior = tuning.tune(
-            self.posterior, validation, leave_one_out, self._held_out, per_layer, noise
+            self.posterior, validation, leave_one_out, self._labelled, per_layer, noise
         )
         return NetworkLaplace(posterior, self._tap)
 
-    def _held_out(self, batches: Iterable[Any]) -> Generator[HeldOut, None, None]:
-        likelihood = self.posterior.summary.likelihood
+    def _labelled(self, batches: Iterable[object]) -> Generator[Labelled, None, None]:
         with self._tap.evaluating():
-            for run, targets, weight in labelled_runs(self._tap, batches, likelihood):
-                classes = likelihood.centred_classes(run.outputs.shape)
-                yield HeldOut(run.jacobians(classes), run.outputs, targets, weight)
+            for run in labelled_runs(self._tap, batches, self.posterior.summary.likelihood):
+                yield Labelled(*run)
 
     def predict(
         self,
-        x: Any,
+        x: object,
         *,
         joint: bool = False,
-        noise_variance: Any = None,
+        noise_variance: ArrayLike[A] | None = None,
         samples: int | None = None,
-        rng: Any = None,
-    ) -> Prediction:
-        """The predictive distribution for one batch of inputs, in the shape of the model's outputs.
+        rng: Rng = None,
+    ) -> Prediction[A]:
+        """Predict with the linearised model.
 
-        The arguments are those of `LaplaceApproximation.predict`.
+        Parameters
+        ----------
+        x
+            One batch of inputs, in the form that the fit took.
+        joint, noise_variance, samples, rng
+            As for `LaplaceApproximation.predict`.
+
+        Returns
+        -------
+        A `Prediction` or, for classes, a `ClassPrediction`, in the shape of the model's outputs.
         """
-        tap, factors, likelihood = (
-            self._tap,
-            self.posterior.factors,
-            self.posterior.summary.likelihood,
-        )
-        self._tap.require_unchanged()
-        binary = samples is not None and predictive.check_monte_carlo(likelihood, samples, rng)
+        tap, summary = self._tap, self.posterior.summary
+        tap.require_unchanged()
         call, (noise,) = accept(noise_variance=noise_variance, like=self.posterior.mean)
-        xp, tracked = call.xp, tap.tracks(x)
-        means, variances, draws, covariance = [], [], [], None
+        tracked = tap.tracks(x)
         with tap.evaluating():
             inputs = tap.convert(without_targets(x) if isinstance(x, Mapping) else x, "x")
             if tap.count_rows(inputs) == 0:
                 raise ShapeError("x has no rows.")
             tap.prepare(inputs)
-            for run in runs(
-                tap, inputs, differentiable=tracked, **({"outputs": None} if joint else {})
-            ):
-                means.append(accept(outputs=run.linear.outputs)[1][0])
-                if joint:
-                    predictive.reserve_joint(means[-1])
-                classes = likelihood.centred_classes(run.outputs.shape) if samples is None else None
-                whole = run.whole(classes) if joint or samples is not None else None
-                found = predictive.variances(factors, [whole] if whole else run.jacobians(classes))
-                variances.append(xp.reshape(found, (*means[-1].shape, found.shape[-1])))
-                if whole and joint:  # there is only one run
-                    covariance = predictive.joint_covariance(factors, whole.jacobians)
-                if whole and samples is not None:
-                    rng, stream = call.ops.streams(rng, 2, run.outputs)
-                    draws.append(
-                        _draws(self.posterior, run, whole.jacobians, binary, samples, stream)
-                    )
-        mean, variance = xp.concat(means, axis=0), xp.concat(variances, axis=0)
-        explain(tap, inputs, "The predictive variance", variance[..., 0])
-        joined = predictive.concat_draws(draws) if draws else None
-        return predictive.prediction(call, likelihood, mean, variance, covariance, noise, joined)
+            found = (
+                runs(tap, inputs, None, tracked)
+                if joint
+                else runs(tap, inputs, differentiable=tracked)
+            )
+            moments = predictive.moments(
+                summary, self.posterior.factors, found, joint, samples, rng
+            )
+        explain(tap, inputs, "The predictive variance", moments.variance)
+        return summary.likelihood.predict(call, moments, noise)
 
     def detach(self) -> DetachedLaplace:
-        """The posterior with a fingerprint in place of the model: what `save` writes."""
+        """Part the posterior from its model.
+
+        Returns
+        -------
+        The posterior with a fingerprint in place of the model, which is what `save` writes.
+        """
         self._tap.require_unchanged(thorough=True)
         return DetachedLaplace(
             self.posterior, tuple(map(tuple, self._tap.parts)), fingerprint(self._tap)
         )
 
 
-def _draws(
-    posterior: LaplaceApproximation,
-    run: Run,
-    jacobians: Mapping[str, Jacobian],
-    binary: bool,
-    samples: int,
-    rng: Any,
-) -> tuple[Array, Array]:
-    xp, shape = backend_of(run.outputs).xp, tuple(run.linear.outputs.shape)
-    log_probs, entropy = predictive.monte_carlo(
-        posterior.factors, jacobians, run.outputs, binary, samples, rng
+def fit_tap(
+    tap: Tap,
+    batches: Iterable[object],
+    *,
+    likelihood: LikelihoodLike,
+    structure: StructureLike = "kron",
+    prior_precision: PriorLike[A] = 1.0,
+    noise_variance: ArrayLike[A] = 1.0,
+    rank: int = 50,
+    output_samples: int | None = None,
+    rng: Rng = 0,
+    progress: bool = True,
+) -> NetworkLaplace[A]:
+    """Fit a Laplace posterior to the model of any framework, given a `Tap` for it.
+
+    Parameters
+    ----------
+    tap
+        The model, seen through the parameters that the posterior is to cover.
+    batches
+        Tuples ``(inputs, targets)`` or ``(inputs, targets, sample_weight)``, or dicts with the
+        targets under ``"labels"``.
+    likelihood, structure, noise_variance, rank
+        As for `bnncore.Summary.of`.
+    prior_precision
+        One number, or a mapping with one per layer.
+    output_samples
+        Propagate this many random directions per row in place of every output.
+    rng
+        The source of those directions, and of a low-rank sketch.
+    progress
+        Show a progress bar once the fit has taken two seconds.
+
+    Returns
+    -------
+    The posterior, with the Gauss-Newton matrix summed over the examples.
+    """
+    settings = Settings(
+        likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
     )
-    if binary:
-        return xp.reshape(log_probs, (*shape, 2)), xp.reshape(entropy, shape)
-    return xp.reshape(log_probs, shape), xp.reshape(entropy, shape[:-1])
+    summary = summarize_model(tap, batches, settings)
+    return NetworkLaplace.from_summary(tap, summary, prior_precision)

@@ -3,22 +3,21 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from bnncore.arrays.inputs import accept, same_shape
 from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
 from bnncore.errors import BnnError, located
-from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre
-from bnncore.jacobians.root import OutputHessian
-from bnncore.likelihoods.base import Classes, Likelihood
+from bnncore.jacobians.root import Root
+from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.classes import class_shares
 from bnncore.networks.checks import require_logits
-from bnncore.networks.stream import SEVERAL_INPUTS, iterate, split_batch
+from bnncore.networks.stream import SEVERAL_INPUTS, split_batch
 from bnncore.networks.tap import Linearization, Tap
-from bnncore.posterior.predictive import Jacobians, Outputs
-from bnncore.typing import Array
+from bnncore.posterior.batch import iterate
+from bnncore.posterior.run import Jacobians, Outputs, Run
+from bnncore.typing import Array, Rng
 
 _OUTPUTS_AT_ONCE = 16
 
@@ -33,17 +32,12 @@ def _signs(x: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Run:
-    """Some rows of a batch, linearised."""
+class NetworkRun(Run):
+    """Some `rows` of a model's batch. For a direct layer, each position is a row of `outputs`."""
 
     tap: Tap
     rows: slice
     linear: Linearization
-    outputs: Array
-    """With at least two axes; for a direct layer, each position is a row."""
-
-    def like_outputs(self, x: Array) -> Array:
-        return backend_of(x).xp.reshape(x, self.outputs.shape)
 
     def _units(self, shape: tuple[int, ...], some: slice) -> Array:
         """Directions ``(n, k, *shape)`` that each pick one of some entries."""
@@ -59,12 +53,12 @@ class Run:
         cost = self.outputs.shape[0] * self.tap.output_cost * outputs
         return chunks(count, cost, 2 * _budget(self.tap))
 
-    def _pull(self, directions: Array) -> dict[str, Jacobian]:
-        shape = (*directions.shape[:2], *self.linear.outputs.shape[1:])
+    def _along(self, directions: Array) -> Jacobians:
+        """The Jacobians of these combinations ``(n, k, ...)`` of the outputs."""
+        shape = (*directions.shape[:2], *self.shape[1:])
         return self.linear.pullback(backend_of(directions).xp.reshape(directions, shape))
 
-    def jacobians(self, classes: int | None = None) -> Iterator[Outputs]:
-        """The Jacobians of some outputs at a time, to be centred in sets of `classes`."""
+    def in_parts(self, classes: int | None) -> Iterator[Outputs]:
         if self.linear.direct is not None:
             yield self.whole(classes)
             return
@@ -74,7 +68,7 @@ class Run:
             span = slice(sets.start * group, sets.stop * group)
             if len(parts := list(self._some(group))) == 1:
                 yield Outputs.of(
-                    self._pull(self._units(tuple(shape), span)), by_set[:, sets, :], classes
+                    self._along(self._units(tuple(shape), span)), by_set[:, sets, :], classes
                 )
             else:
                 yield from (self._part_of_set(span, some) for some in parts)
@@ -88,40 +82,40 @@ class Run:
         mean = xp.concat([zeros[:, : span.start], shares[:, span], zeros[:, span.stop :]], axis=1)
         units = self._units((size,), slice(span.start + some.start, span.start + some.stop))
         only_last = xp.concat([zeros[:, :count], 1 + zeros[:, :1]], axis=1)
-        jacobians = self._pull(xp.concat([units, mean[:, None, :]], axis=1))
+        jacobians = self._along(xp.concat([units, mean[:, None, :]], axis=1))
         return Outputs(jacobians, count, Centre(count + 1, only_last))
 
-    def whole(self, classes: int | None = None) -> Outputs:
-        """The Jacobians of all outputs at once."""
+    def jacobians(self) -> Jacobians:
         if self.linear.direct is not None:
-            return Outputs.of({self.tap.parts[0].name: self.linear.direct}, self.outputs, classes)
-        units = self._units(self.outputs.shape[1:], slice(math.prod(self.outputs.shape[1:])))
-        return Outputs.of(self._pull(units), self.outputs, classes)
+            return {self.tap.parts[0].name: self.linear.direct}
+        shape = tuple(self.outputs.shape[1:])
+        return self._along(self._units(shape, slice(math.prod(shape))))
 
-    def roots(
-        self, hessian: OutputHessian, samples: int | None, rng: Any
-    ) -> Iterator[tuple[Jacobians, OutputHessian]]:
-        """Jacobians whose Gauss-Newton matrices, each under its Hessian, add up to the run's.
+    def _root_shape(self, root: Root) -> tuple[int, ...]:
+        """The shape of the columns of one row's `root`."""
+        return (*self.outputs.shape[1:-1], root.rank(self.outputs.shape[-1]))
 
-        With `samples`, that many random directions a row stand in for all outputs, without bias.
-        """
+    def under(self, root: Root) -> Iterator[tuple[Jacobians, Root]]:
         if self.linear.direct is not None:
-            yield self.whole().jacobians, hessian
+            yield self.jacobians(), root
             return
-        ops, (n, *shape) = backend_of(self.outputs), self.outputs.shape
-        weights = OutputHessian(weight=hessian.weight)
-        if samples is None:
-            own = hessian.basis_shape(tuple(shape))
-            for some in self._some(math.prod(own)):
-                yield self._pull(hessian.basis(self._units(own, some))), weights
+        shape = self._root_shape(root)
+        for some in self._some(math.prod(shape)):
+            yield self._along(root.directions(self._units(shape, some))), Root(weight=root.weight)
+
+    def sampled(self, root: Root, samples: int, rng: Rng) -> Iterator[tuple[Jacobians, Root]]:
+        """`under`, with so many random directions per row in place of all outputs, without bias."""
+        if self.linear.direct is not None:
+            yield self.jacobians(), root
             return
-        runs = list(self._some(samples))
-        for some, stream in zip(runs, ops.streams(rng, len(runs), self.outputs), strict=True):
-            signs = _signs(ops.normal(stream, (n, some.stop - some.start, *shape), self.outputs))
-            yield self._pull(hessian.directions(signs / math.sqrt(samples))), weights
+        ops, slices = backend_of(self.outputs), list(self._some(samples))
+        for some, stream in zip(slices, ops.streams(rng, len(slices), self.outputs), strict=True):
+            shape = (self.outputs.shape[0], some.stop - some.start, *self._root_shape(root))
+            signs = _signs(ops.normal(stream, shape, self.outputs)) / math.sqrt(samples)
+            yield self._along(root.directions(signs)), Root(weight=root.weight)
 
 
-def explain(tap: Tap, inputs: Any, name: str, result: Array) -> None:
+def explain(tap: Tap, inputs: object, name: str, result: Array) -> None:
     """Refuse a result that is not finite, and blame the inputs if they are not."""
     call, (result,) = accept(result=result)
     finite = call.xp.isfinite(result)
@@ -132,28 +126,29 @@ def explain(tap: Tap, inputs: Any, name: str, result: Array) -> None:
 
 
 def runs(
-    tap: Tap, inputs: Any, outputs: int | None = _OUTPUTS_AT_ONCE, differentiable: bool = False
-) -> Iterator[Run]:
+    tap: Tap, inputs: object, outputs: int | None = _OUTPUTS_AT_ONCE, differentiable: bool = False
+) -> Iterator[NetworkRun]:
     """Linearise the inputs in runs of rows that leave room for so many outputs; None is one run."""
     cost = 0 if outputs is None else tap.row_cost + outputs * tap.output_cost
     for rows in chunks(tap.count_rows(inputs), cost, _budget(tap)):
         linear = tap.linearize(tap.take(inputs, rows), differentiable)
         call, (values,) = accept(outputs=linear.outputs)
         explain(tap, inputs, "The model's output", values)
+        shape = tuple(values.shape)
         if linear.direct is not None:
             values = call.xp.reshape(values, linear.direct.shape[:2])
-        yield Run(tap, rows, linear, values[:, None] if values.ndim == 1 else values)
+        yield NetworkRun(values[:, None] if values.ndim == 1 else values, shape, tap, rows, linear)
 
 
 def labelled_runs(
-    tap: Tap, batches: Iterable[Any], likelihood: Likelihood, outputs: int = _OUTPUTS_AT_ONCE
-) -> Iterator[tuple[Run, Array, Array | None]]:
+    tap: Tap, batches: Iterable[object], likelihood: Likelihood, outputs: int = _OUTPUTS_AT_ONCE
+) -> Iterator[tuple[NetworkRun, Array, Array | None]]:
     """Each run of each batch, with its checked targets and weights."""
     first = True
     for index, batch in enumerate(iterate(batches)):
         try:
             for run, targets, weight in _labelled(tap, batch, likelihood, outputs):
-                if first and isinstance(likelihood, Classes):
+                if first and likelihood.takes_logits:
                     require_logits(run.outputs, run.linear.epsilon, run.linear.squashed)
                 first = False
                 yield run, targets, weight
@@ -162,7 +157,7 @@ def labelled_runs(
 
 
 def _checked_targets(
-    tap: Tap, batch: Any, likelihood: Likelihood, shape: tuple[int, ...], like: Array
+    tap: Tap, batch: object, likelihood: Likelihood, shape: tuple[int, ...], like: Array
 ) -> tuple[Array, Array | None]:
     """A batch's targets for outputs of that shape, and its weights."""
     _, targets, weight = split_batch(batch)
@@ -184,8 +179,8 @@ def _checked_targets(
 
 
 def _labelled(
-    tap: Tap, batch: Any, likelihood: Likelihood, outputs: int
-) -> Iterator[tuple[Run, Array, Array | None]]:
+    tap: Tap, batch: object, likelihood: Likelihood, outputs: int
+) -> Iterator[tuple[NetworkRun, Array, Array | None]]:
     inputs = tap.convert(split_batch(batch)[0], "inputs")
     count = tap.count_rows(inputs)
     if count == 0:
@@ -193,11 +188,16 @@ def _labelled(
     tap.prepare(inputs)
     for run in runs(tap, inputs, outputs):
         if run.rows.start == 0:
-            shape = (count, *(run.linear.outputs.shape[1:] or (1,)))
+            shape = (count, *(run.shape[1:] or (1,)))
             targets, weight = _checked_targets(tap, batch, likelihood, shape, run.outputs)
-        own = None
-        if weight is not None:  # a direct layer has made each position a row
-            xp, own = backend_of(weight).xp, weight[run.rows]
-            repeats = run.outputs.shape[0] // own.shape[0]
+        # A direct layer has made each position a row.
+        xp, lead = backend_of(targets).xp, run.outputs.shape[:-1]
+        own = None if weight is None else weight[run.rows]
+        if own is not None:
+            repeats = lead[0] // own.shape[0]
             own = xp.reshape(xp.broadcast_to(own[:, None], (own.shape[0], repeats)), (-1,))
-        yield run, run.like_outputs(targets[run.rows, ...]), own
+        yield (
+            run,
+            xp.reshape(targets[run.rows, ...], (*lead, *targets.shape[len(shape) - 1 :])),
+            own,
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 from bnncore.errors import ShapeError
 from bnncore.networks.tap import Tap
+from bnncore.posterior.batch import iterate
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 SEVERAL_INPUTS = (
@@ -38,13 +39,6 @@ def without_targets(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs in a dict."""
     target = next((key for key in TARGET_KEYS if key in batch), None)
     return {key: value for key, value in batch.items() if key not in (target, "sample_weight")}
-
-
-def iterate(batches: Iterable[Any]) -> Iterator[Any]:
-    """An iterator over the batches."""
-    if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
-        raise ShapeError(f"The loader must be an iterable of batches, not {batches!r:.60}.")
-    return iter(batches)
 
 
 class Stream:

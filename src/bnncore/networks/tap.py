@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.jacobians.base import DirectJacobian, Jacobian
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.factored import DirectJacobian
 from bnncore.maths.linalg import transpose
 from bnncore.typing import Array
 

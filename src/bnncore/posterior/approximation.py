@@ -3,13 +3,12 @@
 import math
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Generic, Self
 
 from bnncore.arrays.inputs import accept, check_integer
 from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.curvature.base import remedies
 from bnncore.errors import (
     BnnError,
     InvalidValueError,
@@ -17,44 +16,55 @@ from bnncore.errors import (
     ShapeError,
     located,
 )
-from bnncore.jacobians.base import spans_of
-from bnncore.likelihoods.base import Gaussian, make_likelihood
 from bnncore.likelihoods.prediction import Prediction
-from bnncore.maths.linalg import epsilon, nan_unless
+from bnncore.maths.linalg import add_up, nan_unless
 from bnncore.maths.special import LOG_2PI
-from bnncore.networks.stream import iterate
+from bnncore.operators.base import remedies
+from bnncore.operators.blocks import BlockFactor
 from bnncore.operators.factor import Factor
+from bnncore.operators.layout import Layers
 from bnncore.posterior import predictive, tuning
 from bnncore.posterior import prior as priors
-from bnncore.posterior.batch import Batch, Layers, read_batch, unpack
-from bnncore.posterior.heldout import HeldOut
-from bnncore.posterior.regression import is_fitted, summarize_first, summarize_next, takes_solver
+from bnncore.posterior.batch import Batch, JacobianLike, iterate, read_batch, unpack
+from bnncore.posterior.prior import Prior, PriorLike
+from bnncore.posterior.regression import (
+    Solver,
+    is_fitted,
+    summarize_first,
+    summarize_next,
+    takes_solver,
+)
+from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
-from bnncore.typing import Array
+from bnncore.typing import A, Array, ArrayLike, Rng
 
 
 @record(mean="d")
-class LaplaceApproximation:
-    """A Gaussian ``N(mean, H^-1)`` over the weights, with ``H`` = curvature + prior.
+class LaplaceApproximation(Generic[A]):
+    """A Gaussian ``N(mean, H^-1)`` over the weights, where ``H`` is curvature plus prior.
 
     Make one with `fit`, `fit_batches` or `from_summary`. It is immutable.
-
-    >>> posterior = LaplaceApproximation.fit([0.5], [[1], [2], [3]], [0.1, 0.0, -0.1])
-    >>> round(1 / float(posterior.covariance()[0, 0]), 9)
-    15.0
 
     Attributes
     ----------
     mean
         The weights, ``(d,)``.
     prior_precision
-        One number, one a parameter, or a dict with one a layer.
+        One number, one per parameter, or a dict with one per layer.
     summary
         The `Summary` of the data. Changing the prior never reads them again.
+    factors
+        The factorisation of each block of ``H``.
+
+    Examples
+    --------
+    >>> posterior = LaplaceApproximation.fit([0.5], [[1], [2], [3]], [0.1, 0.0, -0.1])
+    >>> round(1 / float(posterior.covariance()[0, 0]), 9)
+    15.0
     """
 
-    mean: Array
-    prior_precision: priors.Prior
+    mean: A
+    prior_precision: Prior[A]
     summary: Summary
     factors: tuple[Factor, ...]
 
@@ -62,53 +72,67 @@ class LaplaceApproximation:
     @takes_solver
     def fit(
         cls,
-        weights: Any,
-        jacobian: Any,
-        residuals: Any,
+        weights: ArrayLike[A],
+        jacobian: JacobianLike[A],
+        residuals: ArrayLike[A],
         *,
-        prior_precision: Any = 1.0,
-        noise_variance: Any = 1.0,
-        solver: str = "cholesky",
-        sample_weight: Any = None,
+        prior_precision: PriorLike[A] = 1.0,
+        noise_variance: ArrayLike[A] = 1.0,
+        solver: Solver = "cholesky",
+        sample_weight: ArrayLike[A] | None = None,
         check: bool = True,
-    ) -> "LaplaceApproximation":
-        """The posterior of a regression: ``H = J'J / noise_variance + prior_precision I``.
+    ) -> "LaplaceApproximation[A]":
+        """Fit the posterior of a regression: ``H = J'J / noise_variance + prior_precision I``.
 
         Parameters
         ----------
         weights, jacobian, residuals
             ``(d,)``, ``(n, d)`` and ``(n,)``; with several outputs ``(n, c, d)`` and ``(n, c)``.
         prior_precision
-            One number or one a parameter. It may be 0 where the Jacobian has full rank.
+            One number, or one per parameter. It may be 0 where the Jacobian has full rank.
         noise_variance
-            One number or one an output.
+            One number, or one per output.
         solver
             ``"cholesky"``, or ``"qr"``, which never forms ``J'J`` and keeps twice the digits.
         sample_weight
             ``(n,)``: scales each row's precision.
         check
             False skips the checks that read values, and a failure then comes out as NaN.
+
+        Returns
+        -------
+        The posterior, on the backend and in the widest dtype of the arrays.
         """
-        weights, summary = summarize_first(
+        mean, summary = summarize_first(
             weights, jacobian, residuals, sample_weight, noise_variance, solver, check
         )
-        return cls.from_summary(weights, summary, prior_precision=prior_precision, check=check)
+        return cls.from_summary(mean, summary, prior_precision=prior_precision, check=check)
 
     @classmethod
     @takes_solver
     def fit_batches(
         cls,
-        weights: Any,
-        batches: Iterable[Any],
+        weights: ArrayLike[A],
+        batches: Iterable[object],
         *,
-        prior_precision: Any = 1.0,
-        noise_variance: Any = 1.0,
-        solver: str = "cholesky",
+        prior_precision: PriorLike[A] = 1.0,
+        noise_variance: ArrayLike[A] = 1.0,
+        solver: Solver = "cholesky",
         check: bool = True,
-    ) -> "LaplaceApproximation":
-        """`fit`, from batches ``(jacobian, residuals)``, with or without a third ``sample_weight``.
+    ) -> "LaplaceApproximation[A]":
+        """Fit the posterior of a regression, in memory that does not grow with the rows.
 
-        The batches are read once, in memory that does not grow with their number.
+        Parameters
+        ----------
+        batches
+            Tuples ``(jacobian, residuals)``, with or without a third ``sample_weight``. They are
+            read once.
+        weights, prior_precision, noise_variance, solver, check
+            As for `fit`.
+
+        Returns
+        -------
+        The posterior that `fit` would give for all the rows at once.
         """
         summary, index = None, 0
         for batch in batches:
@@ -130,12 +154,30 @@ class LaplaceApproximation:
 
     @classmethod
     def from_summary(
-        cls, weights: Any, summary: Summary, *, prior_precision: Any = 1.0, check: bool = True
-    ) -> "LaplaceApproximation":
-        """The posterior for any structure and likelihood.
+        cls,
+        weights: ArrayLike[A] | Mapping[str, ArrayLike[A]],
+        summary: Summary,
+        *,
+        prior_precision: PriorLike[A] = 1.0,
+        check: bool = True,
+    ) -> "LaplaceApproximation[A]":
+        """Make the posterior for any structure and likelihood.
 
-        `weights` is a flat vector in the order of the summary's layers, or a mapping from their
-        names to arrays: ``(out, in)``, with a bias as the last column.
+        Parameters
+        ----------
+        weights
+            A flat vector ``(d,)`` in the order of the summary's layers, or a mapping from their
+            names to arrays ``(out, in)``, with any bias as the last column.
+        summary
+            The curvature and the likelihood's sums at those weights.
+        prior_precision
+            One number, one per parameter, or a mapping with one per layer.
+        check
+            False skips the checks that read values, and a failure then comes out as NaN.
+
+        Returns
+        -------
+        The posterior, on the backend and in the dtype of the summary.
         """
         mean = _flat_weights(weights, summary.layers, summary.totals, check)
         return cls._factored(mean, prior_precision, summary, None, check)
@@ -143,166 +185,186 @@ class LaplaceApproximation:
     @classmethod
     def _factored(
         cls,
-        mean: Array,
-        prior: Any,
+        mean: A,
+        prior: PriorLike[A],
         summary: Summary,
         previous: tuple[Factor, ...] | None,
         check: bool,
-    ) -> "LaplaceApproximation":
+    ) -> Self:
         call, _ = accept(like=mean, check=check)
         prior = priors.read_prior(prior, summary.layers, mean, check)
-        noise, blocks = summary.likelihood.noise_scale(mean), summary.curvature
-        own = priors.for_blocks(prior, summary.layers, len(blocks))
-        factors = []
-        for index, block in enumerate(blocks):
-            earlier = None if previous is None else previous[index]
+        noise, factors = summary.likelihood.curvature_scale(mean), []
+        for index, own in enumerate(priors.by_block(prior, summary.layout)):
+            operator = summary.curvature[index].operator()
             try:
-                factors.append(block.factor(call, own[index], noise, earlier))
+                factors.append(
+                    operator.factorize(call, own, noise, previous[index] if previous else None)
+                )
             except NotPositiveDefiniteError as error:
-                advice = remedies(call, block, own[index])
+                advice = remedies(call, operator, own)
                 raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
         return cls(mean, prior, summary, tuple(factors))
 
     def check_consistent(self) -> None:
         """Raise if the parts disagree in size, as those from a damaged file may."""
-        sizes = [block.size for block in self.summary.curvature]
+        sizes = self.summary.layout.sizes
         if sizes != [factor.size for factor in self.factors] or sum(sizes) != self.mean.shape[0]:
             raise ShapeError(f"The blocks have sizes {sizes}, unlike the factors or the weights.")
         priors.read_prior(self.prior_precision, self.summary.layers, self.mean, True)
 
     @property
-    def noise_variance(self) -> Array | None:
-        """One number or one an output; None for classes."""
-        likelihood = self.summary.likelihood
-        return likelihood.noise_variance if isinstance(likelihood, Gaussian) else None
+    def noise_variance(self) -> A | None:
+        """One number, or one per output. It is None unless the likelihood is a regression."""
+        return self.summary.likelihood.observation_noise()
 
     def predict(
         self,
-        jacobian: Any,
-        mean: Any,
+        jacobian: JacobianLike[A],
+        mean: ArrayLike[A],
         *,
         joint: bool = False,
-        noise_variance: Any = None,
+        noise_variance: ArrayLike[A] | None = None,
         samples: int | None = None,
-        rng: Any = None,
+        rng: Rng = None,
         check: bool = True,
-    ) -> Prediction:
-        """The linearised predictive distribution, from the model's Jacobian and outputs (`mean`).
+    ) -> Prediction[A]:
+        """Predict with the linearised model.
 
         Parameters
         ----------
+        jacobian, mean
+            The model's Jacobian at the new rows, in any form that `Summary.of` takes, and its
+            outputs there, ``(n,)`` or ``(n, c)``.
         joint
             Also give the covariance between the points, for function draws.
         noise_variance
-            The noise of these rows: one number, or one an output, a row or an element.
+            The noise of these rows: one number, or one per output, per row or per element.
         samples, rng
             For classes: average over this many draws of the logits, in place of the probit
             approximation.
+        check
+            False skips the checks that read values.
+
+        Returns
+        -------
+        A `Prediction` or, for classes, a `ClassPrediction`.
+
+        Examples
+        --------
+        >>> posterior = LaplaceApproximation.fit([0.5], [[1], [1], [1]], [0.1, 0.0, -0.1])
+        >>> posterior.predict([[2.0]], [1.0]).variance.round(9).tolist()
+        [1.0]
         """
         batch, arrays = self._read(jacobian, check, mean=mean, noise_variance=noise_variance)
-        likelihood, mean = (
-            self.summary.likelihood,
-            batch.call.xp.reshape(batch.outputs * 1, batch.shape),
-        )
-        if joint:
-            predictive.reserve_joint(mean)
         batch.require_finite()
-        classes = likelihood.centred_classes(batch.outputs.shape) if samples is None else None
-        whole = predictive.Outputs.of(batch.jacobians, batch.outputs, classes)
-        variance = predictive.variances(self.factors, [whole])
-        covariance = predictive.joint_covariance(self.factors, batch.jacobians) if joint else None
-        draws = None
-        if samples is not None:
-            binary = predictive.check_monte_carlo(likelihood, samples, rng)
-            draws = predictive.monte_carlo(
-                self.factors, batch.jacobians, mean, binary, samples, rng
-            )
-        noise = arrays["noise_variance"]
-        return predictive.prediction(
-            batch.call, likelihood, mean, variance, covariance, noise, draws
-        )
+        moments = predictive.moments(self.summary, self.factors, [batch], joint, samples, rng)
+        return self.summary.likelihood.predict(batch.call, moments, arrays["noise_variance"])
 
-    def _read(self, jacobian: Any, check: bool, **named: Any) -> tuple[Batch, dict[str, Array]]:
+    def _read(
+        self, jacobian: JacobianLike[Array], check: bool, **named: ArrayLike[Array] | None
+    ) -> tuple[Batch, dict[str, Array]]:
         layers, outputs = self.summary.layers, next(iter(named))
         return read_batch(jacobian, outputs, layers=layers, like=self.mean, check=check, **named)
 
-    def covariance(self) -> Array:
-        """``H^-1`` as a dense ``(d, d)`` matrix."""
-        ops, size = backend_of(self.mean), self.mean.shape[0]
-        reserve("The covariance", (size, size), self.mean, "Use predict or sample", 0)
-        if len(self.factors) == 1:
-            return self.factors[0].covariance(self.mean)
-        bands, xp = [], ops.xp
-        for factor, span in zip(
-            self.factors, spans_of([f.size for f in self.factors]), strict=True
-        ):
-            zeros = xp.zeros(
-                (factor.size, size), dtype=self.mean.dtype, device=ops.device(self.mean)
-            )
-            parts = [
-                zeros[:, : span.start],
-                factor.covariance(self.mean),
-                zeros[:, : size - span.stop],
-            ]
-            bands.append(xp.concat(parts, axis=1))
-        return xp.concat(bands, axis=0)
+    def covariance(self) -> A:
+        """Form the dense covariance.
 
-    def marginal_variances(self) -> Array:
-        """The diagonal of `covariance`, ``(d,)``, without forming it."""
+        Returns
+        -------
+        ``H^-1``, ``(d, d)``.
+        """
+        size = self.mean.shape[0]
+        reserve("The covariance", (size, size), self.mean, "Use predict or sample", 0)
+        return BlockFactor(self.factors).covariance(self.mean)
+
+    def marginal_variances(self) -> A:
+        """Compute each weight's variance, without forming the covariance.
+
+        Returns
+        -------
+        The diagonal of ``H^-1``, ``(d,)``.
+        """
         return backend_of(self.mean).xp.concat([factor.marginals() for factor in self.factors])
 
-    def log_marginal_likelihood(self, *, normalized: bool = True, check: bool = True) -> Array:
-        """``log p(data | w) + log N(w; 0, 1 / prior) + (d/2) log 2 pi - (1/2) log det H``.
+    def log_marginal_likelihood(self, *, normalized: bool = True, check: bool = True) -> A:
+        """Compute the Laplace estimate of the evidence, which is exact for a linear model's mode.
 
-        It is exact for a linear model at its mode. ``normalized=False`` drops the normalisers of
-        the two densities; that form cannot compare priors.
+        Parameters
+        ----------
+        normalized
+            False drops the normalisers of the likelihood and of the prior. That form allows a
+            prior of 0, but cannot compare priors.
+        check
+            False skips the checks that read values.
+
+        Returns
+        -------
+        ``log p(data | w) + log N(w; 0, 1 / prior) + (d/2) log 2 pi - (1/2) log det H``, as ``()``.
         """
         call, _ = accept(like=self.mean, check=check)
         xp, summary, prior = call.xp, self.summary, self.prior_precision
-        value = summary.likelihood.log_likelihood(summary.totals, normalized) - 0.5 * (
-            sum(priors.energies(prior, summary.layers, self.mean))
-            + sum(factor.log_det() for factor in self.factors)
-        )
+        energy = add_up(priors.energies(prior, summary.layers, self.mean))
+        fit = summary.likelihood.log_likelihood(summary.totals, normalized)
+        value = -0.5 * (energy + BlockFactor(self.factors).log_det()) + fit
         if not normalized:
             return value + 0.5 * self.mean.shape[0] * LOG_2PI
         rule = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
-        for (_, size), own in zip(
-            summary.layers, priors.by_layer(prior, summary.layers), strict=True
-        ):
+        layer_priors = priors.by_layer(prior, summary.layers)
+        for (_, size), own in zip(summary.layers, layer_priors, strict=True):
             own = nan_unless(own > 0, call.require("prior_precision", own, own > 0, rule))
             value = value + 0.5 * size * xp.mean(xp.log(own))
         return value
 
     @is_fitted
     def with_prior(
-        self, prior_precision: Any, *, noise_variance: Any = None, check: bool = True
-    ) -> "LaplaceApproximation":
-        """A posterior with another prior and, if given, another noise.
+        self,
+        prior_precision: PriorLike[A],
+        *,
+        noise_variance: ArrayLike[A] | None = None,
+        check: bool = True,
+    ) -> Self:
+        """Change the prior, and the noise if one is given, without reading the data.
 
-        A noise that differs by output is part of the curvature, and may only be scaled as a whole.
+        Parameters
+        ----------
+        prior_precision
+            One number, one per parameter, or a mapping with one per layer.
+        noise_variance
+            In the shape that it was fitted with. A noise that differs by output is part of the
+            curvature, and may only be scaled as a whole.
+        check
+            False skips the checks that read values.
+
+        Returns
+        -------
+        A new posterior.
         """
         summary = self.summary
         if noise_variance is not None:
             call, (noise,) = accept(noise_variance=noise_variance, like=self.mean, check=check)
-            new, old = make_likelihood(call, summary.likelihood.name, noise), summary.likelihood
-            if isinstance(new, Gaussian) and isinstance(old, Gaussian):
-                if new.noise_variance.shape != old.noise_variance.shape:
-                    raise ShapeError(
-                        f"noise_variance has shape {tuple(noise.shape)}, but was fitted with "
-                        f"{tuple(old.noise_variance.shape)}. Fit again to change that."
-                    )
-                ratio = new.noise_variance / old.noise_variance
-                alike = call.xp.abs(ratio / call.xp.mean(ratio) - 1) < 16 * epsilon(ratio)
-                rule = "a multiple of the fitted one (or fit again)"
-                new = Gaussian(call.require("noise_variance", new.noise_variance, alike, rule))
-                summary = replace(summary, likelihood=new)
+            summary = replace(summary, likelihood=summary.likelihood.with_noise(call, noise))
         return self._factored(self.mean, prior_precision, summary, self.factors, check)
 
     @is_fitted
     def update(
-        self, jacobian: Any, residuals: Any, *, sample_weight: Any = None, check: bool = True
-    ) -> "LaplaceApproximation":
-        """The posterior of a regression with more rows, at the same weights."""
+        self,
+        jacobian: JacobianLike[A],
+        residuals: ArrayLike[A],
+        *,
+        sample_weight: ArrayLike[A] | None = None,
+        check: bool = True,
+    ) -> Self:
+        """Add rows to the posterior of a regression, at the same weights.
+
+        Parameters
+        ----------
+        jacobian, residuals, sample_weight, check
+            As for `fit`.
+
+        Returns
+        -------
+        A new posterior.
+        """
         if self.noise_variance is None:
             raise InvalidValueError(
                 "update takes residuals, so it is for regression. Use summary.add and from_summary."
@@ -313,12 +375,12 @@ class LaplaceApproximation:
     def tune(
         self,
         *,
-        validation: Iterable[Any] | None = None,
-        leave_one_out: Iterable[Any] | None = None,
+        validation: Iterable[object] | None = None,
+        leave_one_out: Iterable[object] | None = None,
         per_layer: bool = False,
         noise: bool = True,
-    ) -> "LaplaceApproximation":
-        """A posterior with the best prior and noise, at the fixed weights.
+    ) -> Self:
+        """Choose the prior and the noise at the fixed weights, by default by marginal likelihood.
 
         A prior with several entries keeps their ratios, and so does the noise. Where there is no
         finite optimum, the error is a `NoOptimumError`. Where the marginal likelihood's prior may
@@ -336,40 +398,49 @@ class LaplaceApproximation:
             Give each layer a prior of its own (marginal likelihood only).
         noise
             False keeps the noise as it is.
-        """
-        return tuning.tune(self, validation, leave_one_out, self._held_out, per_layer, noise)
 
-    def _held_out(self, validation: Iterable[Any]) -> Generator[HeldOut, None, None]:
-        for item in iterate(validation):
+        Returns
+        -------
+        A new posterior.
+        """
+        return tuning.tune(self, validation, leave_one_out, self._labelled, per_layer, noise)
+
+    def _labelled(self, batches: Iterable[object]) -> Generator[Labelled, None, None]:
+        for item in iterate(batches):
             jacobian, outputs, targets, weight = unpack(item, "jacobian", "outputs", "targets")
             batch, arrays = self._read(
                 jacobian, True, outputs=outputs, targets=targets, sample_weight=weight
             )
             batch.require_finite()
-            likelihood, shape = self.summary.likelihood, batch.outputs.shape
-            targets = likelihood.check_targets(batch.call, "targets", arrays["targets"], shape)
-            yield HeldOut(
-                [
-                    predictive.Outputs.of(
-                        batch.jacobians, batch.outputs, likelihood.centred_classes(shape)
-                    )
-                ],
-                batch.outputs,
-                targets,
-                batch.sample_weight(arrays["sample_weight"]),
-            )
+            likelihood = self.summary.likelihood
+            yield batch.labelled(likelihood, "targets", arrays["targets"], arrays["sample_weight"])
 
-    def sample(self, count: int, *, rng: Any) -> Array:
-        """Draws of the weights, ``(count, d)``. `rng` is an integer seed, a generator or a key."""
-        ops, count = backend_of(self.mean), check_integer("count", count, 0)
-        sizes = [factor.draw_size for factor in self.factors]
-        reserve("The draws", (count, sum(sizes)), self.mean, "Draw fewer at a time")
-        draws = ops.normal(rng, (count, sum(sizes)), self.mean)
-        pairs = zip(self.factors, spans_of(sizes), strict=True)
-        return self.mean + ops.xp.concat([f.color(draws[:, span]) for f, span in pairs], axis=1)
+    def sample(self, count: int, *, rng: Rng) -> A:
+        """Draw weights.
+
+        Parameters
+        ----------
+        count
+            The number of draws.
+        rng
+            An integer seed, or the backend's generator or key.
+
+        Returns
+        -------
+        ``(count, d)``.
+        """
+        factor = BlockFactor(self.factors)
+        shape = check_integer("count", count, 0), factor.draw_size
+        reserve("The draws", shape, self.mean, "Draw fewer at a time")
+        return self.mean + factor.color(backend_of(self.mean).normal(rng, shape, self.mean))
 
 
-def _flat_weights(weights: Any, layers: Layers, like: Array, check: bool) -> Array:
+def _flat_weights(
+    weights: ArrayLike[Array] | Mapping[str, ArrayLike[Array]],
+    layers: Layers,
+    like: Array,
+    check: bool,
+) -> Array:
     if not isinstance(weights, Mapping):
         named, sizes = {"weights": weights}, [sum(size for _, size in layers)]
     elif set(weights) == set(dict(layers)):

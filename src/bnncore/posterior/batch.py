@@ -1,28 +1,27 @@
-"""The boundary of the Laplace package: what users hand in becomes checked Jacobians."""
+"""The boundary of the posterior: the arrays that users hand in become checked runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeAlias, TypeVar
 
 from bnncore.arrays.inputs import Call, accept, same_shape
 from bnncore.backend.records import record
 from bnncore.errors import ShapeError
-from bnncore.jacobians.base import (
-    DenseJacobian,
-    DirectJacobian,
-    FactoredJacobian,
-    Jacobian,
-    spans_of,
-)
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian
+from bnncore.jacobians.root import Root
+from bnncore.likelihoods.base import Likelihood
 from bnncore.maths.linalg import with_ones
-from bnncore.typing import Array
+from bnncore.operators.layout import Layers, layer_spans
+from bnncore.posterior.run import Jacobians, KnownRun, Labelled
+from bnncore.typing import A, Array, ArrayLike
 
-Layers = tuple[tuple[str, int], ...]
+T = TypeVar("T")
 ONLY_LAYER = "weights"
 
 
 @record(static=("bias",))
-class LayerJacobian:
+class LayerJacobian(Generic[A]):
     """The Jacobian of a linear or convolutional layer, as its two factors.
 
     Its parameters are the weight ``(out, in)`` row by row, each row followed by its bias.
@@ -37,28 +36,53 @@ class LayerJacobian:
         layer's outputs are the model's.
     bias
         Whether to append the column of ones for a bias.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from bnncore import Summary
+    >>> last_layer = LayerJacobian(np.array([[2.0]]), bias=True)
+    >>> Summary.of(last_layer, [0.0], [1.0], structure="kron").curvature[0].matrix().tolist()
+    [[4.0, 2.0], [2.0, 1.0]]
     """
 
-    activations: Array
-    gradients: Array | None = None
+    activations: A
+    gradients: A | None = None
     bias: bool = False
 
 
+JacobianLike: TypeAlias = (
+    ArrayLike[A] | LayerJacobian[A] | Mapping[str, ArrayLike[A] | LayerJacobian[A]]
+)
+"""An array ``(n, d)`` or ``(n, c, d)``, a `LayerJacobian`, or a mapping of those by layer."""
+
+
 @dataclass(frozen=True)
-class Batch:
-    """Checked arguments: a Jacobian a layer, and the outputs as ``(n, c)``."""
+class Batch(KnownRun):
+    """Checked arguments. `outputs` is ``(n, c)``, and `shape` is ``(n,)`` if no ``c`` was given."""
 
     call: Call
-    jacobians: dict[str, Jacobian]
-    outputs: Array
-    shape: tuple[int, ...]
-    """The outputs' shape as predictions should have it: ``(n,)`` if the Jacobian has no ``c``."""
     sources: dict[str, Array]
     """The Jacobians' arrays as they were given, by the names that errors use."""
 
     @property
     def layers(self) -> Layers:
-        return tuple((name, jacobian.shape[2]) for name, jacobian in self.jacobians.items())
+        return tuple((name, jacobian.shape[2]) for name, jacobian in self.by_layer.items())
+
+    def under(self, root: Root) -> Iterator[tuple[Jacobians, Root]]:
+        if not root.is_identity:  # scaling would turn an infinity into NaN, and NumPy would warn
+            self.require_finite()
+        yield self.by_layer, root
+
+    def labelled(
+        self, likelihood: Likelihood, name: str, targets: Array | None, weight: Array | None
+    ) -> Labelled:
+        """The batch with its checked weights and targets, which errors call `name`."""
+        if targets is None:
+            raise ShapeError(f"{name} is missing.")
+        weight = self._row_weights(weight)
+        targets = likelihood.check_targets(self.call, name, targets, self.outputs.shape)
+        return Labelled(self, targets, weight)
 
     def require_finite(self) -> None:
         """Refuse NaN and infinity in the Jacobians."""
@@ -77,8 +101,7 @@ class Batch:
             rule = "finite (it overflowed: rescale the Jacobian, or use float64)"
             call.require("The result", result, finite, rule)
 
-    def sample_weight(self, weight: Array | None) -> Array | None:
-        """Check one weight a row."""
+    def _row_weights(self, weight: Array | None) -> Array | None:
         if weight is None:
             return None
         xp, rows = self.call.xp, self.outputs.shape[:1]
@@ -135,29 +158,27 @@ def _match(jacobians: dict[str, Jacobian], layers: Layers, named: bool) -> dict[
     whole = jacobians[ONLY_LAYER]
     if len(layers) == 1:
         return {layers[0][0]: whole}
-    array, spans = whole.dense(), spans_of([size for _, size in layers])
-    return {
-        name: DenseJacobian(array[..., span]) for (name, _), span in zip(layers, spans, strict=True)
-    }
+    array = whole.dense()
+    return {name: DenseJacobian(array[..., span]) for name, span in layer_spans(layers).items()}
 
 
 def read_batch(
-    jacobian: Any,
+    jacobian: JacobianLike[Array],
     outputs_name: str,
     *,
     layers: Layers | None = None,
-    like: Array = None,
+    like: Array | None = None,
     check: bool = True,
-    **named: Any,
+    **named: ArrayLike[Array] | None,
 ) -> tuple[Batch, dict[str, Array]]:
     """Check a Jacobian (an array, a `LayerJacobian`, or a mapping of them) against the outputs.
 
     The outputs are ``named[outputs_name]``. The other named arguments come back as arrays.
     """
     is_mapping = isinstance(jacobian, Mapping)
-    parts = dict(jacobian) if is_mapping else {ONLY_LAYER: jacobian}
+    parts = dict(jacobian) if isinstance(jacobian, Mapping) else {ONLY_LAYER: jacobian}
     labels = {name: f"jacobian[{name!r}]" if is_mapping else "jacobian" for name in parts}
-    sources = {}
+    sources: dict[str, ArrayLike[Array] | None] = {}
     for name, part in parts.items():
         if isinstance(part, LayerJacobian):
             sources[f"{labels[name]}.activations"] = part.activations
@@ -192,10 +213,17 @@ def read_batch(
         jacobians = _match(jacobians, layers, is_mapping)
     outputs = call.xp.reshape(call.finite(outputs_name, outputs), (n, c))
     given = {name: arrays[name] for name in sources if arrays[name] is not None}
-    return Batch(call, jacobians, outputs, (n,) if flat else (n, c), given), arrays
+    return Batch(outputs, (n,) if flat else (n, c), jacobians, call, given), arrays
 
 
-def unpack(batch: Any, *names: str) -> list[Any]:
+def iterate(batches: Iterable[T]) -> Iterator[T]:
+    """An iterator over the batches."""
+    if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
+        raise ShapeError(f"The loader must be an iterable of batches, not {batches!r:.60}.")
+    return iter(batches)
+
+
+def unpack(batch: object, *names: str) -> list[ArrayLike[Array]]:
     """The named items of a batch, and its sample weight or None."""
     if not isinstance(batch, tuple | list) or len(batch) - len(names) not in (0, 1):
         raise ShapeError(

@@ -57,20 +57,20 @@ def maximize(
     a, b = [0.0] * len(energies), 0.0
     for _ in range(1000):
         groups = shares([math.exp(x) for x in a], math.exp(b))
-        pulls = [math.exp(x) * energy for x, energy in zip(a, energies.values(), strict=True)]
+        prior_terms = [math.exp(x) * energy for x, energy in zip(a, energies.values(), strict=True)]
         for name, group in zip(energies, groups, strict=True):
             if not math.isfinite(group.determined):
                 raise _no_optimum("no candidate gives a finite score")
             if group.determined <= 0:
                 raise _no_optimum(f"the data say nothing about {name}: the curvature is zero")
-        gradients = [g.determined - pull for g, pull in zip(groups, pulls, strict=True)]
-        stiffness = [g.slope + pull for g, pull in zip(groups, pulls, strict=True)]
+        gradients = [g.determined - e for g, e in zip(groups, prior_terms, strict=True)]
+        stiffness = [g.slope + e for g, e in zip(groups, prior_terms, strict=True)]
         step_b = 0.0
         if data is not None:  # the Hessian is an arrow: eliminate the priors
             misfit = math.exp(b) * data[1]
-            rows = list(zip(groups, gradients, pulls, stiffness, strict=True))
+            rows = list(zip(groups, gradients, prior_terms, stiffness, strict=True))
             force = data[0] - misfit + sum(g.slope * f / k - g.determined for g, f, _, k in rows)
-            step_b = force / (misfit + sum(g.slope * pull / k for g, _, pull, k in rows))
+            step_b = force / (misfit + sum(g.slope * e / k for g, _, e, k in rows))
         steps = [
             (f + g.slope * step_b) / k for g, f, k in zip(groups, gradients, stiffness, strict=True)
         ]

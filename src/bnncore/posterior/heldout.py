@@ -1,20 +1,20 @@
-"""Choosing the prior by held-out log-likelihood, in one pass over the validation data."""
+"""The variances of labelled rows under many candidate priors, in one pass over the rows."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
-from bnncore.errors import NoOptimumError, ShapeError
-from bnncore.jacobians.base import DirectJacobian
-from bnncore.likelihoods.base import Classes, Gaussian, Likelihood
-from bnncore.likelihoods.classes import expected_log, outcomes
+from bnncore.errors import ShapeError
+from bnncore.jacobians.factored import DirectJacobian
+from bnncore.jacobians.joined import by_block
+from bnncore.likelihoods.search import ScoredRows, Search
 from bnncore.maths.linalg import concat
-from bnncore.operators.eigenbasis import Spectrum
-from bnncore.posterior.predictive import Outputs
-from bnncore.posterior.summary import by_block
+from bnncore.operators.basis import Spectrum
+from bnncore.posterior.run import Labelled, Outputs
+from bnncore.posterior.summary import Summary
 from bnncore.typing import Array
 
 # Priors relative to the largest eigenvalue, five a decade. At the top the variance vanishes,
@@ -22,80 +22,65 @@ from bnncore.typing import Array
 _DECADES = (*(k / 5 for k in range(-50, 16)), 4, 5, 6, 8, 12, 16)
 
 
-Ranking = list[tuple[float, float]]
-"""Multipliers of the prior precision and of the noise variance, the best pair first."""
+@dataclass
+class HeldOutSearch(Search):
+    """A search in the bases, one per block, where each multiple of the prior is diagonal.
 
-
-class HeldOut(NamedTuple):
-    """Some labelled rows. `jacobians` may come in runs of outputs."""
-
-    jacobians: Iterable[Outputs]
-    outputs: Array
-    targets: Array
-    weight: Array | None
-
-
-class Rows(NamedTuple):
-    """Some labelled rows, with the outputs' `variance` ``(k, n, ...)`` under each of ``k`` priors.
-
-    It is that of the centred logits where the likelihood predicts with those. `direct` says that
-    the outputs are the only layer's own.
+    Errors call the `batches` by their `name`. `evidence` gives what `by_evidence` returns.
     """
 
-    variance: Array
-    outputs: Array
-    targets: Array
-    weight: Array | None
-    direct: bool
+    summary: Summary
+    spectra: Sequence[Spectrum]
+    batches: Iterable[Labelled]
+    name: str
+    evidence: Callable[[], tuple[float, float]]
+    energy: float
+    tunes_noise: bool
 
-    def weighted(self, x: Array) -> Array:
-        """Each row of `x` ``(k, n, ...)`` times its weight."""
-        if self.weight is None:
-            return x
-        return x * backend_of(x).xp.reshape(self.weight, (x.shape[1], *[1] * (x.ndim - 2)))
+    def __post_init__(self) -> None:
+        self.totals, self._layout = self.summary.totals, self.summary.layout
+        self._noise = self.summary.likelihood.curvature_scale(self.totals)
 
-
-class Search:
-    """A search over multiples of a prior, in the bases where each of them is diagonal."""
-
-    def __init__(self, spectra: Sequence[Spectrum], likelihood: Likelihood, like: Array) -> None:
-        self.spectra, self.likelihood, self._like = spectra, likelihood, like
-        self._noise = likelihood.noise_scale(like)
+    def by_evidence(self) -> tuple[float, float]:
+        return self.evidence()
 
     def whole_range(self) -> list[float]:
-        """Multipliers from far below the curvature to far above it."""
-        ops = backend_of(self._like)
+        ops = backend_of(self.totals)
         tops = (ops.xp.max(b.eigenvalues() / prior) / self._noise for b, prior in self.spectra)
         largest = max(float(ops.to_host(top)) for top in tops)
         return [min((largest or 1.0) * 10.0**decade, 1e30) for decade in _DECADES]
 
     def _variances(self, grid: Array, outputs: Outputs) -> Array:
         """``(n, c, candidates)``."""
-        total: Array = 0.0
-        blocks = by_block(outputs.jacobians, len(self.spectra))
+        total = None
+        blocks = by_block(self._layout, outputs.jacobians)
         for (basis, prior), jacobian in zip(self.spectra, blocks, strict=True):
             values = basis.eigenvalues() / self._noise
             jacobian = jacobian.centred(outputs.centre) if outputs.centre else jacobian
             parts = [
-                basis.weigh(jacobian, 1 / (values + grid[some, None] * prior))
+                jacobian.weigh_in(basis, 1 / (values + grid[some, None] * prior))
                 for some in chunks(grid.shape[0], values.shape[0], 8 * CHUNK)
             ]
-            total = total + concat(parts, axis=-1)
+            total = concat(parts, axis=-1) if total is None else total + concat(parts, axis=-1)
+        assert total is not None
         return total[:, : outputs.size, :]
 
-    def _rows(self, batch: HeldOut, grid: Array) -> Iterator[Rows]:
-        xp, (n, *shape), parts = backend_of(grid).xp, batch.outputs.shape, []
-        size = math.prod(shape)
+    def _rows(self, batch: Labelled, grid: Array) -> Iterator[ScoredRows]:
+        xp, run, parts = backend_of(grid).xp, batch.run, []
+        n, size = run.outputs.shape[0], math.prod(run.outputs.shape[1:])
 
-        def pieces(start: int, variance: Array, direct: bool) -> Iterator[Rows]:
+        def pieces(start: int, variance: Array, direct: bool) -> Iterator[ScoredRows]:
+            exact = all(own.is_exact(direct) for own in self.summary.block_structures)
             for some in chunks(variance.shape[0], size * grid.shape[0], CHUNK // 4):
                 rows = slice(start + some.start, start + some.stop)
-                outputs, targets = batch.outputs[rows, ...], batch.targets[rows, ...]
-                own = xp.permute_dims(variance[some, ...], (2, 0, 1))
+                outputs, targets = run.outputs[rows, ...], batch.targets[rows, ...]
+                own = xp.reshape(
+                    xp.permute_dims(variance[some, ...], (2, 0, 1)), (-1, *outputs.shape)
+                )
                 weight = None if batch.weight is None else batch.weight[rows]
-                yield Rows(xp.reshape(own, (-1, *outputs.shape)), outputs, targets, weight, direct)
+                yield ScoredRows(own, outputs, targets, weight, exact)
 
-        for some in batch.jacobians:
+        for some in run.in_parts(self.summary.likelihood.centred_classes(run.outputs.shape)):
             if some.size < size:  # the rows of such a batch are already few
                 parts.append(self._variances(grid, some))
                 continue
@@ -105,77 +90,16 @@ class Search:
         if parts:
             yield from pieces(0, concat(parts, axis=1), False)
 
-    def rows(
-        self, batches: Iterable[HeldOut], multipliers: list[float], name: str
-    ) -> Iterator[Rows]:
-        """All rows of the batches called `name`, in runs that bound the memory."""
-        ops, host, empty = backend_of(self._like), numpy(), True
-        grid = ops.from_host(host.asarray(multipliers), self._like.dtype, ops.device(self._like))
-        for batch in batches:
-            if batch.outputs.shape[0] and (batch.weight is None or ops.xp.any(batch.weight > 0)):
+    def rows(self, multipliers: list[float]) -> Iterator[ScoredRows]:
+        like, empty = self.totals, True
+        ops = backend_of(like)
+        grid = ops.from_host(numpy().asarray(multipliers), like.dtype, ops.device(like))
+        for batch in self.batches:
+            count, weight = batch.run.outputs.shape[0], batch.weight
+            if count and (weight is None or bool(ops.xp.any(weight > 0))):
                 empty = False
                 yield from self._rows(batch, grid)
         if empty:
             raise ShapeError(
-                f"{name} is empty: it gave no rows. An iterator can be read only once."
+                f"{self.name} is empty: it gave no rows. An iterator can be read only once."
             )
-
-
-def totals(*terms: Array) -> Array:
-    """Each term ``(k, ...)`` summed for each candidate, in float64 on the host."""
-    ops = backend_of(terms[0])
-    sums = ops.xp.stack([ops.xp.sum(term, axis=tuple(range(1, term.ndim))) for term in terms])
-    return ops.to_host(sums).astype(float)
-
-
-def gaussian_totals(precision: Array, residual: Array, inflation: Array) -> Array:
-    """The count, misfit and volume of residuals whose variance is ``inflation / precision``."""
-    xp = backend_of(inflation).xp
-    count = xp.astype(precision != 0, inflation.dtype) * xp.ones_like(inflation)
-    return totals(count, precision * residual**2 / inflation, xp.log(inflation))
-
-
-def gaussian_losses(sums: Array, tune_noise: bool) -> dict[int, tuple[float, float]]:
-    """By candidate, the negative log-likelihood but for a constant, and the noise's multiplier.
-
-    Scaling the noise by s and the prior by 1 / s scales every variance by s, so each candidate's
-    best noise is known in closed form.
-    """
-    found = {}
-    for index, (count, misfit, volume) in enumerate(sums.T.tolist()):
-        scale = misfit / count if tune_noise else 1.0
-        if math.isfinite(misfit + volume) and scale > 0:
-            found[index] = (misfit / scale + volume + count * math.log(scale)) / 2, scale
-    return require_scores(found)
-
-
-def require_scores(found: dict[int, tuple[float, float]]) -> dict[int, tuple[float, float]]:
-    """Refuse a search in which no candidate has a score."""
-    if not found:
-        raise NoOptimumError(
-            "No candidate prior gives a finite held-out log-likelihood: the Jacobians overflow or "
-            "hold NaN, or the residuals are all zero."
-        )
-    return found
-
-
-def rank_by_validation(search: Search, batches: Iterable[HeldOut], tune_noise: bool) -> Ranking:
-    """The candidates in order of the batches' log-likelihood."""
-    likelihood, multipliers, sums = search.likelihood, [1.0, *search.whole_range()], 0.0
-    for rows in search.rows(batches, multipliers, "validation"):
-        xp, variance = backend_of(rows.variance).xp, rows.variance
-        if isinstance(likelihood, Gaussian):
-            precision = likelihood.precision(rows.outputs, rows.weight)
-            precision, residual = (
-                precision / likelihood.noise_scale(variance),
-                rows.targets - rows.outputs,
-            )
-            sums = sums + gaussian_totals(precision, residual, 1 + precision * variance)
-        else:
-            assert isinstance(likelihood, Classes)
-            log_probs = likelihood.log_probs(rows.outputs, variance)
-            loss = -2 * expected_log(outcomes(rows.targets, likelihood.binary), log_probs)
-            sums = sums + totals(xp.ones_like(loss), rows.weighted(loss), xp.zeros_like(loss))
-    scores = gaussian_losses(sums, tune_noise)
-    ranked = sorted((loss, multipliers[k] / scale, scale) for k, (loss, scale) in scores.items())
-    return [(multiplier, scale) for _, multiplier, scale in ranked]

@@ -1,73 +1,83 @@
-"""From a posterior's factors and some Jacobians to a prediction."""
+"""The one path from a posterior's factors and some runs to the moments of a prediction."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
 
-from bnncore.arrays.inputs import Call, check_integer
+from bnncore.arrays.inputs import check_integer
 from bnncore.arrays.memory import capacity, chunks, reserve
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
-from bnncore.jacobians.base import DirectJacobian, Jacobian
-from bnncore.jacobians.centre import Centre
-from bnncore.likelihoods.base import Classes, Gaussian, Likelihood
-from bnncore.likelihoods.classes import ClassPrediction, average_draws, class_shares
-from bnncore.likelihoods.prediction import Prediction, covariance_root, noise_for_rows
-from bnncore.maths.linalg import as_matrix, concat, transpose
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.joined import by_block
+from bnncore.likelihoods.base import ONLY_CLASSES, Likelihood, Moments
+from bnncore.likelihoods.prediction import covariance_root
+from bnncore.maths.linalg import add_up, as_matrix, concat, transpose
 from bnncore.operators.factor import Factor
-from bnncore.posterior.summary import by_block
-from bnncore.typing import Array
+from bnncore.posterior.run import Jacobians, Outputs, Run
+from bnncore.posterior.summary import Summary
+from bnncore.typing import Array, Rng
 
-Jacobians = Mapping[str, Jacobian]
-
-
-class Outputs(NamedTuple):
-    """The Jacobians of `size` outputs, and their `centre` if predictions need one.
-
-    Where they are only some of a set of logits, one more output follows them: the set's mean.
-    """
-
-    jacobians: Jacobians
-    size: int
-    centre: Centre | None
-
-    @classmethod
-    def of(cls, jacobians: Jacobians, outputs: Array, classes: int | None) -> "Outputs":
-        """From the Jacobians of all `outputs`, to be centred in sets of `classes`."""
-        ops, size = backend_of(outputs), math.prod(outputs.shape[1:])
-        if not classes:
-            return cls(jacobians, size, None)
-        # No mask can have cut a direct layer's output off from what all logits share.
-        if any(isinstance(jacobian, DirectJacobian) for jacobian in jacobians.values()):
-            return cls(jacobians, size, Centre(classes))
-        shares = ops.xp.reshape(ops.fused(class_shares, outputs), (outputs.shape[0], size))
-        return cls(jacobians, size, Centre(classes, shares))
-
-    def rows(self, rows: slice) -> "Outputs":
-        jacobians = {name: jacobian.rows(rows) for name, jacobian in self.jacobians.items()}
-        return Outputs(jacobians, self.size, self.centre and self.centre.rows(rows))
+Pairs = Sequence[tuple[Factor, Jacobian]]
 
 
-def variances(factors: Sequence[Factor], runs: Iterable[Outputs]) -> Array:
-    """The marginal variances ``(n, c, 1)``; with a centre, also those of the centred logits."""
-    parts = []
-    for jacobians, size, centre in runs:
-        pairs = zip(factors, by_block(jacobians, len(factors)), strict=True)
-        total: Array = sum(factor.variances_of(jacobian, centre) for factor, jacobian in pairs)
-        parts.append(total[:, :size, :])
-    return concat(parts, axis=1)
+def moments(
+    summary: Summary,
+    factors: Sequence[Factor],
+    runs: Iterable[Run],
+    joint: bool = False,
+    samples: int | None = None,
+    rng: Rng = None,
+) -> Moments:
+    """The moments of all runs' outputs. With `joint`, there must be only one run."""
+    likelihood, layout, covariance = summary.likelihood, summary.layout, None
+    if samples is not None:
+        _check_samples(likelihood, samples, rng)
+
+    def paired(jacobians: Jacobians) -> Pairs:
+        return list(zip(factors, by_block(layout, jacobians), strict=True))
+
+    def variances(outputs: Outputs) -> Array:
+        """``(n, c, 1)``; with a centre, the last axis also has those of the centred logits."""
+        parts = [own.variances(factor, outputs.centre) for factor, own in paired(outputs.jacobians)]
+        return add_up(parts)[:, : outputs.size, :]
+
+    means, spreads, averages = [], [], []
+    for run in runs:
+        ops = backend_of(run.outputs)
+        means.append(ops.xp.reshape(run.outputs, run.shape))
+        if joint:
+            _reserve_joint(means[-1])
+        classes = likelihood.centred_classes(run.outputs.shape) if samples is None else None
+        whole = run.whole(classes) if joint or samples is not None else None
+        found = concat(
+            [variances(some) for some in ([whole] if whole else run.in_parts(classes))], 1
+        )
+        spreads.append([ops.xp.reshape(found[..., k], run.shape) for k in range(found.shape[-1])])
+        if whole and joint:
+            covariance = _joint_covariance(paired(whole.jacobians))
+        if whole and samples is not None:
+            rng, stream = ops.streams(rng, 2, run.outputs)
+            averages.append(_monte_carlo(likelihood, paired(whole.jacobians), run, samples, stream))
+    joined = _concat_columns(spreads)
+    # This concat copies, so that the caller may go on to change their outputs.
+    mean = ops.xp.concat(means, axis=0)
+    return Moments(mean, joined[0], joined[-1], covariance, _concat_columns(averages) or None)
 
 
-def joint_covariance(factors: Sequence[Factor], jacobians: Jacobians) -> Array:
+def _concat_columns(rows: Sequence[Sequence[Array]]) -> tuple[Array, ...]:
+    return tuple(concat(column, axis=0) for column in zip(*rows, strict=True))
+
+
+def _joint_covariance(pairs: Pairs) -> Array | None:
     """The covariance between all outputs of all rows, ``(n c, n c)``."""
     total = None
-    for factor, jacobian in zip(factors, by_block(jacobians, len(factors)), strict=True):
-        for root in factor.roots(jacobian, joint=True):
+    for factor, jacobian in pairs:
+        for root in jacobian.roots(factor, joint=True):
             total = backend_of(root).gram(transpose(as_matrix(root)), total)
     return total
 
 
-def reserve_joint(outputs: Array) -> None:
+def _reserve_joint(outputs: Array) -> None:
     """Refuse a joint covariance of these outputs that would pass the memory limit."""
     size = math.prod(outputs.shape)
     one_row_fits = math.prod(outputs.shape[1:]) ** 2 <= capacity(outputs)
@@ -75,64 +85,52 @@ def reserve_joint(outputs: Array) -> None:
     reserve("The joint covariance", (size, size), outputs, advice, 0)
 
 
-class Draws(NamedTuple):
-    """Class probabilities by Monte Carlo, as `ClassPrediction` holds them."""
-
-    log_probs: Array
-    data_entropy: Array
-
-
-def check_monte_carlo(likelihood: Likelihood, samples: int, rng: Any) -> bool:
-    """Check a request for Monte Carlo, and say whether the classes are binary."""
+def _check_samples(likelihood: Likelihood, samples: int, rng: Rng) -> None:
     check_integer("samples", samples)
-    if not isinstance(likelihood, Classes):
-        raise InvalidValueError(
-            "samples= is for class probabilities. For draws of a regression, predict with "
-            "joint=True and call sample."
-        )
+    if not likelihood.takes_logits:
+        raise InvalidValueError(ONLY_CLASSES)
     if rng is None:
         raise InvalidValueError("samples= needs rng=: an integer seed, a generator or a key.")
-    return likelihood.binary
 
 
-def monte_carlo(
-    factors: Sequence[Factor],
-    jacobians: Jacobians,
-    mean: Array,
-    binary: bool,
-    samples: int,
-    rng: Any,
-) -> Draws:
-    """Average over logits that are drawn with their full covariance within each row."""
+def _monte_carlo(
+    likelihood: Likelihood, pairs: Pairs, run: Run, samples: int, rng: Rng
+) -> list[Array]:
+    """Average over outputs that are drawn with their full covariance within each row."""
+    mean = run.outputs
     ops, n, c = backend_of(mean), mean.shape[0], math.prod(mean.shape[1:])
-    pairs = list(zip(factors, by_block(jacobians, len(factors)), strict=True))
     # Factored blocks keep their roots small; a dense block's are as wide as its parameters.
     widths = [
-        max(c, min(f.size, 2**16)) for f, j in pairs if f.sampler(j.rows(slice(0, 0))) is None
+        max(c, min(factor.size, 2**16))
+        for factor, jacobian in pairs
+        if jacobian.rows(slice(0, 0)).sampler(factor) is None
     ]
     if widths:
         reserve("One row's covariance of the logits", (c, c), mean, "Leave samples out", 0)
     # Draws take many elementwise passes, which are quicker on arrays that stay in the cache.
-    runs, results = list(chunks(n, c * max([4 * samples, *widths]))), []
-    for rows, stream in zip(runs, ops.streams(rng, len(runs), mean), strict=True):
+    slices, results = list(chunks(n, c * max([4 * samples, *widths]))), []
+    for rows, stream in zip(slices, ops.streams(rng, len(slices), mean), strict=True):
         part = mean[rows, ...]
         own = [(factor, jacobian.rows(rows)) for factor, jacobian in pairs]
         offsets = _offsets(own, (samples, part.shape[0], c), stream, mean)
-        results.append(
-            average_draws(part + ops.xp.reshape(offsets, (samples, *part.shape)), binary)
+        draws = part + ops.xp.reshape(offsets, (samples, *part.shape))
+        results.append(likelihood.average_draws(draws))
+    # An average has the outputs' leading axes, and then either fewer axes or more.
+    return [
+        ops.xp.reshape(
+            x, (*run.shape, *x.shape[mean.ndim :]) if x.ndim >= mean.ndim else run.shape[:-1]
         )
-    return concat_draws(results)
+        for x in _concat_columns(results)
+    ]
 
 
-def _offsets(
-    pairs: Sequence[tuple[Factor, Jacobian]], shape: tuple[int, int, int], rng: Any, like: Array
-) -> Array:
+def _offsets(pairs: Pairs, shape: tuple[int, int, int], rng: Rng, like: Array) -> Array:
     """Draws ``(samples, n, c)`` of each row's outputs about their mean.
 
     A narrow root takes normals of its own. Wide ones are summed into each row's covariance, whose
     own root costs ``c^3``.
     """
-    ops, (samples, n, c), total, covariance = backend_of(like), shape, 0.0, None
+    ops, (samples, n, c), total, covariance = backend_of(like), shape, None, None
 
     def normal(*shape: int) -> Array:
         nonlocal rng
@@ -143,45 +141,19 @@ def _offsets(
         product = ops.matmul(normal(n, samples, root.shape[2]), transpose(root))
         return ops.xp.permute_dims(product, (1, 0, 2))
 
+    def plus(total: Array | None, term: Array) -> Array:
+        return term if total is None else total + term
+
     for factor, jacobian in pairs:
-        if sampler := factor.sampler(jacobian):
-            total = total + sampler(normal(*shape))
+        if sampler := jacobian.sampler(factor):
+            total = plus(total, sampler(normal(*shape)))
             continue
-        for root in factor.roots(jacobian, joint=False):
+        for root in jacobian.roots(factor, joint=False):
             if root.shape[2] <= c:
-                total = total + drawn(root)
+                total = plus(total, drawn(root))
             else:
-                product = ops.matmul(root, transpose(root))
-                covariance = product if covariance is None else covariance + product
-    return total if covariance is None else total + drawn(covariance_root(covariance))
-
-
-def concat_draws(parts: Sequence[tuple[Array, Array]]) -> Draws:
-    """Join the results of runs of rows."""
-    xp = backend_of(parts[0][0]).xp
-    return Draws(*(xp.concat(column, axis=0) for column in zip(*parts, strict=True)))
-
-
-def prediction(
-    call: Call,
-    likelihood: Likelihood,
-    mean: Array,
-    variances: Array,
-    covariance: Array | None,
-    noise: Array | None,
-    draws: Draws | None,
-) -> Prediction:
-    """Put the moments of the outputs through the likelihood. `variances` is from `variances`."""
-    variance = call.xp.reshape(variances[..., 0], mean.shape)
-    if isinstance(likelihood, Gaussian):
-        if noise is None:
-            likelihood.check_outputs(mean.shape[-1] if mean.ndim > 1 else 1)
-            return Prediction(mean, variance, likelihood.noise_variance, covariance)
-        return Prediction(mean, variance, noise_for_rows(call, noise * 1, mean.shape), covariance)
-    assert isinstance(likelihood, Classes)
-    if noise is not None:
-        raise InvalidValueError(f'noise_variance is for "regression", not "{likelihood.name}".')
-    binary, no_noise = likelihood.binary, 0 * likelihood.noise_scale(mean)
-    linked = call.xp.reshape(variances[..., -1], mean.shape)
-    log_probs, entropy = draws or (likelihood.log_probs(mean, linked), None)
-    return ClassPrediction(mean, variance, no_noise, covariance, log_probs, entropy, binary)
+                covariance = plus(covariance, ops.matmul(root, transpose(root)))
+    if covariance is not None:
+        total = plus(total, drawn(covariance_root(covariance)))
+    assert total is not None
+    return total

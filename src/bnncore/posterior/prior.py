@@ -1,19 +1,19 @@
-"""Prior precisions: one number, one a parameter, or a mapping with one a layer."""
+"""Prior precisions: one number, one per parameter, or a mapping with one per layer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias
 
 from bnncore.arrays.inputs import accept, check_axes, copy, same_shape
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
-from bnncore.jacobians.base import spans_of
-from bnncore.posterior.batch import Layers
-from bnncore.typing import Array
+from bnncore.operators.layout import Layers, Layout, layer_spans, spans_of
+from bnncore.typing import A, ArrayLike
 
-Prior = Array | dict[str, Array]
+Prior: TypeAlias = A | dict[str, A]
+PriorLike: TypeAlias = ArrayLike[A] | Mapping[str, ArrayLike[A]]
 
 
-def read_prior(prior: Any, layers: Layers, mean: Array, check: bool) -> Prior:
+def read_prior(prior: PriorLike[A], layers: Layers, mean: A, check: bool) -> Prior[A]:
     """Check a prior precision, and give it the dtype and device of the weights."""
     if isinstance(prior, Mapping):
         if set(prior) != set(dict(layers)):
@@ -28,36 +28,39 @@ def read_prior(prior: Any, layers: Layers, mean: Array, check: bool) -> Prior:
             check_axes(label, value)
             result[name] = copy(call.non_negative(label, value))
         return result
-    call, (prior,) = accept(prior_precision=prior, like=mean, check=check)
-    if prior is None:
+    call, (given,) = accept(prior_precision=prior, like=mean, check=check)
+    if given is None:
         raise InvalidValueError(
             "prior_precision must be a number, an array or a mapping, not None."
         )
-    prior = copy(call.non_negative("prior_precision", prior))
-    if tuple(prior.shape) in ((), (1,)):
-        return call.xp.reshape(prior, ())
-    return same_shape(call.xp, "prior_precision", prior, "the weights", mean.shape)
+    given = copy(call.non_negative("prior_precision", given))
+    if tuple(given.shape) in ((), (1,)):
+        return call.xp.reshape(given, ())
+    return same_shape(call.xp, "prior_precision", given, "the weights", mean.shape)
 
 
-def by_layer(prior: Prior, layers: Layers) -> list[Array]:
-    """Each layer's prior: a number, or one a parameter."""
+def by_layer(prior: Prior[A], layers: Layers) -> list[A]:
+    """Each layer's prior: a number, or one per parameter."""
     if isinstance(prior, dict):
         return [prior[name] for name, _ in layers]
-    return [prior[span] if prior.ndim else prior for span in spans_of([size for _, size in layers])]
+    return [prior[span] if prior.ndim else prior for span in layer_spans(layers).values()]
 
 
-def for_blocks(prior: Prior, layers: Layers, blocks: int) -> list[Array]:
-    """Each block's prior."""
-    if blocks == len(layers):
-        return by_layer(prior, layers)
+def by_block(prior: Prior[A], layout: Layout) -> list[A]:
+    """Each block's prior: a number, or one per parameter."""
     if not isinstance(prior, dict):
-        return [prior]
-    xp = backend_of(prior[layers[0][0]]).xp
-    return [xp.concat([xp.broadcast_to(prior[name], (size,)) for name, size in layers])]
+        return [prior[span] if prior.ndim else prior for span in spans_of(layout.sizes)]
+    xp = backend_of(next(iter(prior.values()))).xp
+    return [
+        prior[block[0][0]]
+        if len(block) == 1
+        else xp.concat([xp.broadcast_to(prior[name], (size,)) for name, size in block])
+        for block in layout.blocks
+    ]
 
 
-def scaled(prior: Prior, layers: Layers, multipliers: list[float]) -> Prior:
-    """The prior times one multiplier, or times one a layer."""
+def scaled(prior: Prior[A], layers: Layers, multipliers: list[float]) -> Prior[A]:
+    """The prior times one multiplier, or times one per layer."""
     if len(multipliers) == 1:
         if not isinstance(prior, dict):
             return prior * multipliers[0]
@@ -68,8 +71,8 @@ def scaled(prior: Prior, layers: Layers, multipliers: list[float]) -> Prior:
     return dict(zip(dict(layers), parts, strict=True))
 
 
-def energies(prior: Prior, layers: Layers, mean: Array) -> list[Array]:
+def energies(prior: Prior[A], layers: Layers, mean: A) -> list[A]:
     """``w' P w`` of each layer."""
-    xp, spans = backend_of(mean).xp, spans_of([size for _, size in layers])
+    xp, spans = backend_of(mean).xp, layer_spans(layers).values()
     pairs = zip(by_layer(prior, layers), spans, strict=True)
     return [xp.sum(own * mean[span] ** 2) for own, span in pairs]

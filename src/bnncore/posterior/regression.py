@@ -3,16 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import Literal, ParamSpec, TypeAlias, TypeVar
 
 from bnncore.arrays.inputs import accept, check_option
-from bnncore.curvature.base import USE_DIAGONAL, USE_QR
 from bnncore.errors import NotPositiveDefiniteError, ShapeError, TooLargeError
-from bnncore.likelihoods.base import Gaussian
-from bnncore.posterior.batch import ONLY_LAYER, read_batch
-from bnncore.posterior.summary import Summary, read_settings, summarize
-from bnncore.typing import Array
+from bnncore.operators.base import USE_DIAGONAL, USE_QR
+from bnncore.posterior.batch import ONLY_LAYER, JacobianLike, read_batch
+from bnncore.posterior.summary import Summary, summarize
+from bnncore.typing import Array, ArrayLike
 
+Solver: TypeAlias = Literal["cholesky", "qr"]
 SOLVERS = {"cholesky": "full", "qr": "qr"}
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,7 +44,13 @@ is_fitted = _advising(
 
 
 def summarize_first(
-    weights: Any, jacobian: Any, residuals: Any, weight: Any, noise: Any, solver: str, check: bool
+    weights: ArrayLike[Array],
+    jacobian: JacobianLike[Array],
+    residuals: ArrayLike[Array],
+    weight: ArrayLike[Array] | None,
+    noise: ArrayLike[Array],
+    solver: str,
+    check: bool,
 ) -> tuple[Array, Summary]:
     """The weights as an array, and the summary of a regression's first batch."""
     structure = SOLVERS[check_option("solver", solver, SOLVERS)]
@@ -61,13 +67,18 @@ def summarize_first(
         residuals=residuals,
         check=check,
     )
-    likelihood, weight = read_settings(batch, Gaussian.name, noise, weight)
     zeros = batch.call.xp.zeros_like(batch.outputs)
-    return arrays["weights"], summarize(batch, likelihood, [structure], "residuals", zeros, weight)
+    return arrays["weights"], summarize(
+        batch, "residuals", zeros, weight, "regression", noise, structure
+    )
 
 
 def summarize_next(
-    summary: Summary, jacobian: Any, residuals: Any, weight: Any, check: bool
+    summary: Summary,
+    jacobian: JacobianLike[Array],
+    residuals: ArrayLike[Array],
+    weight: ArrayLike[Array] | None,
+    check: bool,
 ) -> Summary:
     """The summary with a further batch in it."""
     batch, arrays = read_batch(

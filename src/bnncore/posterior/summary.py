@@ -1,54 +1,23 @@
 """All that a posterior needs from the data, as a statistic that adds over batches."""
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from bnncore.arrays.inputs import accept, check_option
+from bnncore.arrays.inputs import accept
 from bnncore.backend.records import record
-from bnncore.curvature.base import Curvature
-from bnncore.curvature.diagonal import DiagonalCurvature
-from bnncore.curvature.full import FullCurvature
-from bnncore.curvature.kronecker import KroneckerCurvature
-from bnncore.curvature.lowrank import LowRankCurvature
-from bnncore.curvature.qr import QRCurvature
+from bnncore.curvature.base import Curvature, Structure
+from bnncore.curvature.choice import (
+    StructureLike,
+    block_structures,
+    find_structure,
+    require_additive,
+)
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.jacobians.base import DenseJacobian, Jacobian, join
-from bnncore.jacobians.root import OutputHessian
-from bnncore.likelihoods.base import Categorical, Gaussian, Likelihood, make_likelihood
-from bnncore.maths.linalg import epsilon
-from bnncore.posterior.batch import Batch, Layers, read_batch
-from bnncore.typing import Array
-
-_GATHER: dict[str, Callable[..., Curvature]] = {
-    cls.structure: cls.gather
-    for cls in (FullCurvature, QRCurvature, DiagonalCurvature, KroneckerCurvature)
-}
-COUPLED = ("full", "qr", "lowrank")
-"""The structures that put all layers in one block."""
-
-
-def by_block(jacobians: Mapping[str, Jacobian], blocks: int) -> list[Jacobian]:
-    """The layers' Jacobians, one a block."""
-    parts = list(jacobians.values())
-    return parts if blocks == len(parts) else [join(parts)]
-
-
-def gather(
-    structures: Sequence[str],
-    onto: Sequence[Curvature] | None,
-    jacobians: Mapping[str, Jacobian],
-    hessian: OutputHessian,
-    again: bool = False,
-) -> tuple[Curvature, ...]:
-    """Add a batch to each block."""
-    if "lowrank" in structures:
-        raise InvalidValueError("Low-rank curvature does not add over batches: fit it afresh.")
-    parts = by_block(jacobians, len(structures))
-    return tuple(
-        _GATHER[structure](None if onto is None else onto[index], parts[index], hessian, again)
-        for index, structure in enumerate(structures)
-    )
+from bnncore.likelihoods.base import Likelihood
+from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
+from bnncore.operators.layout import Layers, Layout
+from bnncore.posterior.batch import Batch, JacobianLike, read_batch
+from bnncore.posterior.fitting import Plan, Sums, fit
+from bnncore.typing import Array, ArrayLike
 
 
 @record(static=("layers",), totals="3")
@@ -60,27 +29,38 @@ class Summary:
     Attributes
     ----------
     layers
-        The name and number of parameters of each layer.
+        The name and the number of parameters of each layer.
     curvature
-        One block a layer, or one for all of them, without the noise's common scale.
+        One block for each run of consecutive layers, without the noise's common scale.
+    likelihood, totals
+        The likelihood, and its three sums over the rows.
+    structures
+        What gathered each block. None stands for the built-in structures that the blocks name.
+
+    Examples
+    --------
+    >>> first, second = (Summary.of([[x]], [0.0], [1.0]) for x in (3.0, 4.0))
+    >>> (first + second).curvature[0].matrix().tolist()
+    [[25.0]]
     """
 
     layers: Layers
     curvature: tuple[Curvature, ...]
     likelihood: Likelihood
     totals: Array
+    structures: tuple[Structure, ...] | None = None
 
     @classmethod
     def of(
         cls,
-        jacobian: Any,
-        outputs: Any,
-        targets: Any,
+        jacobian: JacobianLike[Array],
+        outputs: ArrayLike[Array],
+        targets: ArrayLike[Array],
         *,
-        likelihood: str | Likelihood = "regression",
-        structure: str = "full",
-        noise_variance: Any = 1.0,
-        sample_weight: Any = None,
+        likelihood: LikelihoodLike = "regression",
+        structure: StructureLike = "full",
+        noise_variance: ArrayLike[Array] = 1.0,
+        sample_weight: ArrayLike[Array] | None = None,
         rank: int = 50,
         check: bool = True,
     ) -> "Summary":
@@ -92,35 +72,64 @@ class Summary:
             An array ``(n, d)`` or ``(n, c, d)``, a `LayerJacobian`, or a mapping from layer
             names to either.
         outputs, targets
-            The model's outputs (logits, for classes), and real targets or labels.
+            The model's outputs ``(n,)`` or ``(n, c)``, which are logits for classes, and the real
+            targets or the labels.
         likelihood
-            ``"regression"``, ``"classification"`` or ``"binary"``, or an object from
-            `bnncore.likelihoods`.
+            ``"regression"``, ``"classification"``, ``"binary"``, a name that a plugin offers, or
+            a `bnncore.extend.Likelihood`.
         structure
-            ``"full"``, ``"qr"``, ``"diag"``, ``"kron"`` or ``"lowrank"`` (of this `rank`; it does
-            not add). With ``"kron"``, a layer that is given as an array gets a diagonal block.
+            ``"full"``, ``"qr"``, ``"diag"``, ``"kron"``, ``"lowrank"``, a name that a plugin
+            offers, or a `bnncore.extend.Structure`. With ``"kron"``, a layer that is given as an
+            array gets a diagonal block. Low-rank summaries do not add.
+        noise_variance
+            For regression: one number, or one per output.
+        sample_weight
+            ``(n,)``: multiplies each row's curvature and misfit.
+        rank
+            The number of eigenpairs that ``"lowrank"`` keeps.
+        check
+            False skips the checks that read values, and a failure then comes out as NaN.
+
+        Returns
+        -------
+        The summary, for `LaplaceApproximation.from_summary`.
         """
         batch, arrays = read_batch(
             jacobian, "outputs", outputs=outputs, targets=targets, check=check
         )
-        chosen, weight = read_settings(batch, likelihood, noise_variance, sample_weight)
-        check_option("structure", structure, (*_GATHER, "lowrank"))
-        dense = [isinstance(part, DenseJacobian) for part in batch.jacobians.values()]
-        structures = [structure] * (1 if structure in COUPLED else len(dense))
-        if structure == "kron" and not all(dense):
-            structures = ["diag" if is_dense else "kron" for is_dense in dense]
-        return summarize(batch, chosen, structures, "targets", arrays["targets"], weight, rank=rank)
+        given = sample_weight, likelihood, noise_variance, structure, rank
+        return summarize(batch, "targets", arrays["targets"], *given)
+
+    @property
+    def layout(self) -> Layout:
+        """The layers that each block of `curvature` covers."""
+        return Layout.of(self.layers, [block.size for block in self.curvature])
+
+    @property
+    def block_structures(self) -> tuple[Structure, ...]:
+        """The structure of each block, whether or not `structures` holds it."""
+        return self.structures or tuple(find_structure(own.structure) for own in self.curvature)
 
     def add(
         self,
-        jacobian: Any,
-        outputs: Any,
-        targets: Any,
-        sample_weight: Any = None,
+        jacobian: JacobianLike[Array],
+        outputs: ArrayLike[Array],
+        targets: ArrayLike[Array],
+        sample_weight: ArrayLike[Array] | None = None,
         *,
         check: bool = True,
     ) -> "Summary":
-        """The summary with one more batch in it."""
+        """Add one more batch.
+
+        Parameters
+        ----------
+        jacobian, outputs, targets, sample_weight, check
+            As for `of`. They take this summary's dtype.
+
+        Returns
+        -------
+        A new summary of all the rows.
+        """
         batch, arrays = read_batch(
             jacobian,
             "outputs",
@@ -134,15 +143,20 @@ class Summary:
         return self.extended(batch, "targets", arrays["targets"], arrays["sample_weight"])
 
     def extended(self, batch: Batch, name: str, targets: Array, weight: Array | None) -> "Summary":
-        """`add`, for a batch that has been read."""
-        structures = [block.structure for block in self.curvature]
-        return summarize(batch, self.likelihood, structures, name, targets, weight, onto=self)
+        """Return `add` for a `batch` that has been read. Errors call the `targets` `name`."""
+        plan = Plan(self.likelihood, self.layout, self.block_structures)
+        require_additive(plan.structures)
+        sums = _fit_batch(batch, plan, name, targets, weight, Sums(self.curvature, self.totals))
+        return replace(self, curvature=sums.curvature, totals=sums.totals)
 
     def check_consistent(self) -> None:
         """Raise if the parts disagree in size, as those from a damaged file may."""
-        sizes, blocks = [size for _, size in self.layers], [block.size for block in self.curvature]
-        if blocks not in (sizes, [sum(sizes)]):
-            raise ShapeError(f"The layers have sizes {sizes}, but the blocks {blocks}.")
+        blocks = len(self.layout.blocks)
+        if self.structures is not None and (
+            len(self.structures) != blocks
+            or not all(isinstance(own, Structure) for own in self.structures)
+        ):
+            raise ShapeError(f"The summary needs one structure for each of its {blocks} blocks.")
 
     def __add__(self, other: "Summary") -> "Summary":
         if not isinstance(other, Summary):
@@ -152,73 +166,57 @@ class Summary:
             raise InvalidValueError(
                 f"Cannot add summaries of {self.totals.dtype} and {other.totals.dtype}."
             )
-        if self.layers != other.layers or len(self.curvature) != len(other.curvature):
+        if self.layers != other.layers or self.layout != other.layout:
             raise ShapeError(
                 f"Cannot add summaries of other layers or structures: {dict(self.layers)} in "
                 f"{len(self.curvature)} blocks, and {dict(other.layers)} in {len(other.curvature)}."
             )
-        own, theirs = self.likelihood, other.likelihood
-        if own.name != theirs.name:
-            raise InvalidValueError(f'Cannot add summaries of "{own.name}" and "{theirs.name}".')
-        if isinstance(own, Gaussian) and isinstance(theirs, Gaussian):
-            a, b = own.noise_variance, theirs.noise_variance
-            if a.shape != b.shape:
-                raise ShapeError("Cannot add summaries whose noise_variance differs in shape.")
-            same = call.xp.abs(a - b) <= 8 * epsilon(a) * a
-            call.require("The second noise_variance", b, same, "that of the first summary")
+        likelihood = self.likelihood.merged(call, other.likelihood)
+        if self.structures or other.structures:
+            require_additive(self.block_structures)
+            for own, theirs in zip(self.block_structures, other.block_structures, strict=True):
+                own.require_same(theirs)
         curvature = tuple(a + b for a, b in zip(self.curvature, other.curvature, strict=True))
-        if isinstance(theirs, Categorical) and theirs.link == "probit":
-            own = theirs  # a summary that was saved with this link keeps it, on either side
-        return replace(self, likelihood=own, curvature=curvature, totals=self.totals + other.totals)
+        totals = self.totals + other.totals
+        return replace(self, likelihood=likelihood, curvature=curvature, totals=totals)
 
 
-def read_settings(
-    batch: Batch, likelihood: str | Likelihood, noise: Any, weight: Any
-) -> tuple[Likelihood, Array]:
-    """The likelihood and the sample weight. They follow the data's dtype, and never widen it."""
-    call, (noise, weight) = accept(
-        noise_variance=noise, sample_weight=weight, like=batch.outputs, check=batch.call.check
-    )
-    batch.call.sources.update(call.sources)  # the batch's call checks the weight
-    if noise is None:
-        raise InvalidValueError("noise_variance must be a number or an array, not None.")
-    return make_likelihood(call, likelihood, noise), weight
+def _fit_batch(
+    batch: Batch, plan: Plan, name: str, targets: Array, weight: Array | None, onto: Sums | None
+) -> Sums:
+    labelled = batch.labelled(plan.likelihood, name, targets, weight)
+    if plan.passes > 1:  # a later pass could not say where the NaN came from
+        batch.require_finite()
+    sums = fit(batch.call, plan, lambda: [labelled], batch.outputs, onto=onto)
+    for block in sums.curvature:
+        batch.explain(block.operator().probe())
+    return sums
 
 
 def summarize(
     batch: Batch,
-    likelihood: Likelihood,
-    structures: Sequence[str],
     name: str,
     targets: Array,
-    weight: Array | None,
-    onto: Summary | None = None,
-    rank: int | None = None,
+    weight: ArrayLike[Array] | None,
+    likelihood: LikelihoodLike,
+    noise: ArrayLike[Array],
+    structure: StructureLike,
+    rank: int = 50,
 ) -> Summary:
-    """Check the targets (called `name`) and weights of a batch, and add it to `onto`."""
-    if targets is None:
-        raise ShapeError(f"{name} is missing.")
-    outputs, weight = batch.outputs, batch.sample_weight(weight)
-    targets = likelihood.check_targets(batch.call, name, targets, outputs.shape)
-    hessian = likelihood.hessian(outputs, weight)
-    if not hessian.is_identity:  # scaling would turn an infinity into NaN, and NumPy would warn
-        batch.require_finite()
-    if list(structures) == ["lowrank"] and rank is not None:
-        curvature: tuple[Curvature, ...] = (_sketch(batch, hessian, rank),)
-    else:
-        curvature = gather(structures, onto.curvature if onto else None, batch.jacobians, hessian)
-    for block in curvature:
-        batch.explain(block.witness())
-    totals = likelihood.totals(outputs, targets, weight)
-    return Summary(
-        batch.layers, curvature, likelihood, totals if onto is None else totals + onto.totals
+    """The summary of a first batch. The settings follow the data's dtype, and never widen it."""
+    call, (noise, weight) = accept(
+        noise_variance=noise, sample_weight=weight, like=batch.outputs, check=batch.call.check
     )
-
-
-def _sketch(batch: Batch, hessian: OutputHessian, rank: int) -> Curvature:
-    batch.require_finite()
-    ops, root = batch.call.ops, join(list(batch.jacobians.values())).scaled(hessian)
-    like = ops.xp.zeros(root.shape[2], dtype=root.like.dtype, device=ops.device(root.like))
-    return LowRankCurvature.from_products(
-        lambda vectors: root.transpose_times(root.times(vectors)), like, rank=rank
+    batch.call.sources.update(call.sources)  # the batch's call checks the weight
+    likelihood = make_likelihood(call, likelihood, noise)
+    factored = [own.weight_shape is not None for own in batch.by_layer.values()]
+    # If no layer has factors, the structure that was asked for may say that it needs them.
+    structures = block_structures(
+        find_structure(structure).with_rank(rank),
+        factored if any(factored) else [True] * len(factored),
     )
+    plan = Plan.of(likelihood, batch.layers, structures)
+    sums = _fit_batch(batch, plan, name, targets, weight, None)
+    summary = Summary(batch.layers, sums.curvature, likelihood, sums.totals, structures)
+    summary.check_consistent()
+    return summary

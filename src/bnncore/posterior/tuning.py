@@ -1,32 +1,61 @@
 """Turning a search for the prior and the noise into a new posterior."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, Self, TypeVar, cast
 
 from bnncore.arrays.transfer import map_arrays
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError, warn
-from bnncore.jacobians.base import spans_of
-from bnncore.likelihoods.base import Classes, Gaussian
 from bnncore.maths.decompositions import widened
-from bnncore.posterior import leave_one_out
+from bnncore.maths.linalg import add_up
+from bnncore.operators.base import Operator
+from bnncore.operators.factor import Factor
+from bnncore.operators.layout import layer_spans
 from bnncore.posterior import prior as priors
 from bnncore.posterior.evidence import Share, maximize
-from bnncore.posterior.heldout import HeldOut, Ranking, Search, rank_by_validation
+from bnncore.posterior.heldout import HeldOutSearch
+from bnncore.posterior.prior import Prior
+from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array
-
-if TYPE_CHECKING:
-    from bnncore.posterior.approximation import LaplaceApproximation
 
 _SEARCHES = 8
 
 
-def _start(posterior: LaplaceApproximation) -> priors.Prior:
+class Tunable(Protocol):
+    """What tuning asks of a posterior."""
+
+    @property
+    def mean(self) -> Array: ...
+    @property
+    def prior_precision(self) -> Prior: ...
+    @property
+    def summary(self) -> Summary: ...
+    @property
+    def factors(self) -> tuple[Factor, ...]: ...
+    def with_prior(
+        self, prior_precision: Prior, *, noise_variance: Array | None = None
+    ) -> Self: ...
+
+
+P = TypeVar("P", bound=Tunable)
+
+
+def _read(x: Array) -> float:
+    return float(backend_of(x).to_host(x))
+
+
+def _blocks(posterior: Tunable, prior: Prior) -> list[tuple[Operator, Array, Factor]]:
+    """Each block's curvature, its part of `prior`, and its factor."""
+    summary = posterior.summary
+    operators = [block.operator() for block in summary.curvature]
+    own = priors.by_block(prior, summary.layout)
+    return list(zip(operators, own, posterior.factors, strict=True))
+
+
+def _start(posterior: Tunable) -> Prior:
     """The prior whose multiples are searched."""
     prior, xp = posterior.prior_precision, backend_of(posterior.mean).xp
     if not isinstance(prior, dict) and prior.ndim == 0:
@@ -38,121 +67,122 @@ def _start(posterior: LaplaceApproximation) -> priors.Prior:
     return prior
 
 
-def _rescaled(
-    posterior: LaplaceApproximation, prior: priors.Prior, multipliers: list[float], noise: float
-) -> LaplaceApproximation:
-    likelihood = posterior.summary.likelihood
+def _rescaled(posterior: P, prior: Prior, multipliers: list[float], noise: float) -> P:
+    fitted = posterior.summary.likelihood.observation_noise()
     return posterior.with_prior(
         priors.scaled(prior, posterior.summary.layers, multipliers),
-        noise_variance=likelihood.noise_variance * noise
-        if isinstance(likelihood, Gaussian)
-        else None,
+        noise_variance=None if fitted is None else fitted * noise,
     )
 
 
 def _require_resolved(summary: Summary) -> None:
-    """Refuse to tune a layer whose share of the one block may have been dropped as rounding."""
-    (block,), sizes = summary.curvature, [size for _, size in summary.layers]
-    missing, squares = block.missing(), block.diagonal()
-    for (name, _), span in zip(summary.layers, spans_of(sizes), strict=True):
-        if missing is not None and bool(backend_of(missing).xp.mean(squares[span]) < 100 * missing):
-            raise NoOptimumError(
-                f"The curvature of layer {name!r} is lost in the rounding of the other layers'. "
-                'Use per_layer=False, or fit with structure="diag".'
-            )
+    """Refuse to tune a layer whose share of its block may have been dropped as rounding."""
+    for block, layers in zip(summary.curvature, summary.layout.blocks, strict=True):
+        if (missing := block.operator().missing()) is None:
+            continue
+        xp, squares = backend_of(missing).xp, block.operator().diagonal()
+        for name, span in layer_spans(layers).items():
+            if bool(xp.mean(squares[span]) < 100 * missing):
+                raise NoOptimumError(
+                    f"The curvature of layer {name!r} is lost in the rounding of the other "
+                    'layers\'. Use per_layer=False, or fit with structure="diag".'
+                )
 
 
-def by_evidence(
-    posterior: LaplaceApproximation, per_layer: bool, noise: bool
-) -> LaplaceApproximation:
+def by_evidence(posterior: P, per_layer: bool, noise: bool) -> P:
     """The posterior at the maximum of the marginal likelihood."""
     for _ in range(_SEARCHES):
         tuned = _search(posterior, per_layer, noise)
         triples = zip(posterior.summary.curvature, posterior.factors, tuned.factors, strict=True)
-        if not any(block.is_refined(before, after) for block, before, after in triples):
+        if not any(block.operator().is_refined(old, new) for block, old, new in triples):
             return tuned
         posterior = tuned
     raise NoOptimumError("The curvature has too few digits to place the optimum. Use float64.")
 
 
-def _search(posterior: LaplaceApproximation, per_layer: bool, noise: bool) -> LaplaceApproximation:
+Shares = Callable[[list[float], float], list[Share]]
+
+
+def _shares_by_factoring(posterior: Tunable, prior: Prior) -> Shares:
+    """For layers that share a block, and so have no eigenvalues of their own."""
+    layout = posterior.summary.layout
+
+    def shares(multipliers: list[float], precision: float) -> list[Share]:
+        trial, found = _rescaled(posterior, prior, multipliers, 1 / precision), []
+        for (_, own, factor), layers in zip(
+            _blocks(trial, trial.prior_precision), layout.blocks, strict=True
+        ):
+            determined = 1 - own * factor.marginals()
+            found += [Share.of([determined[span]]) for span in layer_spans(layers).values()]
+        return found
+
+    return shares
+
+
+def _shares_by_eigenvalues(posterior: Tunable, prior: Prior, per_block: bool) -> Shares:
+    scale = _read(posterior.summary.likelihood.curvature_scale(posterior.mean))
+    spectra = [
+        widened(operator.eigenvalues(own, factor)) / scale
+        for operator, own, factor in _blocks(posterior, prior)
+    ]
+    groups = [[values] for values in spectra] if per_block else [spectra]
+
+    def shares(multipliers: list[float], precision: float) -> list[Share]:
+        return [
+            Share.of([values / (values + multiplier / precision) for values in group])
+            for group, multiplier in zip(groups, multipliers, strict=True)
+        ]
+
+    return shares
+
+
+def _search(posterior: P, per_layer: bool, noise: bool) -> P:
     """The maximum, for the eigenvalues that the posterior's factors know."""
     summary, mean, prior = posterior.summary, posterior.mean, _start(posterior)
-    ops, layers, blocks = backend_of(mean), summary.layers, len(summary.curvature)
-    scale = summary.likelihood.noise_scale(mean)
-
-    def read(x: Array) -> float:
-        return float(ops.to_host(x))
-
+    layers, likelihood = summary.layers, summary.likelihood
     energies = {
-        f"the weights of layer {name!r}": read(energy)
+        f"the weights of layer {name!r}": _read(energy)
         for (name, _), energy in zip(layers, priors.energies(prior, layers, mean), strict=True)
     }
     if not per_layer or len(layers) == 1:
         energies = {"the weights": math.fsum(energies.values())}
     data = None
-    if noise and isinstance(summary.likelihood, Gaussian):
-        data = read(summary.totals[0]), read(summary.totals[1] / scale)
+    if noise and likelihood.observation_noise() is not None:
+        data = _read(summary.totals[0]), _read(summary.totals[1] / likelihood.curvature_scale(mean))
 
     # Shares near 0 or 1 need more digits than float32 has, so they are found in float64.
     tolerance = 1e-8
-    if len(energies) > blocks:
-        # Layers that share a block have no eigenvalues of their own: factor again at each step.
+    if len(energies) > len(summary.curvature):
         _require_resolved(summary)
-        work, start = posterior, prior
-        if mean.dtype != ops.xp.float64:
+        work = posterior, prior
+        if mean.dtype != backend_of(mean).xp.float64:
             # These steps converge only linearly, so the last is much shorter than the error left.
-            (work, start), tolerance = map_arrays(widened, (posterior, prior)), 2e-5
-
-        def shares(multipliers: list[float], precision: float) -> list[Share]:
-            trial = _rescaled(work, start, multipliers, 1 / precision)
-            t = (
-                1
-                - priors.for_blocks(trial.prior_precision, layers, 1)[0]
-                * trial.marginal_variances()
-            )
-            return [Share.of([t[span]]) for span in spans_of([size for _, size in layers])]
+            work, tolerance = cast("tuple[P, Prior]", map_arrays(widened, work)), 2e-5
+        shares = _shares_by_factoring(*work)
     else:
-        triples = zip(
-            summary.curvature,
-            priors.for_blocks(prior, layers, blocks),
-            posterior.factors,
-            strict=True,
-        )
-        spectra = [
-            widened(block.eigenvalues(own, factor)) / read(scale) for block, own, factor in triples
-        ]
-        groups = [spectra] if len(energies) == 1 else [[values] for values in spectra]
-
-        def shares(multipliers: list[float], precision: float) -> list[Share]:
-            return [
-                Share.of([values / (values + multiplier / precision) for values in group])
-                for group, multiplier in zip(groups, multipliers, strict=True)
-            ]
-
+        shares = _shares_by_eigenvalues(posterior, prior, len(energies) > 1)
     multipliers, precision = maximize(shares, energies, data, tolerance)
     return _rescaled(posterior, prior, multipliers, 1 / precision)
 
 
-def _energy(posterior: LaplaceApproximation, prior: priors.Prior) -> float:
+def _energy(posterior: Tunable, prior: Prior) -> float:
     """``w' P w``."""
-    total = sum(priors.energies(prior, posterior.summary.layers, posterior.mean))
-    return float(backend_of(total).to_host(total))
+    return _read(add_up(priors.energies(prior, posterior.summary.layers, posterior.mean)))
 
 
-def _warn_if_underconfident(tuned: LaplaceApproximation) -> None:
+def _warn_if_underconfident(tuned: Tunable) -> None:
     """Warn if the posterior's variance at least doubles a classifier's loss on its own rows.
 
     To second order it adds half the number of well-determined parameters, and at the marginal
     likelihood's maximum that number is ``w' P w``.
     """
-    summary, ops = tuned.summary, backend_of(tuned.mean)
-    determined, loss = _energy(tuned, tuned.prior_precision), float(ops.to_host(summary.totals[1]))
-    if (block := summary.curvature[0]).structure == "lowrank":
-        # The directions that were cut keep the prior's variance. Count as many as were kept.
-        prior = priors.for_blocks(tuned.prior_precision, summary.layers, 1)[0]
-        values = ops.to_host(block.eigenvalues(prior, tuned.factors[0]))
-        determined += float(values.min()) * min(len(values), block.size - len(values))
+    summary, determined = tuned.summary, _energy(tuned, tuned.prior_precision)
+    for operator, prior, factor in _blocks(tuned, tuned.prior_precision):
+        if operator.is_truncated:
+            # The directions that were cut keep the prior's variance. Count as many as were kept.
+            values = backend_of(prior).to_host(operator.eigenvalues(prior, factor))
+            determined += float(values.min()) * min(len(values), operator.size - len(values))
+    loss = -_read(summary.likelihood.log_likelihood(summary.totals, True))
     if determined / 2 > loss:
         layers = [repr(name) for name, _ in summary.layers]
         names = ", ".join(layers[:3]) + (f" and {len(layers) - 3} more" if len(layers) > 3 else "")
@@ -164,43 +194,31 @@ def _warn_if_underconfident(tuned: LaplaceApproximation) -> None:
         )
 
 
-def _rank_left_out(
-    posterior: LaplaceApproximation, search: Search, batches: Iterable[HeldOut], noise: bool
-) -> Ranking:
-    """Leave-one-out tuning starts from the marginal likelihood's prior, or else from its own."""
-    summary, ops, unit = (
-        posterior.summary,
-        backend_of(posterior.mean),
-        _energy(posterior, _start(posterior)),
-    )
-    start = posterior
+def _evidence_multipliers(posterior: Tunable, energy: float, noise: bool) -> tuple[float, float]:
+    """The multipliers at the marginal likelihood's maximum or, if it has none, the present ones."""
+    best = posterior
     with contextlib.suppress(NoOptimumError, NotPositiveDefiniteError):
-        start = by_evidence(posterior, False, noise)
-    multiplier = (_energy(start, start.prior_precision) / unit if unit else 0.0) or 1.0
-    if isinstance(summary.likelihood, Classes):
-        # Where the curvature has vanished, count at least one parameter as determined.
-        weakest = max(multiplier, 1 / unit) if unit else multiplier
-        count = float(ops.to_host(summary.totals[0]))
-        return leave_one_out.rank_classes(search, batches, weakest, count)
-    new, old = (p.summary.likelihood.noise_scale(p.mean) for p in (start, posterior))
-    structure = summary.curvature[0].structure
-    trained = multiplier * float(ops.to_host(new / old))
-    return leave_one_out.rank_regression(search, batches, trained, structure, noise)
+        best = by_evidence(posterior, False, noise)
+    new, old = (own.summary.likelihood.curvature_scale(own.mean) for own in (best, posterior))
+    return (_energy(best, best.prior_precision) / energy if energy else 0.0) or 1.0, _read(
+        new / old
+    )
 
 
 def tune(
-    posterior: LaplaceApproximation,
-    validation: Iterable[Any] | None,
-    left_out: Iterable[Any] | None,
-    read: Callable[[Iterable[Any]], Generator[HeldOut, None, None]],
+    posterior: P,
+    validation: Iterable[object] | None,
+    left_out: Iterable[object] | None,
+    read: Callable[[Iterable[object]], Generator[Labelled, None, None]],
     per_layer: bool,
     noise: bool,
-) -> LaplaceApproximation:
-    """The tuned posterior. `read` turns either kind of batches into labelled Jacobians."""
+) -> P:
+    """The tuned posterior. `read` turns either kind of batches into labelled runs."""
     summary, batches = posterior.summary, left_out if validation is None else validation
+    likelihood = summary.likelihood
     if batches is None:
         tuned = by_evidence(posterior, per_layer, noise)
-        if isinstance(summary.likelihood, Classes):
+        if likelihood.takes_logits:
             _warn_if_underconfident(tuned)
         return tuned
     if validation is not None and left_out is not None:
@@ -210,18 +228,23 @@ def tune(
             "Tuning on batches searches one multiplier. Call tune(per_layer=True) first; "
             "validation= or leave_one_out= then scales those priors together."
         )
-    prior, noise = _start(posterior), noise and isinstance(summary.likelihood, Gaussian)
-    own = priors.for_blocks(prior, summary.layers, len(summary.curvature))
+    prior, noise = _start(posterior), noise and likelihood.observation_noise() is not None
     spectra = [
-        block.spectrum(*pair)
-        for block, *pair in zip(summary.curvature, own, posterior.factors, strict=True)
+        operator.spectrum(own, factor) for operator, own, factor in _blocks(posterior, prior)
     ]
-    search = Search(spectra, summary.likelihood, posterior.mean)
+    energy = _energy(posterior, prior)
     with contextlib.closing(read(batches)) as rows:  # a model is put back as it was, at once
-        if left_out is None:
-            ranking = rank_by_validation(search, rows, noise)
-        else:
-            ranking = _rank_left_out(posterior, search, rows, noise)
+        search = HeldOutSearch(
+            summary,
+            spectra,
+            rows,
+            "validation" if left_out is None else "leave_one_out",
+            lambda: _evidence_multipliers(posterior, energy, noise),
+            energy,
+            noise,
+        )
+        rank = likelihood.rank_validation if left_out is None else likelihood.rank_left_out
+        ranking = rank(search)
     for multiplier, scale in ranking:
         # A prior below the rounding error of the curvature has a score but no posterior.
         with contextlib.suppress(NotPositiveDefiniteError):

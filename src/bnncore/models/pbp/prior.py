@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.jacobians.base import spans_of
 from bnncore.models.pbp.network import GAMMA_PRIOR, PRIOR_VARIANCE
 from bnncore.models.pbp.step import Belief, gamma_change
+from bnncore.operators.layout import spans_of
 from bnncore.typing import Array
 
 _INFORMED = 1e-6  # a smaller precision from the data says nothing about the prior

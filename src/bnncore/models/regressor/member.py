@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from bnncore.arrays.inputs import accept
 from bnncore.arrays.memory import chunks
@@ -11,17 +10,19 @@ from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
-from bnncore.curvature.base import Curvature
+from bnncore.curvature.full import Full
+from bnncore.curvature.qr import QR
 from bnncore.errors import NotPositiveDefiniteError, ShapeError
-from bnncore.jacobians.root import OutputHessian
-from bnncore.likelihoods.base import Gaussian
-from bnncore.maths.linalg import transpose
+from bnncore.likelihoods.gaussian import Gaussian
+from bnncore.maths.linalg import add_up, transpose
 from bnncore.models.mlp import MLP, factored
 from bnncore.models.regressor.groups import Groups
 from bnncore.operators.factor import Factor
 from bnncore.posterior.approximation import LaplaceApproximation
-from bnncore.posterior.summary import Summary, gather
-from bnncore.typing import Array
+from bnncore.posterior.fitting import Plan, fit
+from bnncore.posterior.run import KnownRun, Labelled
+from bnncore.posterior.summary import Summary
+from bnncore.typing import Array, HostArray
 
 _WARM_UP, _TUNE_EVERY = 10, 3
 _TRIES = 10
@@ -46,20 +47,21 @@ class Member:
         for rows in chunks(x.shape[0], self.posterior.mean.shape[0], _ENTRIES):
             outputs, jacobian = factored(self.network, x[rows, :])
             means.append(outputs[:, 0])
-            variances.append(self.posterior.factors[0].variances_of(jacobian)[:, 0, 0])
+            variances.append(jacobian.variances(self.posterior.factors[0])[:, 0, 0])
         return backend_of(x).xp.concat(means), backend_of(x).xp.concat(variances)
 
     def squared_slopes(self, x: Array) -> Array:
         """The mean square of the output's slope in each input."""
-        ops, total = backend_of(x), 0.0
+        ops, sums = backend_of(x), []
         for rows in chunks(x.shape[0], self.posterior.mean.shape[0], _ENTRIES):
-            gradients: Array = self.network.linearize(x[rows, :])[1]["0"].gradients
+            gradients = self.network.linearize(x[rows, :])[1]["0"].gradients
+            assert gradients is not None
             slopes = ops.matmul(gradients[:, 0, :], self.network.layers[0][:, :-1])
-            total = total + ops.sum_squares(transpose(slopes))
-        return total / x.shape[0]
+            sums.append(ops.sum_squares(transpose(slopes)))
+        return add_up(sums) / x.shape[0]
 
 
-def initial_network(sizes: Sequence[int], rng: Any, like: Array) -> MLP:
+def initial_network(sizes: Sequence[int], rng: HostArray, like: Array) -> MLP:
     """Corners spread over the standardised inputs, and an output near 0."""
     host, layers = numpy(), []
     for depth, (inputs, outputs) in enumerate(itertools.pairwise(sizes), start=2):
@@ -76,7 +78,8 @@ class Trainer:
         self.call, _ = accept(like=x)
         self.network, self.x, self.y, self.groups = network, x, y, Groups(network)
         self.prior = self.call.xp.ones_like(network.weights)
-        self.noise, self.damping, self.structure = self.prior[0] / 10, 1.0, "full"
+        self.noise, self.damping = self.prior[0] / 10, 1.0
+        self.layers, self.structure = (("weights", self.prior.shape[0]),), Full()
         self._linearize()
 
     def _runs(self) -> Iterator[tuple[Array, Array]]:
@@ -86,25 +89,29 @@ class Trainer:
 
     def _linearize(self) -> None:
         """Sum ``J'J``, ``J'r`` and ``r'r`` over runs of rows."""
-        blocks, self.pull, self.misfit = None, 0.0, 0.0
-        for x, y in self._runs():
-            outputs, jacobian = factored(self.network, x)
-            blocks = gather([self.structure], blocks, {"weights": jacobian}, OutputHessian())
-            self.pull = self.pull + jacobian.transpose_times((y - outputs)[..., None])[:, 0]
-            self.misfit = self.misfit + self.call.xp.sum((y - outputs) ** 2)
-        assert blocks is not None
-        self.curvature: Curvature = blocks[0]
+        products = []
+
+        def read() -> Iterator[Labelled]:
+            for x, y in self._runs():
+                outputs, jacobian = factored(self.network, x)
+                products.append(jacobian.transpose_times((y - outputs)[..., None])[:, 0])
+                yield Labelled(KnownRun(outputs, outputs.shape, {"weights": jacobian}), y, None)
+
+        plan = Plan.of(Gaussian(self.noise), self.layers, [self.structure])
+        (self.curvature,), self.totals = fit(self.call, plan, read, self.prior)
+        self.data_gradient, self.misfit = add_up(products), self.totals[1]
 
     def _factor(self, prior: Array) -> Factor:
+        operator = self.curvature.operator()
         try:
-            return self.curvature.factor(self.call, prior, self.noise, None)
+            return operator.factorize(self.call, prior, self.noise, None)
         except NotPositiveDefiniteError as error:
-            if self.structure == "qr":
+            if not operator.squares_condition:
                 advice = "The targets have too little noise for their dtype. Use fewer steps"
                 advice += "." if self.x.dtype == self.call.xp.float64 else ", or float64 data."
                 raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
         # J'J has too few digits for so little noise, as in float32. QR keeps twice as many.
-        self.structure = "qr"
+        self.structure = QR()
         self._linearize()
         return self._factor(prior)
 
@@ -119,13 +126,13 @@ class Trainer:
     def _descend(self) -> None:
         """One accepted step, with Nielsen's rule for the damping; or none, at a minimum."""
         xp, weights = self.call.xp, self.network.weights
-        gradient = self.pull / self.noise - self.prior * weights
+        gradient = self.data_gradient / self.noise - self.prior * weights
         loss = self.misfit / self.noise + xp.sum(self.prior * weights**2)
         for _ in range(_TRIES):
             ridge = self.damping / self.noise
             step = self._factor(self.prior + ridge).solve(gradient)
             trial = self.network.with_weights(weights + step)
-            misfit = sum(xp.sum((y - trial(x)) ** 2) for x, y in self._runs())
+            misfit = add_up(xp.sum((y - trial(x)) ** 2) for x, y in self._runs())
             gain = float(loss - misfit / self.noise - xp.sum(self.prior * (weights + step) ** 2))
             expected = float(xp.sum(step * (gradient + ridge * step)))
             if gain > 0 and expected > 0:
@@ -144,11 +151,6 @@ class Trainer:
 
     def member(self) -> Member:
         """The network with its posterior at the present weights."""
-        xp, weights, factor = self.call.xp, self.network.weights, self._factor(self.prior)
-        totals = xp.stack(
-            [xp.full_like(self.misfit, self.x.shape[0]), self.misfit, 0 * self.misfit]
-        )
-        summary = Summary(
-            (("weights", weights.shape[0]),), (self.curvature,), Gaussian(self.noise), totals
-        )
+        weights, factor = self.network.weights, self._factor(self.prior)
+        summary = Summary(self.layers, (self.curvature,), Gaussian(self.noise), self.totals)
         return Member(self.network, LaplaceApproximation(weights, self.prior, summary, (factor,)))

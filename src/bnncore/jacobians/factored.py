@@ -1,0 +1,336 @@
+"""The Jacobian in one layer's weight, held as the layer's inputs and output gradients.
+
+The layer's parameters are its weight ``(out, in)`` row by row, with any bias as the last column.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from bnncore.arrays.memory import CHUNK, capacity, chunks, reserve
+from bnncore.backend import backend_of
+from bnncore.errors import ShapeError
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.centre import Centre, with_centred
+from bnncore.jacobians.root import Root
+from bnncore.maths.linalg import add_up, as_matrix, concat, identity, project, transpose
+from bnncore.maths.special import safe_sqrt
+from bnncore.operators.basis import Basis
+from bnncore.operators.factor import Factor
+from bnncore.typing import Array
+
+
+class WeightJacobian(Jacobian):
+    """A Jacobian that has Kronecker factors. `a` ``(n, t, in)`` holds the layer's inputs."""
+
+    a: Array
+
+    @property
+    def like(self) -> Array:
+        return self.a
+
+    @property
+    def weight_shape(self) -> tuple[int, int]:
+        """``(out, in)``, where ``in`` counts the bias's column."""
+        return self.shape[2] // self.a.shape[2], self.a.shape[2]
+
+    def _row_positions(self) -> Array | None:
+        """Each row's number of positions, if the rows differ in it."""
+        return None
+
+    def input_gram(self, root: Root) -> tuple[Array, Array]:
+        """Return ``sum a a'`` ``(in, in)`` over the weighted rows and positions, and their count.
+
+        Both are 0 if `root` continues rows that have been counted.
+        """
+        ops, (n, t, width) = backend_of(self.a), self.a.shape
+        xp, dtype, device = ops.xp, self.a.dtype, ops.device(self.a)
+        if root.continued:
+            return xp.zeros((width, width), dtype=dtype, device=device), ops.from_host(
+                0.0, dtype, device
+            )
+        positions = self._row_positions()
+        if root.weight is not None:
+            count = xp.sum(root.weight * (t if positions is None else positions))
+        elif positions is not None:
+            count = xp.sum(positions)
+        else:
+            count = ops.from_host(float(n * t), dtype, device)
+        return ops.gram(as_matrix(root.weighted(self.a))), count
+
+    @abstractmethod
+    def output_gram(self, root: Root) -> Array:
+        """Return ``sum g' R R' g`` ``(out, out)`` over the weighted rows and positions."""
+
+    @abstractmethod
+    def _turned(self, inputs: Array, outputs: Array) -> Jacobian:
+        """The Jacobian in the Kronecker basis that has these vectors in its columns."""
+
+    def rotated(self, basis: Basis) -> Jacobian:
+        vectors = basis.kronecker_vectors()
+        if vectors is None:
+            return super().rotated(basis)
+        if self.a.shape[2] != vectors[0].shape[0]:
+            raise ShapeError(
+                f"The activations have {self.a.shape[2]} columns (with the bias), but the "
+                f"fitted layer has {vectors[0].shape[0]}."
+            )
+        return self._turned(*vectors)
+
+    def rotated_runs(self, basis: Basis) -> Iterator[Jacobian]:
+        if basis.kronecker_vectors() is None:
+            return super().rotated_runs(basis)
+        c, t, (out, width) = self.shape[1], self.a.shape[1], self.weight_shape
+        # With many positions, it is cheaper to sum over them first and to rotate the sum.
+        if t > 1 and c * out * width * (out + width) < t * (width * width + c * out * out):
+            return (DenseJacobian(piece.dense()).rotated(basis) for _, piece in self.pieces())
+        return iter([self.rotated(basis)])
+
+
+@dataclass(frozen=True)
+class FactoredJacobian(WeightJacobian):
+    """The Jacobian ``sum_t g_t a_t'`` of a weight that is used at ``t`` positions in each row.
+
+    Parameters
+    ----------
+    a
+        The layer's inputs, ``(n, t, in)``.
+    g
+        The gradients of the ``c`` outputs at the layer's output, ``(n, c, t, out)``.
+    positions
+        If shorter rows have been filled up with zeros, each row's own length, ``(n,)``.
+    """
+
+    a: Array
+    g: Array
+    positions: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.g.shape[0], self.g.shape[1], self.g.shape[3] * self.a.shape[2]
+
+    def rows(self, rows: slice) -> "FactoredJacobian":
+        positions = None if self.positions is None else self.positions[rows]
+        return FactoredJacobian(self.a[rows, ...], self.g[rows, ...], positions)
+
+    def centred(self, centre: Centre) -> "FactoredJacobian":
+        return replace(self, g=centre.subtract(self.g))
+
+    def dense(self) -> Array:
+        ops, (n, c, t, out) = backend_of(self.a), self.g.shape
+        reserve("A layer's Jacobian", self.shape, self.a, "Use fewer rows at a time")
+        if t == 1:
+            return ops.xp.reshape(transpose(self.g) * self.a[:, None, ...], self.shape)
+        product = ops.matmul(ops.xp.reshape(transpose(self.g), (n, c * out, t)), self.a)
+        return ops.xp.reshape(product, self.shape)
+
+    def scaled(self, root: Root) -> "FactoredJacobian":
+        if root.is_identity:
+            return self
+        xp, (n, c, t, out) = backend_of(self.a).xp, self.g.shape
+        g = root.apply(xp.reshape(self.g, (n, c, t * out)))
+        return replace(self, g=xp.reshape(g, (n, g.shape[1], t, out)))
+
+    def _row_positions(self) -> Array | None:
+        return self.positions
+
+    def _turned(self, inputs: Array, outputs: Array) -> "FactoredJacobian":
+        return replace(self, a=project(self.a, inputs), g=project(self.g, outputs))
+
+    def output_gram(self, root: Root) -> Array:
+        return backend_of(self.a).gram(as_matrix(self.scaled(root).g))
+
+    def squares(self, root: Root) -> Array:
+        if self.a.shape[1] != 1:  # sum over the positions first, then square
+            return super().squares(root)
+        ops, g = backend_of(self.a), self.scaled(root).g[:, :, 0, :]
+        return _outer_squares(self.a, ops.xp.sum(g * g, axis=1))
+
+    def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
+        if self.a.shape[1] != 1:
+            return super().weigh(variances, centre)
+        ops, spread = backend_of(self.a), transpose(_spread(self.a, variances))
+        forms = with_centred(self.g[:, :, 0, :], centre)
+        return concat([ops.matmul(g**2, spread) for g in forms], axis=-1)
+
+    def diagonal_roots(self, variances: Array, joint: bool) -> Iterator[Array]:
+        (n, c, t, out), width = self.g.shape, self.a.shape[2]
+        if t == 1 and not joint:
+            yield self.g[:, :, 0, :] * safe_sqrt(_spread(self.a, variances[None, :]))
+            return
+        for part in chunks(out, n * c * width, min(CHUNK, capacity(self.a))):
+            deviations = safe_sqrt(variances[part.start * width : part.stop * width])
+            yield FactoredJacobian(self.a, self.g[..., part]).dense() * deviations
+
+    def times(self, vectors: Array) -> Array:
+        ops, (n, c, t, out) = backend_of(self.a), self.g.shape
+        xp, width, r = ops.xp, self.a.shape[2], vectors.shape[1]
+        by_input = xp.permute_dims(xp.reshape(vectors, (out, width, r)), (1, 0, 2))
+        change = project(self.a, xp.reshape(by_input, (width, out * r)))
+        return ops.matmul(xp.reshape(self.g, (n, c, t * out)), xp.reshape(change, (n, t * out, r)))
+
+    def transpose_times(self, z: Array) -> Array:
+        ops, (n, c, t, out) = backend_of(self.a), self.g.shape
+        xp, width, r = ops.xp, self.a.shape[2], z.shape[2]
+        back = ops.matmul(transpose(xp.reshape(self.g, (n, c, t * out))), z)
+        by_input = ops.matmul(transpose(as_matrix(self.a)), xp.reshape(back, (n * t, out * r)))
+        by_output = xp.permute_dims(xp.reshape(by_input, (width, out, r)), (1, 0, 2))
+        return xp.reshape(by_output, (out * width, r))
+
+
+@dataclass(frozen=True)
+class DirectJacobian(WeightJacobian):
+    """The Jacobian of a layer whose outputs are the model's, so that no gradients are needed.
+
+    Parameters
+    ----------
+    a
+        The layer's inputs, ``(n, 1, in)``.
+    outputs
+        The number of outputs, ``c``.
+    mixing
+        After a rotation, the gradients ``(c, c)`` that all rows share. None is the identity.
+    is_centred
+        Whether the outputs' plain mean is subtracted from them.
+    """
+
+    a: Array
+    outputs: int
+    mixing: Array | None = None
+    is_centred: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.a.shape[0], self.outputs, self.outputs * self.a.shape[2]
+
+    def _factored(self) -> FactoredJacobian:
+        g = identity(self.outputs, self.a) if self.mixing is None else self.mixing
+        g = g - backend_of(g).xp.mean(g, axis=0) if self.is_centred else g
+        shape = (self.a.shape[0], self.outputs, 1, self.outputs)
+        return FactoredJacobian(self.a, backend_of(g).xp.broadcast_to(g[None, :, None, :], shape))
+
+    def rows(self, rows: slice) -> "DirectJacobian":
+        return replace(self, a=self.a[rows, ...])
+
+    def centred(self, centre: Centre) -> "DirectJacobian":
+        return replace(self, is_centred=True)
+
+    def dense(self) -> Array:
+        return self._factored().dense()
+
+    def scaled(self, root: Root) -> FactoredJacobian:
+        return self._factored().scaled(root)
+
+    def _turned(self, inputs: Array, outputs: Array) -> "DirectJacobian":
+        mixing = outputs if self.mixing is None else project(self.mixing, outputs)
+        return replace(self, a=project(self.a, inputs), mixing=mixing)
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.mixing is None and not self.is_centred
+
+    def output_gram(self, root: Root) -> Array:
+        if not self._is_plain:
+            return self._factored().output_gram(root)
+        return root.total(self.shape[:2], self.a)
+
+    def squares(self, root: Root) -> Array:
+        if not self._is_plain:
+            return self._factored().squares(root)
+        return _outer_squares(self.a, root.diagonal(self.shape[:2], self.a))
+
+    def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
+        spread = _spread(self.a, variances)
+        forms = [self, self.centred(centre)] if centre else [self]
+        return concat([form._mixed(spread) for form in forms], axis=-1)
+
+    def _mixed(self, spread: Array) -> Array:
+        """The outputs' variances ``(n, c, k)``, from those before the mixing ``(n, k, c)``."""
+        xp, c = backend_of(spread).xp, self.outputs
+        if self.mixing is None and self.is_centred:
+            return transpose(spread * (1 - 2 / c) + xp.sum(spread, axis=-1, keepdims=True) / c**2)
+        if self.mixing is None:
+            return transpose(spread)
+        centre = xp.mean(self.mixing, axis=0) if self.is_centred else 0.0
+        parts = [
+            project(spread, transpose((self.mixing[part, :] - centre) ** 2))
+            for part in chunks(c, c, CHUNK // 4)
+        ]
+        return transpose(xp.concat(parts, axis=-1))
+
+    def variances(self, factor: Factor, centre: Centre | None = None) -> Array:
+        n, c, d = self.shape
+        blocks = factor.root_columns(d // c) if n * c >= d and c > 1 and self._is_plain else None
+        if blocks is None:
+            return super().variances(factor, centre)
+        # An output depends on its own row of the weight alone: c times less work than a solve.
+        ops = backend_of(self.a)
+        xp, zeros = ops.xp, ops.xp.zeros_like(blocks[0])
+
+        def filled(block: Array) -> Array:
+            return xp.concat([zeros[: zeros.shape[0] - block.shape[0], :], block], axis=0)
+
+        def variance(block: Array) -> Array:
+            return ops.sum_squares(ops.matmul(self.a[:, 0, :], transpose(ops.qr_triangle(block))))
+
+        forms = [[variance(block) for block in blocks]]
+        if centre:
+            mean = add_up(map(filled, blocks)) / c
+            forms.append([variance(filled(block) - mean) for block in blocks])
+        return xp.stack([xp.stack(form, axis=1) for form in forms], axis=-1)
+
+    def sampler(self, factor: Factor) -> Callable[[Array], Array] | None:
+        form = factor.diagonal_form()
+        if form is None or not (form[0].is_identity or form[0].kronecker_vectors()):
+            return None
+        rotated = self.rotated(form[0])
+        assert isinstance(rotated, DirectJacobian)
+        return partial(rotated._draw, form[1])
+
+    def _draw(self, variances: Array, noise: Array) -> Array:
+        """Each row's outputs for weights of these `variances`, from normals ``(count, n, c)``."""
+        own = noise * safe_sqrt(_spread(self.a, variances[None, :])[:, 0, :])
+        return own if self.mixing is None else project(own, transpose(self.mixing))
+
+    def diagonal_roots(self, variances: Array, joint: bool) -> Iterator[Array]:
+        return self._factored().diagonal_roots(variances, joint)
+
+
+def stack_rows(rows: Sequence[Jacobian]) -> Jacobian:
+    """Join the Jacobians of single rows.
+
+    Parameters
+    ----------
+    rows
+        Jacobians of shape ``(1, c, d)``. They may differ in their number of positions.
+
+    Returns
+    -------
+    One Jacobian ``(n, c, d)``, which is factored if all of them are.
+    """
+    ops = backend_of(rows[0].like)
+    xp, factored = ops.xp, [row for row in rows if isinstance(row, FactoredJacobian)]
+    if len(factored) < len(rows):
+        return DenseJacobian(xp.concat([row.dense() for row in rows], axis=0))
+    counts = [row.a.shape[1] for row in factored]
+
+    def padded(x: Array) -> Array:
+        shape = (*x.shape[:-2], max(counts) - x.shape[-2], x.shape[-1])
+        return xp.concat([x, xp.zeros(shape, dtype=x.dtype, device=ops.device(x))], axis=-2)
+
+    a = xp.concat([padded(row.a) for row in factored], axis=0)
+    g = xp.concat([padded(row.g) for row in factored], axis=0)
+    return FactoredJacobian(a, g, xp.asarray(counts, dtype=a.dtype, device=ops.device(a)))
+
+
+def _outer_squares(a: Array, g_squared: Array) -> Array:
+    ops = backend_of(a)
+    return ops.xp.reshape(ops.matmul(transpose(g_squared), a[:, 0, :] ** 2), (-1,))
+
+
+def _spread(a: Array, variances: Array) -> Array:
+    """The variance of each of a layer's outputs, ``(n, k, out)``, for variances ``(k, out in)``."""
+    ops, (n, _, width), (k, size) = backend_of(a), a.shape, variances.shape
+    table = ops.xp.reshape(variances, (k * size // width, width))
+    return ops.xp.reshape(ops.matmul(a[:, 0, :] ** 2, transpose(table)), (n, k, size // width))

@@ -1,0 +1,52 @@
+"""One class of several."""
+
+from typing import ClassVar, Literal, final
+
+from bnncore.arrays.inputs import Call, check_option
+from bnncore.backend import backend_of
+from bnncore.backend.records import record
+from bnncore.likelihoods.base import Likelihood
+from bnncore.likelihoods.classes import centred_probit_log_probs
+from bnncore.likelihoods.logits import LogitLikelihood
+from bnncore.likelihoods.roots import SoftmaxRoot
+from bnncore.maths.special import log_softmax
+from bnncore.typing import A, Array
+
+
+@final
+@record(static=("link",))
+class Categorical(LogitLikelihood):
+    """One class of several, by softmax, which ``likelihood="classification"`` stands for.
+
+    Targets are class indices ``(...)`` or probabilities ``(..., c)``.
+
+    Parameters
+    ----------
+    link
+        How the logits' means and variances become probabilities. ``"centred_probit"`` first
+        subtracts the logits' mean, which softmax ignores. ``"probit"`` takes them as they are.
+    """
+
+    name: ClassVar[str] = "classification"
+    binary: ClassVar[bool] = False
+    link: Literal["centred_probit", "probit"] = "centred_probit"
+
+    def __post_init__(self) -> None:
+        check_option("link", self.link, ("centred_probit", "probit"))
+
+    def fisher_root(self, outputs: A, targets: A) -> SoftmaxRoot:
+        return SoftmaxRoot(backend_of(outputs).xp.exp(0.5 * log_softmax(outputs)))
+
+    def merged(self, call: Call, other: Likelihood) -> Likelihood:
+        if not isinstance(other, Categorical):
+            return super().merged(call, other)
+        # A summary that was saved with the plain link keeps it, on either side of the sum.
+        return other if other.link == "probit" else self
+
+    def centred_classes(self, shape: tuple[int, ...]) -> int | None:
+        return None if self.link == "probit" else shape[-1]
+
+    def class_log_probs(self, mean: Array, variance: Array) -> Array:
+        if self.link == "probit":
+            return super().class_log_probs(mean, variance)
+        return backend_of(mean).fused(centred_probit_log_probs, mean, variance)

@@ -1,0 +1,52 @@
+"""From the argument ``likelihood=`` to the object that a fit uses."""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias, TypeVar
+
+from bnncore.arrays.inputs import Call, accept, copy
+from bnncore.backend.choices import choose
+from bnncore.backend.records import RECORDS, flatten, unflatten
+from bnncore.errors import InvalidValueError
+from bnncore.likelihoods.base import Likelihood
+from bnncore.likelihoods.bernoulli import Bernoulli
+from bnncore.likelihoods.categorical import Categorical
+from bnncore.likelihoods.gaussian import Gaussian
+from bnncore.typing import Array
+
+T = TypeVar("T")
+LikelihoodLike: TypeAlias = Literal["regression", "classification", "binary"] | str | Likelihood
+"""A built-in name, a name that a plugin offers, or an object."""
+Convert: TypeAlias = Callable[[object, str], object]
+
+_BUILT_IN = {own.name: own for own in (Gaussian(), Categorical(), Bernoulli())}
+
+
+def _beside(value: T, name: str, like: Array, convert: Convert | None) -> T:
+    """A record whose arrays, or the array that, have the backend, device and dtype of `like`."""
+    if type(value) in RECORDS:
+        children, context = flatten(value)
+        pairs = zip(children, context[1], strict=True)
+        return (
+            unflatten(context, [_beside(x, own, like, convert) for x, own in pairs])
+            if children
+            else value
+        )  # type: ignore[no-any-return]
+    _, (array,) = accept(like=like, **{name: convert(value, name) if convert else value})  # type: ignore[arg-type]
+    return copy(array)  # type: ignore[return-value]
+
+
+def find_likelihood(given: LikelihoodLike) -> Likelihood:
+    """The likelihood of that name, or that object."""
+    return choose("likelihood", given, Likelihood, _BUILT_IN, "bnncore_likelihoods")  # type: ignore[type-abstract]
+
+
+def make_likelihood(
+    call: Call, given: LikelihoodLike, noise: Array | None, convert: Convert | None = None
+) -> Likelihood:
+    """The checked likelihood, with its arrays beside `noise`. A tap may `convert` them first."""
+    if noise is None:
+        raise InvalidValueError("noise_variance must be a number or an array, not None.")
+    likelihood = find_likelihood(given)
+    if type(likelihood) in RECORDS:
+        likelihood = _beside(likelihood, "likelihood", noise, convert)
+    return likelihood.prepared(call, noise)

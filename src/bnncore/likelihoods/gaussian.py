@@ -1,0 +1,209 @@
+"""Regression with Gaussian noise."""
+
+import math
+from dataclasses import replace
+from typing import ClassVar, Self, final
+
+from bnncore.arrays.inputs import Call, accept, copy, same_shape
+from bnncore.backend import backend_of
+from bnncore.backend.records import record
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.jacobians.root import Root
+from bnncore.likelihoods.base import Likelihood, Moments
+from bnncore.likelihoods.prediction import Prediction, noise_for_rows
+from bnncore.likelihoods.roots import DiagonalRoot
+from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
+from bnncore.maths.gaussian import log_density
+from bnncore.maths.linalg import epsilon, nan_unless
+from bnncore.maths.special import LOG_2PI
+from bnncore.typing import A, Array, ArrayLike, HostArray
+
+
+@final
+@record(noise_variance="...")
+class Gaussian(Likelihood):
+    """Gaussian noise around the outputs, which ``likelihood="regression"`` stands for.
+
+    A row's weight divides its noise variance. The totals are the count, and the sums of ``p r^2``
+    and of ``log p``, for the residuals ``r`` and the precisions ``p`` times `curvature_scale`.
+
+    Parameters
+    ----------
+    noise_variance
+        One number, or one per output. None takes the ``noise_variance=`` of the call that fits.
+    """
+
+    name: ClassVar[str] = "regression"
+    noise_variance: ArrayLike[Array] | None = None
+
+    def observation_noise(self) -> Array:
+        # Only a prepared likelihood is asked, and it holds an array.
+        return self.noise_variance  # type: ignore[return-value]
+
+    def _noise_like(self, outputs: A) -> A:
+        given = 1.0 if self.noise_variance is None else self.noise_variance
+        return accept(noise_variance=given, like=outputs)[1][0]  # type: ignore[return-value]
+
+    def log_prob(self, outputs: A, targets: A) -> A:
+        logs = log_density(targets - outputs, self._noise_like(outputs))
+        return backend_of(outputs).xp.sum(logs, axis=-1)
+
+    def fisher_root(self, outputs: A, targets: A) -> Root:
+        xp = backend_of(outputs).xp
+        return DiagonalRoot(xp.ones_like(outputs) / xp.sqrt(self._noise_like(outputs)))
+
+    def prepared(self, call: Call, noise: Array) -> Self:
+        if self.noise_variance is not None:
+            unit = call.xp.all(noise == 1)
+            if call.reads(unit) and not bool(unit):
+                raise InvalidValueError(
+                    'noise_variance is for "regression", not for a Gaussian that has its own.'
+                )
+            noise = self.observation_noise()
+        noise = copy(call.positive("noise_variance", noise))
+        return replace(self, noise_variance=noise[0] if tuple(noise.shape) == (1,) else noise)
+
+    def _check_outputs(self, count: int) -> None:
+        noise = self.observation_noise()
+        if noise.ndim and tuple(noise.shape) != (count,):
+            raise ShapeError(
+                f"noise_variance has shape {tuple(noise.shape)}, but must be one number or one "
+                f"for each of the {count} outputs. For a noise that differs by row, use "
+                "sample_weight."
+            )
+
+    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+        self._check_outputs(shape[-1])
+        return same_shape(call.xp, name, call.finite(name, targets), "the outputs", shape)
+
+    def merged(self, call: Call, other: Likelihood) -> Likelihood:
+        if not isinstance(other, Gaussian):
+            return super().merged(call, other)
+        own, theirs = self.observation_noise(), other.observation_noise()
+        if own.shape != theirs.shape:
+            raise ShapeError("Cannot add summaries whose noise_variance differs in shape.")
+        same = call.xp.abs(own - theirs) <= 8 * epsilon(own) * own
+        call.require("The second noise_variance", theirs, same, "that of the first summary")
+        return self
+
+    def curvature_scale(self, like: Array) -> Array:
+        return backend_of(like).xp.mean(self.observation_noise())
+
+    def with_noise(self, call: Call, noise: Array) -> Self:
+        old, new = self.observation_noise(), Gaussian().prepared(call, noise).observation_noise()
+        if new.shape != old.shape:
+            raise ShapeError(
+                f"noise_variance has shape {tuple(noise.shape)}, but was fitted with "
+                f"{tuple(old.shape)}. Fit again to change that."
+            )
+        ratio = new / old
+        alike = call.xp.abs(ratio / call.xp.mean(ratio) - 1) < 16 * epsilon(ratio)
+        rule = "a multiple of the fitted one (or fit again)"
+        return replace(self, noise_variance=call.require("noise_variance", new, alike, rule))
+
+    def _precision(self, outputs: Array, weight: Array | None) -> Array:
+        """Each observation's precision, times `curvature_scale`."""
+        xp, relative = (
+            backend_of(outputs).xp,
+            self.curvature_scale(outputs) / self.observation_noise(),
+        )
+        precision = xp.ones_like(outputs) * relative
+        if weight is None:
+            return precision
+        return precision * xp.reshape(weight, (outputs.shape[0], *[1] * (outputs.ndim - 1)))
+
+    def stored_root(self, call: Call, outputs: Array, targets: Array) -> Root:
+        if self.observation_noise().ndim == 0:
+            return Root()
+        return DiagonalRoot(call.xp.sqrt(self._precision(outputs, None)))
+
+    def totals(self, call: Call, outputs: Array, targets: Array, weight: Array | None) -> Array:
+        xp, squares = call.xp, (targets - outputs) ** 2
+        if weight is None and self.observation_noise().ndim == 0:  # every precision is 1
+            misfit = xp.sum(squares)
+            count = xp.full_like(misfit, math.prod(outputs.shape))
+            return xp.stack([count, misfit, xp.zeros_like(misfit)])
+        precision = self._precision(outputs, weight)
+        seen = precision != 0  # a row of weight 0 is no observation
+        logs = xp.log(xp.where(seen, precision, xp.ones_like(precision)))
+        terms = xp.astype(seen, outputs.dtype), precision * squares, logs
+        return xp.stack([xp.sum(term) for term in terms])
+
+    def log_likelihood(self, totals: Array, normalized: bool) -> Array:
+        scale = self.curvature_scale(totals)
+        fit = -0.5 * totals[1] / scale
+        if not normalized:
+            return fit
+        return fit + 0.5 * (totals[2] - totals[0] * (LOG_2PI + backend_of(totals).xp.log(scale)))
+
+    def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
+        mean = moments.mean
+        if noise is None:
+            self._check_outputs(mean.shape[-1] if mean.ndim > 1 else 1)
+        own = (
+            self.observation_noise()
+            if noise is None
+            else noise_for_rows(call, copy(noise), mean.shape)
+        )
+        return Prediction(mean, moments.variance, own, moments.covariance)  # type: ignore[arg-type]
+
+    def _row_precision(self, rows: ScoredRows) -> Array:
+        return self._precision(rows.outputs, rows.weight) / self.curvature_scale(rows.outputs)
+
+    def rank_validation(self, search: Search) -> Ranking:
+        multipliers, sums = [1.0, *search.whole_range()], 0.0
+        for rows in search.rows(multipliers):
+            precision = self._row_precision(rows)
+            sums += _sums(precision, rows.targets - rows.outputs, 1 + precision * rows.variance)
+        losses, scales = _losses(sums, search.tunes_noise)
+        ranked = sorted((loss, multipliers[k] / scales[k], scales[k]) for k, loss in losses.items())
+        return [(multiplier, scale) for _, multiplier, scale in ranked]
+
+    def rank_left_out(self, search: Search) -> Ranking:
+        """Rank the candidates, for weights that are near the mode under the evidence's prior.
+
+        Without its row, a residual and its variance both grow by ``1 / (1 - h)``, for the leverage
+        ``h``. Approximate curvature does not hold the row's own direction, and can give leverages
+        above 1. It stands for the other rows, and the factor is then ``1 + h``.
+        """
+        trained = math.prod(search.by_evidence())
+        multipliers = [trained, *search.whole_range()]
+        sums: HostArray = 0.0
+        for rows in search.rows(multipliers):
+            precision = self._row_precision(rows)
+            leverage = precision * rows.variance
+            inflation = 1 + leverage
+            if rows.exact:  # a candidate that interpolates a row to rounding gets no score
+                resolved = 1 - leverage > math.sqrt(epsilon(leverage))
+                inflation = 1 / nan_unless(resolved, 1 - leverage)
+            sums += _sums(precision, (rows.targets - rows.outputs) * inflation[0, ...], inflation)
+        losses, scales = _losses(sums, search.tunes_noise)
+        # Training rows say little about the variance. Within a standard error of the best score,
+        # the prior nearest to the trained one wins.
+        tied = min(losses.values()) + math.sqrt(sums[0, 0] / 2)
+        order = sorted(
+            losses, key=lambda k: (max(losses[k], tied), abs(math.log(multipliers[k] / trained)))
+        )
+        return [(multipliers[k] / scales[k], scales[k]) for k in order]
+
+
+def _sums(precision: Array, residual: Array, inflation: Array) -> HostArray:
+    """The count, misfit and volume of residuals whose variance is ``inflation / precision``."""
+    xp = backend_of(inflation).xp
+    count = xp.astype(precision != 0, inflation.dtype) * xp.ones_like(inflation)
+    return candidate_sums(count, precision * residual**2 / inflation, xp.log(inflation))
+
+
+def _losses(sums: HostArray, tunes_noise: bool) -> tuple[dict[int, float], list[float]]:
+    """Each candidate's negative log-likelihood but for a constant, and its noise's multiplier.
+
+    Scaling the noise by s and the prior by 1 / s scales every variance by s, so each candidate's
+    best noise is known in closed form.
+    """
+    losses, scales = [], []
+    for count, misfit, volume in sums.T.tolist():
+        scales.append(scale := misfit / count if tunes_noise else 1.0)
+        losses.append(
+            (misfit / scale + volume + count * math.log(scale)) / 2 if scale > 0 else math.nan
+        )
+    return finite_losses(losses), scales

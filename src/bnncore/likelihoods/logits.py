@@ -1,0 +1,115 @@
+"""What the likelihoods of classes share."""
+
+from typing import ClassVar
+
+from bnncore.arrays.inputs import Call
+from bnncore.backend import backend_of
+from bnncore.jacobians.root import Root
+from bnncore.likelihoods.base import Likelihood, Moments, weighted_sum
+from bnncore.likelihoods.classes import (
+    ClassPrediction,
+    average_draws,
+    class_shares,
+    expected_log,
+    indicators,
+    outcome_log_probs,
+    outcomes,
+    probit_log_probs,
+)
+from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
+from bnncore.typing import A, Array, HostArray
+
+# Above the marginal likelihood's prior, five a decade. At the top the variance vanishes.
+_DECADES = (*(k / 5 for k in range(61)), 14, 16, 20)
+_TIE = 0.01
+
+
+class LogitLikelihood(Likelihood):
+    """A likelihood whose outputs are logits, and which predicts a `ClassPrediction`.
+
+    Attributes
+    ----------
+    binary
+        Whether each logit is a label of its own, and not one class of several.
+    """
+
+    takes_logits: ClassVar[bool] = True
+    binary: ClassVar[bool]
+
+    def _label_log_probs(self, outputs: Array, targets: Array) -> Array:
+        return expected_log(outcomes(targets, self.binary), outcome_log_probs(outputs, self.binary))
+
+    def log_prob(self, outputs: A, targets: A) -> A:
+        ops = backend_of(outputs)
+        if targets.shape != outputs.shape:  # class indices
+            call, labels = Call(ops, outputs.dtype, True), ops.xp.astype(targets, outputs.dtype)
+            targets = self.check_targets(call, "targets", labels[None, ...], (1, *outputs.shape))[
+                0, ...
+            ]  # type: ignore[assignment]
+        logs = self._label_log_probs(outputs, targets)
+        return ops.xp.sum(logs, axis=-1) if self.binary else logs  # type: ignore[return-value]
+
+    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+        return indicators(call, name, targets, shape, self.binary)
+
+    def totals(self, call: Call, outputs: Array, targets: Array, weight: Array | None) -> Array:
+        xp, logs = call.xp, self._label_log_probs(outputs, targets)
+        count = weighted_sum(xp.ones_like(logs), weight)  # each binary label is an observation
+        return xp.stack([count, -weighted_sum(logs, weight), xp.zeros_like(count)])
+
+    def stored_root(self, call: Call, outputs: Array, targets: Array) -> Root:
+        return self.fisher_root(outputs, targets)  # type: ignore[return-value]
+
+    def class_log_probs(self, mean: Array, variance: Array) -> Array:
+        """Return the outcomes' log-probabilities for logits of this `mean` and `variance`."""
+        return probit_log_probs(mean, variance, self.binary)
+
+    def average_draws(self, outputs: Array) -> tuple[Array, ...]:
+        return average_draws(outputs, self.binary)
+
+    def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> ClassPrediction[A]:
+        plain = super().predict(call, moments, noise)
+        log_probs, entropy = moments.averages or (
+            self.class_log_probs(moments.mean, moments.centred_variance),
+            None,
+        )
+        fields = plain.mean, plain.variance, plain.noise_variance, plain.covariance
+        return ClassPrediction(*fields, log_probs, entropy, self.binary)  # type: ignore[arg-type]
+
+    def predictive_log_prob(self, mean: Array, variance: Array, targets: Array) -> Array:
+        return expected_log(outcomes(targets, self.binary), self.class_log_probs(mean, variance))
+
+    def _left_out_sums(self, rows: ScoredRows) -> HostArray:
+        """The left-out losses of the labels and of uniform labels, and the number of labels."""
+        xp = backend_of(rows.variance).xp
+        probs = xp.exp(outcome_log_probs(rows.outputs, self.binary))
+        residual = rows.targets - (probs[..., 1] if self.binary else probs)
+        if classes := self.centred_classes(rows.outputs.shape):
+            # Centred logits sum to 0, so they covary: V r = v r c / (c - 1) if they do so evenly.
+            residual = residual * (classes / (classes - 1))
+        weight = None if rows.weight is None else xp.clip(rows.weight, max=1.0)  # one copy leaves
+        left_out = rows.outputs - rows._replace(weight=weight).weighted(rows.variance * residual)
+        log_probs = self.class_log_probs(left_out, rows.variance)
+        uniform = xp.full_like(log_probs, 0.5) if self.binary else class_shares(rows.outputs)
+        own = -expected_log(outcomes(rows.targets, self.binary), log_probs)
+        even = -expected_log(uniform, log_probs)
+        seen = xp.astype(rows.weighted(xp.ones_like(own)) > 0, own.dtype)
+        return candidate_sums(rows.weighted(own), rows.weighted(even), seen)
+
+    def rank_left_out(self, search: Search) -> Ranking:
+        """Rank the candidates from the evidence's prior upwards.
+
+        Taking a row out moves its logits by a Newton step, ``-V r``. That alone misses the errors
+        of a network whose features have learnt each row by heart. But N rows support no error rate
+        below about 1 / N, so the labels also get the two extra observations of Laplace's rule of
+        succession.
+        """
+        # Where the curvature has vanished, count at least one parameter as determined.
+        weakest = max(search.by_evidence()[0], 1 / search.energy if search.energy else 0.0)
+        multipliers = [min(weakest * 10.0**decade, 1e30) for decade in _DECADES]
+        sums: HostArray = sum(map(self._left_out_sums, search.rows(multipliers)))
+        (own, even, seen), count = sums, float(backend_of(search.totals).to_host(search.totals[0]))
+        losses = finite_losses((own + even * 2 / max(count, seen[0])).tolist())
+        # Of the priors that are as good as the best, the weakest leaves the most variance.
+        tied = (1 + _TIE) * min(losses.values())
+        return [(multipliers[k], 1.0) for k in sorted(losses, key=lambda k: max(losses[k], tied))]

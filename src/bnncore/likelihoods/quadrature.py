@@ -1,0 +1,48 @@
+"""The mean of any density over outputs that are independent Gaussians."""
+
+import math
+from collections.abc import Callable
+from statistics import NormalDist
+
+from bnncore.arrays.memory import CHUNK, chunks
+from bnncore.backend import backend_of
+from bnncore.backend.registry import numpy
+from bnncore.maths.special import log_mean_exp, safe_sqrt
+from bnncore.typing import Array
+
+POINTS = 128
+
+
+def _points(like: Array) -> Array:
+    """A fixed Latin hypercube of standard normals, ``(POINTS, c)``, for outputs ``(..., c)``."""
+    ops, host = backend_of(like), numpy()
+    strata = host.asarray([NormalDist().inv_cdf((k + 0.5) / POINTS) for k in range(POINTS)])
+    columns = host.tile((strata / strata.std())[:, None], (1, like.shape[-1]))
+    shuffled = host.random.default_rng(0).permuted(columns, axis=0)
+    return ops.from_host(shuffled, like.dtype, ops.device(like))
+
+
+def log_expectation(
+    log_prob: Callable[[Array, Array], Array], mean: Array, variance: Array, targets: Array
+) -> Array:
+    """``log E exp log_prob(f, targets)`` for ``f ~ N(mean, variance)``, as ``(k, n, ...)``.
+
+    `mean` is ``(n, ..., c)`` and `variance` is ``(k, n, ..., c)``. The points are laid along the
+    rows, so `log_prob` sees as many axes as it does in a fit.
+    """
+    xp, deviation, points = backend_of(mean).xp, safe_sqrt(variance), _points(mean)
+    points = xp.reshape(points, (POINTS, *[1] * mean.ndim, mean.shape[-1]))
+
+    def along_rows(x: Array, count: int, shape: tuple[int, ...]) -> Array:
+        return xp.reshape(xp.broadcast_to(x, (count, variance.shape[0], *shape)), (-1, *shape[1:]))
+
+    parts = []
+    # The weakest candidates reach outputs that overflow. They get no score, which is no fault.
+    with numpy().errstate(all="ignore"):
+        for some in chunks(POINTS, math.prod(variance.shape), CHUNK // 4):
+            count = some.stop - some.start
+            outputs = along_rows(mean + deviation * points[some, ...], count, mean.shape)
+            logs = log_prob(outputs, along_rows(targets, count, targets.shape))
+            share = math.log(count / POINTS)
+            parts.append(log_mean_exp(xp.reshape(logs, (count, *variance.shape[:-1]))) + share)
+        return log_mean_exp(xp.stack(parts)) + math.log(len(parts))

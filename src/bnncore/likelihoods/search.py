@@ -1,0 +1,107 @@
+"""What a likelihood is given when it ranks candidate priors on labelled rows."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+from bnncore.backend import backend_of
+from bnncore.errors import NoOptimumError
+from bnncore.typing import Array, HostArray
+
+Ranking: TypeAlias = list[tuple[float, float]]
+"""Multipliers of the prior precision and of the noise variance, with the best pair first."""
+
+
+class ScoredRows(NamedTuple):
+    """Some labelled rows, and the variance of their outputs under each of ``k`` priors.
+
+    Attributes
+    ----------
+    variance
+        ``(k, n, ..., c)``. It is that of the centred logits if the likelihood predicts with those.
+    outputs, targets, weight
+        ``(n, ..., c)``, the checked targets, and ``(n,)`` or None.
+    exact
+        Whether the curvature holds each training row's own direction exactly.
+    """
+
+    variance: Array
+    outputs: Array
+    targets: Array
+    weight: Array | None
+    exact: bool
+
+    def weighted(self, x: Array) -> Array:
+        """Return each row of `x` ``(k, n, ...)`` times its weight."""
+        if self.weight is None:
+            return x
+        return x * backend_of(x).xp.reshape(self.weight, (x.shape[1], *[1] * (x.ndim - 2)))
+
+
+class Search(ABC):
+    """A search over multiples of a prior, which reads the labelled batches once.
+
+    Attributes
+    ----------
+    totals
+        The likelihood's totals of the training rows.
+    energy
+        ``w' P w`` for the prior that is multiplied.
+    tunes_noise
+        Whether the noise may change too.
+    """
+
+    totals: Array
+    energy: float
+    tunes_noise: bool
+
+    @abstractmethod
+    def whole_range(self) -> list[float]:
+        """Return multipliers from far below the curvature to far above it."""
+
+    @abstractmethod
+    def by_evidence(self) -> tuple[float, float]:
+        """Return the multipliers of the prior and of the noise that the evidence prefers."""
+
+    @abstractmethod
+    def rows(self, multipliers: list[float]) -> Iterator[ScoredRows]:
+        """Yield all rows, with their variances under these `multipliers`."""
+
+
+def candidate_sums(*terms: Array) -> HostArray:
+    """Sum terms for each candidate prior.
+
+    Parameters
+    ----------
+    *terms
+        Arrays ``(k, ...)``.
+
+    Returns
+    -------
+    ``(terms, k)``, in float64 on the host.
+    """
+    ops = backend_of(terms[0])
+    sums = ops.xp.stack([ops.xp.sum(term, axis=tuple(range(1, term.ndim))) for term in terms])
+    return ops.to_host(sums).astype(float)
+
+
+def finite_losses(losses: list[float]) -> dict[int, float]:
+    """Leave out the candidates that have no score, and refuse a search in which none has one.
+
+    Parameters
+    ----------
+    losses
+        One for each candidate.
+
+    Returns
+    -------
+    The finite losses, by their index.
+    """
+    found = {index: loss for index, loss in enumerate(losses) if math.isfinite(loss)}
+    if not found:
+        raise NoOptimumError(
+            "No candidate prior gives a finite held-out log-likelihood: the Jacobians overflow or "
+            "hold NaN, or the residuals are all zero."
+        )
+    return found

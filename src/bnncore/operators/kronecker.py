@@ -1,0 +1,202 @@
+"""Kronecker products of two matrices, to which a multiple of the identity is added exactly."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import array_api_extra as xpx
+
+from bnncore.arrays.inputs import Call
+from bnncore.backend import backend_of
+from bnncore.backend.records import record
+from bnncore.backend.registry import numpy
+from bnncore.errors import ShapeError
+from bnncore.maths.decompositions import are_null, change, gram_eigh
+from bnncore.maths.linalg import diagonal, epsilon, project, transpose
+from bnncore.operators.base import Operator
+from bnncore.operators.basis import Basis, Spectrum
+from bnncore.operators.eigenbasis import SpectralFactor
+from bnncore.operators.factor import Factor, require_pivots
+from bnncore.typing import Array
+
+_MISFIT = 1e-3  # the relative error in an eigenvalue that is worth a second decomposition
+
+
+@record(input_values="i", input_vectors="i i", output_values="o", output_vectors="o o")
+class KroneckerBasis(Basis):
+    """The eigenpairs of ``A / N`` and of ``G``."""
+
+    input_values: Array
+    input_vectors: Array
+    output_values: Array
+    output_vectors: Array
+
+    @property
+    def size(self) -> int:
+        return int(self.input_values.shape[0] * self.output_values.shape[0])
+
+    def eigenvalues(self) -> Array:
+        xp = backend_of(self.input_values).xp
+        return xp.reshape(self.output_values[:, None] * self.input_values, (-1,))
+
+    def kronecker_vectors(self) -> tuple[Array, Array]:
+        return self.input_vectors, self.output_vectors
+
+    def rotate(self, gradients: Array) -> Array:
+        return _transform(gradients, self.input_vectors, self.output_vectors)
+
+    def unrotate(self, coordinates: Array) -> Array:
+        return _transform(
+            coordinates, transpose(self.input_vectors), transpose(self.output_vectors)
+        )
+
+    def marginals(self, variances: Array) -> Array:
+        return _transform(
+            variances, transpose(self.input_vectors) ** 2, transpose(self.output_vectors) ** 2
+        )
+
+
+def _transform(x: Array, right: Array, left: Array) -> Array:
+    """``left' X right`` for the matrices ``X`` that are flattened along the last axis."""
+    xp = backend_of(x).xp
+    matrices = xp.reshape(x, (*x.shape[:-1], left.shape[0], right.shape[0]))
+    return xp.reshape(transpose(project(transpose(project(matrices, right)), left)), x.shape)
+
+
+def _without_rounding(matrix: Array, values: Array, vectors: Array, floor: Array | float) -> Array:
+    """The eigenvalues, with 0 for those that show beside `floor` though their vectors are null."""
+    ops, host = backend_of(matrix), numpy()
+    xp, level = ops.xp, 4 * epsilon(matrix)
+    suspect = (values > _MISFIT * floor) & (values <= 4 * level * xp.max(values))
+    flags = host.array(ops.to_host(suspect))
+    if flags.any():
+        index = ops.from_host(host.flatnonzero(flags), xp.int32, ops.device(matrix))
+        some = xp.take(vectors, index, axis=1)
+        along = xp.sum(some * ops.matmul(matrix, some), axis=0)
+        flags[flags] = ops.to_host(are_null(diagonal(matrix), some, along, level))
+    null = ops.from_host(flags * 1.0, matrix.dtype, ops.device(matrix)) > 0
+    return xp.where(null, change(values), values)
+
+
+class _Side(NamedTuple):
+    """The eigenpairs of one Kronecker factor, and how far each eigenvalue may be off."""
+
+    values: Array
+    vectors: Array
+    errors: Array
+
+    @classmethod
+    def resolved(cls, matrix: Array, values: Array, vectors: Array, floor: Array) -> "_Side":
+        """These eigenpairs, found again in float64 if they miss a small column that tops `floor`.
+
+        They are tested by the diagonal that they give back, each entry relative to itself.
+        """
+        ops = backend_of(matrix)
+        xp, scales = ops.xp, diagonal(matrix) + floor
+
+        def misfit() -> Array:
+            found = ops.matmul(vectors**2, values[:, None])[:, 0]
+            gaps = xp.abs(found - diagonal(matrix))
+            return xp.max(gaps / xp.where(scales > 0, scales, xp.full_like(scales, math.inf)))
+
+        if matrix.dtype != xp.float64 and bool(misfit() > _MISFIT):
+            values, vectors = gram_eigh(matrix, precise=True)
+        values = _without_rounding(matrix, values, vectors, floor)
+        reach = ops.matmul(xp.sqrt(scales)[None, :], xp.abs(vectors))[0, :] ** 2
+        return cls(values, vectors, (misfit() + epsilon(matrix)) * reach)
+
+
+def _basis_of(factor: Factor) -> KroneckerBasis:
+    assert isinstance(factor, SpectralFactor)
+    assert isinstance(factor.basis, KroneckerBasis)
+    return factor.basis
+
+
+@record(inputs="i i", outputs="o o", count="")
+class KroneckerOperator(Operator):
+    """The matrix ``outputs kron (inputs / count)``, over a weight ``(out, in)`` row by row.
+
+    Parameters
+    ----------
+    inputs, outputs
+        ``(in, in)`` and ``(out, out)``, symmetric.
+    count
+        ``()``. If it is 0, so is the matrix.
+    """
+
+    inputs: Array
+    outputs: Array
+    count: Array
+
+    def __matmul__(self, vectors: Array) -> Array:
+        return transpose(_transform(transpose(vectors), self._mean_inputs(), self.outputs))
+
+    @property
+    def size(self) -> int:
+        return int(self.inputs.shape[0] * self.outputs.shape[0])
+
+    def _mean_inputs(self) -> Array:
+        xp = backend_of(self.count).xp
+        # With no rows the sum is 0, and so is the curvature.
+        return self.inputs / xp.where(self.count == 0, xp.ones_like(self.count), self.count)
+
+    def matrix(self) -> Array:
+        self.reserve_matrix(self.inputs)
+        return xpx.kron(self.outputs, self._mean_inputs(), xp=backend_of(self.inputs).xp)
+
+    def diagonal(self) -> Array:
+        products = diagonal(self.outputs)[:, None] * diagonal(self._mean_inputs())
+        return backend_of(products).xp.reshape(products, (-1,))
+
+    def probe(self) -> Array:
+        return backend_of(self.inputs).xp.concat([diagonal(self.inputs), diagonal(self.outputs)])
+
+    def factorize(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
+        if prior.ndim:
+            raise ShapeError(
+                "Kronecker curvature takes one prior_precision for a whole layer, not one per "
+                "parameter: pass a number, or a mapping from layer names to numbers."
+            )
+        if previous is not None:
+            basis = _basis_of(previous)
+        else:
+            basis = KroneckerBasis(*gram_eigh(self._mean_inputs()), *gram_eigh(self.outputs))
+        xp, values = call.xp, basis.eigenvalues() / noise
+        # An eigenvalue is known only to rounding of the largest: one that small needs a prior.
+        rounding, closer = epsilon(values) * xp.max(values), None
+        coarse = rounding > _MISFIT * (xp.min(values) + prior)
+        if call.reads(coarse) and bool(coarse):
+            basis, closer = self._resolved(basis, noise * prior)
+            values = basis.eigenvalues() / noise
+        precisions = values + prior
+        sound = (values > 16 * rounding) | (prior > rounding / 16)
+        if closer is not None:
+            sound = sound | (precisions > 16 * closer / noise)
+        return SpectralFactor(basis, 1 / require_pivots(call, sound, precisions))
+
+    def _resolved(
+        self, basis: KroneckerBasis, ridge: Array | float
+    ) -> tuple[KroneckerBasis, Array]:
+        """The basis, accurate for all columns above `ridge`, and its eigenvalues' errors."""
+        xp = backend_of(self.count).xp
+        floors = [
+            ridge / xp.where(top > 0, top, xp.ones_like(top))
+            for top in (xp.max(basis.output_values), xp.max(basis.input_values))
+        ]
+        a = _Side.resolved(self._mean_inputs(), basis.input_values, basis.input_vectors, floors[0])
+        g = _Side.resolved(self.outputs, basis.output_values, basis.output_vectors, floors[1])
+        errors = g.errors[:, None] * (a.values + a.errors) + g.values[:, None] * a.errors
+        return KroneckerBasis(a.values, a.vectors, g.values, g.vectors), xp.reshape(errors, (-1,))
+
+    def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
+        return Spectrum(self._resolved(_basis_of(factor), 0.0)[0], prior)
+
+    def eigenvalues(self, prior: Array, factor: Factor) -> Array:
+        basis = _basis_of(factor)
+        a = _without_rounding(self._mean_inputs(), basis.input_values, basis.input_vectors, 0.0)
+        g = _without_rounding(self.outputs, basis.output_values, basis.output_vectors, 0.0)
+        return replace(basis, input_values=a, output_values=g).eigenvalues() / prior
+
+    def is_refined(self, before: Factor, after: Factor) -> bool:
+        changed = _basis_of(before).eigenvalues() != _basis_of(after).eigenvalues()
+        return bool(backend_of(self.count).xp.any(changed))

@@ -1,0 +1,114 @@
+"""Precisions that are factored by Cholesky or QR, in the space of the parameters or of the rows."""
+
+from bnncore.arrays.memory import CHUNK
+from bnncore.backend import backend_of
+from bnncore.backend.records import record
+from bnncore.maths.linalg import (
+    identity,
+    inverse_from_factor,
+    log_det_from_factor,
+    solve_from_factor,
+    transpose,
+)
+from bnncore.operators.factor import Factor
+from bnncore.typing import Array
+
+
+@record(lower="d d", noise="")
+class TriangularFactor(Factor):
+    """``H = L L' / noise``."""
+
+    lower: Array
+    noise: Array
+
+    @property
+    def size(self) -> int:
+        return int(self.lower.shape[0])
+
+    def log_det(self) -> Array:
+        xp = backend_of(self.lower).xp
+        return log_det_from_factor(self.lower) - self.size * xp.log(self.noise)
+
+    def whiten(self, rows: Array) -> tuple[Array, list[Array]]:
+        columns = backend_of(rows).solve_triangular(self.lower, transpose(rows))
+        return self.noise, [transpose(columns)]
+
+    def color(self, draws: Array) -> Array:
+        ops = backend_of(draws)
+        columns = ops.solve_triangular(self.lower, transpose(draws), True)
+        return ops.xp.sqrt(self.noise) * transpose(columns)
+
+    def covariance(self, like: Array) -> Array:
+        return self.noise * inverse_from_factor(self.lower)
+
+    def marginals(self) -> Array:
+        ops = backend_of(self.lower)
+        return self.noise * ops.sum_squares(transpose(ops.invert_triangular(self.lower)))
+
+    def root_columns(self, width: int) -> list[Array]:
+        ops, size = backend_of(self.lower), self.size
+        units = ops.xp.sqrt(self.noise) * identity(size, self.lower)[:, :width]
+        return [
+            ops.solve_triangular(self.lower[start:, start:], units[: size - start, :])
+            for start in range(0, size, width)
+        ]
+
+    def piece_entries(self) -> int:
+        # A few hundred rows keep BLAS at full speed, and their temporaries well below the factor.
+        return min(CHUNK, max(CHUNK // 8, 256 * self.size))
+
+
+@record(rows="n d", lower="n n", prior="...", noise="")
+class RowFactor(Factor):
+    """The posterior in the space of ``n < d`` rows ``R``: ``L L' = B B' + s I``.
+
+    For one prior, `rows` is ``B = R`` and ``s = noise prior``. For a prior ``P`` by parameter,
+    ``B = R P^(-1/2)`` and ``s = noise``.
+    """
+
+    rows: Array
+    lower: Array
+    prior: Array
+    noise: Array
+
+    @property
+    def size(self) -> int:
+        return int(self.rows.shape[1])
+
+    @property
+    def draw_size(self) -> int:
+        return int(sum(self.rows.shape))
+
+    @property
+    def _ridge(self) -> Array:
+        return self.noise if self.prior.ndim else self.noise * self.prior
+
+    def log_det(self) -> Array:
+        xp = backend_of(self.lower).xp
+        kernel = log_det_from_factor(self.lower) - self.rows.shape[0] * xp.log(self._ridge)
+        return kernel + self.size * xp.mean(xp.log(self.prior))
+
+    def whiten(self, rows: Array) -> tuple[Array, list[Array]]:
+        # Woodbury's |u|^2 - |L^-1 B u|^2 cancels where the data are strong. The same number is
+        # the minimum of |u - B'w|^2 + s |w|^2, which an error in w moves only to second order.
+        ops = backend_of(rows)
+        u = rows / ops.xp.sqrt(self.prior) if self.prior.ndim else rows
+        w = transpose(solve_from_factor(self.lower, transpose(ops.matmul(u, transpose(self.rows)))))
+        parts = [u - ops.matmul(w, self.rows), ops.xp.sqrt(self._ridge) * w]
+        return self.noise / self._ridge, parts
+
+    def color(self, draws: Array) -> Array:
+        ops = backend_of(draws)
+        prior, noise = draws[:, : self.size], draws[:, self.size :]
+        misfit = ops.xp.sqrt(self._ridge) * noise - ops.matmul(prior, transpose(self.rows))
+        correction = ops.matmul(
+            transpose(solve_from_factor(self.lower, transpose(misfit))), self.rows
+        )
+        return (prior + correction) / ops.xp.sqrt(self.prior)
+
+    def marginals(self) -> Array:
+        """The diagonal of ``H^-1``, with an error relative to the prior variance."""
+        ops = backend_of(self.lower)
+        return (
+            1 - ops.sum_squares(transpose(ops.solve_triangular(self.lower, self.rows)))
+        ) / self.prior

@@ -1,0 +1,85 @@
+"""The one driver of a fit: passes over labelled runs, whatever they come from."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from bnncore.arrays.inputs import Call
+from bnncore.curvature.base import Curvature, Structure
+from bnncore.jacobians.joined import by_block
+from bnncore.likelihoods.base import Likelihood
+from bnncore.operators.layout import Layers, Layout
+from bnncore.posterior.run import Labelled
+from bnncore.typing import Array, Rng
+
+
+class Sums(NamedTuple):
+    """The curvature of each block, and the likelihood's totals."""
+
+    curvature: tuple[Curvature, ...]
+    totals: Array
+
+
+class Plan(NamedTuple):
+    """What a fit gathers: under which likelihood, in which blocks, and with which structures."""
+
+    likelihood: Likelihood
+    layout: Layout
+    structures: Sequence[Structure]
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, layers: Layers, structures: Sequence[Structure]) -> "Plan":
+        """The plan with one block per layer, or with one block if the structure couples them."""
+        coupled = structures[0].couples_layers and len(structures) == 1
+        blocks = (layers,) if coupled else tuple((layer,) for layer in layers)
+        return cls(likelihood, Layout(blocks), structures)
+
+    @property
+    def passes(self) -> int:
+        """How often the data are read."""
+        return max(structure.passes for structure in self.structures)
+
+
+def fit(
+    call: Call,
+    plan: Plan,
+    read: Callable[[], Iterable[Labelled]],
+    like: Array,
+    *,
+    onto: Sums | None = None,
+    rng: Rng = 0,
+    after_pass: Callable[[Array], None] | None = None,
+) -> Sums:
+    """Sum the runs that `read` gives, of which there must be at least one.
+
+    `read` is called once for each pass, and `after_pass` is then shown that pass's totals. The
+    rows' weights are applied here, so that no likelihood's root and no structure deals with them.
+    A plan of one pass may add `onto` earlier sums.
+    """
+    likelihood, layout, structures = plan
+    results = [
+        own.start(size, like, rng) for own, size in zip(structures, layout.sizes, strict=True)
+    ]
+    for index in range(plan.passes):
+        active = [k for k, structure in enumerate(structures) if index < structure.passes]
+        blocks: list[Curvature | None] = [*onto.curvature] if onto else [None] * len(structures)
+        totals = onto.totals if onto else None
+        for run, targets, weight in read():
+            own = likelihood.totals(call, run.outputs, targets, weight)
+            totals = own if totals is None else totals + own
+            root = likelihood.stored_root(call, run.outputs, targets)
+            for jacobians, rest in run.under(
+                root if weight is None else replace(root, weight=weight)
+            ):
+                parts = by_block(layout, jacobians)
+                for k in active:
+                    blocks[k] = structures[k].accumulate(blocks[k], parts[k], rest, results[k])
+        assert totals is not None
+        if after_pass:
+            after_pass(totals)
+        for k in active:
+            total = blocks[k]
+            assert total is not None
+            results[k] = structures[k].finish(total, index)
+    assert totals is not None
+    return Sums(tuple(result for result in results if result is not None), totals)
