@@ -1,11 +1,14 @@
-"""bnncore's errors and its warning. Each error is a `BnnError` and the fitting built-in."""
+"""The errors that bnncore raises, and its warning.
+
+Each error is both a `BnnError` and the built-in exception that fits it, such as `ValueError`.
+"""
 
 import inspect
 import warnings
 
 
 class BnnError(Exception):
-    """The base of all of bnncore's errors."""
+    """The base class of all of bnncore's errors."""
 
 
 class ShapeError(BnnError, ValueError):
@@ -13,11 +16,14 @@ class ShapeError(BnnError, ValueError):
 
 
 class BatchShapeError(ShapeError, AssertionError):
-    """`PBPNet` got no batch of rows. Code written for bensemble catches `AssertionError`."""
+    """`PBPNet` was given something other than a batch of rows.
+
+    It is also an `AssertionError`, because that is what code written for bensemble catches.
+    """
 
 
 class InvalidValueError(BnnError, ValueError):
-    """A value is not allowed: NaN in data, a negative variance, an unknown option."""
+    """A value is not allowed, such as NaN in data, a negative variance or an unknown option."""
 
 
 class NoOptimumError(InvalidValueError):
@@ -29,10 +35,18 @@ class NotFittedError(BnnError, ValueError, AttributeError):
 
 
 class NotPositiveDefiniteError(BnnError, ValueError):
-    """A factorisation failed. `index` is the failing pivot, counted from 0."""
+    """A matrix could not be factored, because it is not positive definite.
+
+    Parameters
+    ----------
+    message
+        What failed, and what to do about it.
+    index
+        The pivot at which the factorisation failed, counted from 0. It is kept as an attribute.
+    """
 
     def __init__(self, message: str, index: int) -> None:
-        super().__init__(message, index)  # both in args, so that it survives pickling
+        super().__init__(message, index)  # pickle rebuilds an exception from its args
         self.index = index
 
     def __str__(self) -> str:
@@ -44,11 +58,11 @@ class BackendError(BnnError, TypeError):
 
 
 class TooLargeError(BnnError, MemoryError):
-    """A dense array would pass the limit of `set_memory_limit`."""
+    """A dense array would exceed the limit that was set with `set_memory_limit`."""
 
 
 class FormatError(BnnError, ValueError):
-    """A saved file is damaged, foreign or from a newer version."""
+    """A saved file is damaged, was not written by bnncore, or comes from a newer version."""
 
 
 class BnnWarning(UserWarning):
@@ -56,7 +70,13 @@ class BnnWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Issue a `BnnWarning` at the line that called into the library."""
+    """Issue a `BnnWarning` that points at the line which called into the library.
+
+    Parameters
+    ----------
+    message
+        What happened, which parameters or layers it concerns, and what to do about it.
+    """
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("bnncore.", "bnn_adapters.")):
         frame, level = frame.f_back, level + 1
@@ -64,6 +84,6 @@ def warn(message: str) -> None:
 
 
 def located(error: BnnError, place: str) -> BnnError:
-    """The error, with the batch or chunk that it came from in its message."""
+    """Put the batch or chunk that an error came from at the start of its message."""
     error.args = (f"In {place}: {error.args[0]}", *error.args[1:])
     return error

@@ -141,6 +141,7 @@ class Namespace(Protocol[A]):
     sqrt: _Unary[A]
     tanh: _Unary[A]
     logaddexp: _Binary[A]
+    logical_or: _Binary[A]
     matmul: _Binary[A]
     maximum: _Binary[A]
     minimum: _Binary[A]

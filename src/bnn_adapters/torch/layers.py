@@ -24,7 +24,7 @@ class _WeightKl(torch.autograd.Function):
         rows = len(mu) if mu.is_cuda else max(1, _PIECE * len(mu) // mu.numel())
         total, d_rho = 0.0, torch.empty_like(rho)
         for own_mu, own_rho, out in zip(*(x.split(rows) for x in (mu, rho, d_rho)), strict=True):
-            known = variational.spread(own_rho, prior_sigma)
+            known = variational.weight_scale(own_rho, prior_sigma)
             total = total + variational.weight_kl(own_mu, own_rho, prior_sigma, known)
             if ctx.needs_input_grad[1]:
                 out.copy_(variational.rho_gradient(known, prior_sigma))
@@ -36,7 +36,9 @@ class _WeightKl(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> Any:
         (mu, rho, d_rho), prior_sigma = ctx.saved_tensors, ctx.prior_sigma
         if torch.is_grad_enabled():  # a second derivative needs its graph
-            d_rho = variational.rho_gradient(variational.spread(rho, prior_sigma), prior_sigma)
+            d_rho = variational.rho_gradient(
+                variational.weight_scale(rho, prior_sigma), prior_sigma
+            )
         return variational.mu_gradient(mu, prior_sigma, upstream), upstream * d_rho, None
 
 

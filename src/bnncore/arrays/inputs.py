@@ -3,16 +3,18 @@
 import math
 import numbers
 from collections.abc import Collection
-from typing import Any, Generic
+from typing import Generic, TypeVar
 
 from bnncore.backend import Primitives, backend_of
 from bnncore.backend.registry import numpy
 from bnncore.errors import BackendError, InvalidValueError, ShapeError
-from bnncore.typing import A, Array, ArrayLike, DType
+from bnncore.typing import A, Array, ArrayLike, DType, Namespace
+
+Option = TypeVar("Option", bound=str)
 
 
 class Call(Generic[A]):
-    """The backend of one public call, and the checks on its values."""
+    """The backend and the dtype of one public call, with the checks on its values."""
 
     def __init__(self, ops: Primitives[A], dtype: DType, check: bool) -> None:
         self.ops, self.xp, self.dtype, self.check = ops, ops.xp, dtype, check
@@ -20,15 +22,15 @@ class Call(Generic[A]):
         """The arguments that came as something other than arrays, such as data frames."""
 
     def result(self, x: A) -> A:
-        """Narrow a result again if the inputs were in half precision."""
+        """Convert a result back to half precision, if that is what the inputs were in."""
         return x if x.dtype == self.dtype else self.xp.astype(x, self.dtype)
 
-    def reads(self, x: Array) -> bool:
+    def reads(self, x: A) -> bool:
         """Whether this call may look at the values of `x`."""
         return self.check and self.ops.readable(x)
 
-    def require(self, name: str, x: A, valid: Array, rule: str) -> A:
-        """Raise at the first invalid entry of `x`; under a tracer, make such entries NaN."""
+    def require(self, name: str, x: A, valid: A, rule: str) -> A:
+        """Raise at the first invalid entry of `x`. Under a tracer, make such entries NaN."""
         if not self.check:
             return x
         if not self.ops.readable(valid):
@@ -50,11 +52,11 @@ class Call(Generic[A]):
         return self.require(name, x, self.xp.isfinite(x), "finite")
 
     def positive(self, name: str, x: A) -> A:
-        """Refuse all but finite numbers above 0."""
+        """Refuse anything that is not a finite number above 0."""
         return self.require(name, x, (x > 0) & (x < math.inf), "positive and finite")
 
     def non_negative(self, name: str, x: A) -> A:
-        """Refuse all but finite numbers from 0."""
+        """Refuse anything that is not a finite number of at least 0."""
         return self.require(name, x, (x >= 0) & (x < math.inf), "non-negative and finite")
 
     def variance(self, name: str, x: A) -> A:
@@ -63,26 +65,36 @@ class Call(Generic[A]):
 
 
 def copy(x: A) -> A:
-    """A copy, which later writes to the caller's array cannot change."""
-    return x * 1  # unlike asarray(copy=True), this keeps gradients, and every tracer takes it
+    """Copy an array, so that later writes to the original cannot change it.
+
+    Parameters
+    ----------
+    x
+        An array of numbers, of any shape.
+
+    Returns
+    -------
+    A new array with the same values. Gradients flow through it to `x`.
+    """
+    return x * 1  # unlike asarray(copy=True), this keeps gradients, and works under every tracer
 
 
-def first_false(ops: Primitives, valid: Array) -> tuple[int, ...]:
+def first_false(ops: Primitives[A], valid: A) -> tuple[int, ...]:
     """The position of the first false entry."""
     host = ops.to_host(valid)
     return tuple(int(i) for i in numpy().unravel_index(host.argmin(), host.shape))
 
 
-def column_names(x: Any) -> tuple[str, ...] | None:
-    """The names of a data frame's columns; None for anything else."""
+def column_names(x: object) -> tuple[str, ...] | None:
+    """The names of a data frame's columns, or None for anything else."""
     return tuple(str(name) for name in x.columns) if hasattr(x, "columns") else None
 
 
-def describe_position(position: tuple[int, ...], source: Any = None) -> str:
-    """A position in words, counted from 0. A data frame or series `source` names the column."""
+def describe_position(position: tuple[int, ...], source: object = None) -> str:
+    """Describe a position, counted from 0. If `source` is a data frame, name its column too."""
     names = column_names(source)
-    if names is None and getattr(source, "name", None) is not None:
-        names = (str(source.name),)
+    if names is None and (series_name := getattr(source, "name", None)) is not None:
+        names = (str(series_name),)
     if len(position) == 2:
         row, column = position
         name = f", named {names[column]!r}" if names and column < len(names) else ""
@@ -93,8 +105,8 @@ def describe_position(position: tuple[int, ...], source: Any = None) -> str:
     return f" at {position}" if position else ""
 
 
-def _float_bits(xp: Any, x: Array, name: str) -> int:
-    """The width of a floating dtype; 0 for integers and booleans."""
+def _float_bits(xp: Namespace, x: Array, name: str) -> int:
+    """The width of a floating dtype in bits, or 0 for integers and booleans."""
     if x.dtype == xp.float32:
         return 32
     if x.dtype == xp.float64:
@@ -111,13 +123,18 @@ def accept(
 ) -> tuple[Call[A], list[A]]:
     """Turn named arguments into float32 or float64 arrays of one backend and device.
 
-    The widest floating dtype wins, unless `like` (a fitted array) fixes backend, device and
-    dtype. Scalars follow the arrays, and None stays None.
+    The widest floating dtype wins, unless `like` (a fitted array) fixes the backend, the device and
+    the dtype. Python numbers follow the arrays. None stays None, although the type of the result
+    does not show it.
     """
-    ops = None if like is None else backend_of(like)
-    device = None if ops is None else ops.device(like)
+    ops: Primitives[A] | None = None
+    device = None
+    if like is not None:
+        ops = backend_of(like)
+        device = ops.device(like)
     first, bits, dtype = "the fitted model", 0, None
-    arrays, sources = {}, {}
+    arrays: dict[str, A] = {}
+    sources: dict[str, object] = {}
     for name, value in named.items():
         if value is None or isinstance(value, numbers.Real):
             continue
@@ -151,20 +168,21 @@ def accept(
     elif dtype is None:
         dtype = ops.default_float()
     work = ops.xp.float32 if bits == 16 else dtype
-    converted = []
+    converted: list[A] = []
     for name, value in named.items():
         if name in arrays:
             value = arrays[name]
             converted.append(value if value.dtype == work else ops.xp.astype(value, work))
         else:
-            converted.append(None if value is None else ops.from_host(float(value), work, device))
+            number = None if value is None else ops.from_host(float(value), work, device)  # type: ignore[arg-type]
+            converted.append(number)  # type: ignore[arg-type]
     call = Call(ops, dtype, check)
     call.sources = sources
     return call, converted
 
 
-def same_shape(xp: Any, name: str, x: Array, other: str, shape: tuple[int, ...]) -> Array:
-    """Give `x` that shape, where it has it already or differs as a column does from a vector."""
+def same_shape(xp: Namespace[A], name: str, x: A, other: str, shape: tuple[int, ...]) -> A:
+    """Require `x` to have `shape`. A column is reshaped to a vector, and a vector to a column."""
     own, shape = tuple(x.shape), tuple(shape)
     if own == shape:
         return x
@@ -173,30 +191,32 @@ def same_shape(xp: Any, name: str, x: Array, other: str, shape: tuple[int, ...])
     raise ShapeError(f"{name} has shape {own}, but must have {shape} to match {other}.")
 
 
-def broadcastable(xp: Any, name: str, x: Array, other: str, shape: tuple[int, ...]) -> Array:
-    """Like `same_shape`, but also let through what broadcasts to that shape without widening it."""
+def broadcastable(xp: Namespace[A], name: str, x: A, other: str, shape: tuple[int, ...]) -> A:
+    """Like `same_shape`, but also accept an array that can be broadcast to `shape`."""
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     if x.ndim <= len(shape) and all(own in (1, wanted) for own, wanted in pairs):
         return x
     return same_shape(xp, name, x, other, shape)
 
 
-def check_axes(name: str, x: Array, *names: str) -> None:
-    """Refuse an array that does not have these axes."""
+def check_axes(name: str, x: Array | None, *names: str) -> None:
+    """Refuse an array that does not have one axis for each of `names`."""
     if x is None or x.ndim != len(names):
         found = None if x is None else tuple(x.shape)
         raise ShapeError(f"{name} must have shape ({', '.join(names)}), but has {found}.")
 
 
-def check_integer(name: str, value: Any, least: int = 1) -> int:
-    """An integer argument."""
+def check_integer(name: str, value: object, least: int = 1) -> int:
+    """Require an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InvalidValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)
 
 
-def check_number(name: str, value: Any, above: float = -math.inf, below: float = math.inf) -> float:
-    """A finite number in an open interval."""
+def check_number(
+    name: str, value: object, above: float = -math.inf, below: float = math.inf
+) -> float:
+    """Require a finite number that lies strictly between `above` and `below`."""
     if not isinstance(value, numbers.Real) or not above < float(value) < below:
         raise InvalidValueError(
             f"{name} must be a number in ({above:g}, {below:g}), not {value!r}."
@@ -204,15 +224,15 @@ def check_number(name: str, value: Any, above: float = -math.inf, below: float =
     return float(value)
 
 
-def check_option(name: str, value: Any, allowed: Collection[str]) -> str:
-    """One of some names."""
+def check_option(name: str, value: Option, allowed: Collection[str]) -> Option:
+    """Require one of the `allowed` names."""
     if not isinstance(value, str) or value not in allowed:
         raise InvalidValueError(f"{name} must be one of {tuple(allowed)}, not {value!r}.")
     return value
 
 
-def check_seed(value: Any, native: str) -> int:
-    """An integer seed, where ``rng`` is not the backend's `native` generator."""
+def check_seed(value: object, native: str) -> int:
+    """Require an integer seed. `native` describes the generator that would also have done."""
     if isinstance(value, numbers.Real):
         return check_integer("rng", value, 0)
     raise BackendError(f"rng must be an integer seed or {native}, not {type(value).__name__}.")

@@ -9,15 +9,31 @@ from bnncore.errors import TooLargeError
 from bnncore.typing import Array
 
 CHUNK = 2**22
-"""The entries in a temporary array: enough for BLAS to run at full speed."""
+"""The number of entries in a temporary array. It is enough for BLAS to run at full speed."""
 
 _limit = 8 * 2**30
 
 
 def set_memory_limit(size: float) -> int:
-    """Set the largest dense array that may be made, in bytes, and return the old limit.
+    """Set the size of the largest dense array that bnncore may make.
 
-    The limit holds for the whole process and starts at 8 GiB. Passing it is a `TooLargeError`.
+    The limit holds for the whole process and starts at 8 GiB. A call that would exceed it raises
+    a `TooLargeError` before it allocates the array.
+
+    Parameters
+    ----------
+    size
+        The new limit, in bytes.
+
+    Returns
+    -------
+    The previous limit, in bytes.
+
+    Examples
+    --------
+    >>> previous = set_memory_limit(2**30)
+    >>> set_memory_limit(previous)
+    1073741824
     """
     global _limit
     previous, _limit = _limit, int(check_number("size", size, above=0))
@@ -29,14 +45,14 @@ def _entry_bytes(like: Array) -> int:
 
 
 def capacity(like: Array) -> int:
-    """The most entries that the limit allows an array with the dtype of `like`."""
+    """The largest number of entries that the limit allows in an array of `like`'s dtype."""
     return _limit // _entry_bytes(like)
 
 
 def reserve(what: str, shape: tuple[int, ...], like: Array, advice: str, least: int = 1) -> None:
-    """Refuse, before it is allocated, an array that would pass the limit.
+    """Refuse, before it is allocated, an array that would exceed the limit.
 
-    Following the `advice` leaves at least `least` rows, so it is not given if fewer would fit.
+    A user who follows the `advice` still needs `least` rows, so it is left out if fewer would fit.
     """
     entries, room = math.prod(shape), capacity(like)
     if entries <= room:
@@ -54,7 +70,10 @@ def reserve(what: str, shape: tuple[int, ...], like: Array, advice: str, least: 
 
 
 def chunks(count: int, width: int, entries: int = CHUNK) -> Iterator[slice]:
-    """Cut `count` rows of `width` entries into near-equal slices; no rows give one empty slice."""
+    """Cut `count` rows of `width` entries into slices of nearly equal length.
+
+    If there are no rows, there is one empty slice.
+    """
     pieces = max(1, -(-count // max(1, entries // max(1, width))))
     step = max(1, -(-count // pieces))
     for start in range(0, max(1, count), step):

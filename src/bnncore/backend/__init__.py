@@ -1,4 +1,4 @@
-"""The contract between the core and array libraries: all that a plugin needs."""
+"""The contract between the core and array libraries. It holds all that an adapter needs."""
 
 from bnncore.backend.hooks import CONTRACT, Adapter, Hooks, Transforms, hookimpl
 from bnncore.backend.primitives import Primitives

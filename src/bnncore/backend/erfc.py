@@ -1,15 +1,17 @@
-"""The complementary error function in standard calls."""
+"""The complementary error function, written in Array API calls alone."""
 
 import math
-from typing import Any
+
+from bnncore.typing import A, Namespace
 
 _STEP = 0.5  # the rule's own error is exp(-(pi / step)^2) = 7e-18
 _NODES = tuple(((k + 0.5) * _STEP) ** 2 for k in range(13))
 
 
-def erfc(xp: Any, x: Any) -> Any:
-    """The midpoint rule on ``(2 t / pi) exp(-t^2) int_0^inf exp(-u^2) / (u^2 + t^2) du``.
+def erfc(xp: Namespace[A], x: A) -> A:
+    """Compute ``erfc(x)`` by applying the midpoint rule to an integral.
 
+    For ``t = |x|``, ``erfc(t) = (2 t / pi) exp(-t^2) int_0^inf exp(-u^2) / (u^2 + t^2) du``.
     The poles at ``u = +-it`` add a residue while ``t < pi / step``. Every term is positive, so
     the tail keeps its relative accuracy.
     """

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import pluggy
 
@@ -10,11 +10,12 @@ from bnncore.backend.primitives import Primitives
 from bnncore.typing import Device
 
 CONTRACT = 1
-"""The version of the plugin contract that this release speaks."""
+"""The version of the plugin contract that this release supports."""
 
 LACKABLE = ("float64", "autodiff")
 EXTENSION_HOOKS = ("bnncore_likelihoods", "bnncore_structures", "bnncore_layer_rules")
 Function: TypeAlias = Callable[..., Any]
+"""A function of any signature, which is what a library's transforms take and return."""
 
 hookspec = pluggy.HookspecMarker("bnncore")
 hookimpl = pluggy.HookimplMarker("bnncore")
@@ -23,34 +24,47 @@ hookimpl = pluggy.HookimplMarker("bnncore")
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """What a plugin says of itself before its array library is imported.
+    """What a plugin declares about itself before its array library is imported.
 
     Parameters
     ----------
     contract
         The contract version that the plugin was written for, as a literal number.
     packages
-        Top-level packages whose array classes (and their subclasses) it serves.
+        The top-level packages whose array classes (and their subclasses) it serves.
     priority
-        Of two plugins for one array type the higher wins, then the name that sorts first.
-        The built-in ones have 0.
+        When two plugins serve one array type, the higher priority wins, and a tie goes to the name
+        that sorts first. The built-in plugins have priority 0.
     lacks
-        Any of ``"float64"`` and ``"autodiff"``. Conformance reports these as not run.
+        What the library cannot do: ``"float64"``, ``"autodiff"`` or both. The conformance suite
+        reports the checks that need them as not run.
+
+    Examples
+    --------
+    >>> Adapter(contract=1, packages=("mlx",), lacks=("float64",)).priority
+    0
     """
 
     contract: int
     packages: tuple[str, ...]
     priority: int = 0
-    lacks: tuple[str, ...] = ()
+    lacks: tuple[Literal["float64", "autodiff"], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transforms:
-    """A library's function transforms, for conformance. Each maps a function to a function.
+    """The function transforms of a library, which the conformance suite tries.
 
-    ``grad(f)(*arrays)`` gives a sequence of gradients of the scalar ``f``, one per argument.
-    ``vmap`` maps over the first axis of every argument. ``prepare(device)`` runs before any
-    check, to switch on float64 or to select the device.
+    Parameters
+    ----------
+    grad
+        ``grad(f)(*arrays)`` gives the gradients of the scalar function ``f``, one per argument.
+    jit
+        ``jit(f)`` is a compiled form of ``f``.
+    vmap
+        ``vmap(f)`` maps ``f`` over the first axis of every argument.
+    prepare
+        ``prepare(device)`` runs before any check, to switch on float64 or to select the device.
     """
 
     grad: Function | None = None
@@ -60,46 +74,92 @@ class Transforms:
 
 
 class Hooks:
-    """The hook specifications. Each plugin is asked alone, so its faults touch no other."""
+    """The hook specifications. Each plugin is asked separately, so its faults affect no other."""
 
     @hookspec(firstresult=True)
     def bnncore_adapter(self) -> Adapter | None:
         """Describe the array library that the plugin serves, without importing it.
 
         A plugin that only offers likelihoods, structures or layer rules leaves this out.
+
+        Returns
+        -------
+        The plugin's `Adapter`.
         """
 
     @hookspec(firstresult=True)
     def bnncore_namespace(self) -> object:
-        """Return the Array API namespace. The default is array-api-compat's."""
+        """Supply the library's Array API namespace.
+
+        Returns
+        -------
+        A module or an object like one. Without this hook, array-api-compat's namespace is used.
+        """
 
     @hookspec(firstresult=True)
     def bnncore_primitives(self) -> type[Primitives] | None:
-        """Return a subclass of `Primitives`. The default is the portable one."""
+        """Supply the operations that the library does in its own way.
+
+        Returns
+        -------
+        A subclass of `Primitives`. Without this hook, the portable defaults are used.
+        """
 
     @hookspec(firstresult=True)
     def bnncore_layers(self) -> Mapping[str, type] | None:
-        """Return layer classes by name. The default is the portable layers."""
+        """Supply layers that are native to the library.
+
+        Returns
+        -------
+        Layer classes by name. The portable layers stand in for those that are left out.
+        """
 
     @hookspec(firstresult=True)
     def bnncore_transforms(self) -> Transforms | None:
-        """Return the transforms that conformance should try. The default is none."""
+        """Supply the function transforms that the conformance suite should try.
+
+        Returns
+        -------
+        The library's `Transforms`. Without this hook, none are tried.
+        """
 
     @hookspec(firstresult=True)
     def bnncore_register_record(self, cls: type, flatten: Function, unflatten: Function) -> None:
         """Register one result type with the library's tracer.
 
-        ``flatten(obj)`` gives ``(children, context)``; ``unflatten(context, children)`` undoes it.
+        Parameters
+        ----------
+        cls
+            The class of the record.
+        flatten
+            ``flatten(obj)`` gives ``(children, context)``, where the children hold the arrays.
+        unflatten
+            ``unflatten(context, children)`` builds the record again.
         """
 
     @hookspec(firstresult=True)
     def bnncore_likelihoods(self) -> Mapping[str, object] | None:
-        """Return names for ``likelihood=``, each with a `Likelihood` or a subclass of it."""
+        """Offer likelihoods that ``likelihood=`` can name.
+
+        Returns
+        -------
+        A mapping from each name to a `Likelihood`, or to a subclass of it.
+        """
 
     @hookspec(firstresult=True)
     def bnncore_structures(self) -> Mapping[str, object] | None:
-        """Return names for ``structure=``, each with a `Structure` or a subclass of it."""
+        """Offer curvature structures that ``structure=`` can name.
+
+        Returns
+        -------
+        A mapping from each name to a `Structure`, or to a subclass of it.
+        """
 
     @hookspec(firstresult=True)
     def bnncore_layer_rules(self) -> Mapping[str, object] | None:
-        """Return names of layer rules, each with a `LayerRule` or a subclass of it."""
+        """Offer rules for further kinds of layer.
+
+        Returns
+        -------
+        A mapping from each name to a `LayerRule`, or to a subclass of it.
+        """

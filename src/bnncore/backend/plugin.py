@@ -1,4 +1,4 @@
-"""One plugin: validated when it registers, with its array library loaded on first use."""
+"""A plugin, which is validated when it registers and loads its array library on first use."""
 
 import importlib
 import inspect
@@ -14,7 +14,7 @@ from bnncore.errors import BackendError
 
 
 class Plugin:
-    """A validated plugin. It has a manager of its own, so that its faults touch no other.
+    """A validated plugin. It has a manager of its own, so that its faults affect no other.
 
     Its `adapter` is None if it serves no array library.
     """
@@ -42,7 +42,7 @@ class Plugin:
         return bool(getattr(self.manager.hook, hook).get_hookimpls())
 
     def ask(self, hook: str, **arguments: object) -> Any:
-        """The plugin's answer to one hook, or None."""
+        """Call one hook. The answer is None if the plugin does not implement it."""
         return getattr(self.manager.hook, hook)(**arguments)
 
     def announce(self, cls: type) -> None:
@@ -69,7 +69,9 @@ def _validated_adapter(adapter: object) -> Adapter:
     if not isinstance(adapter, Adapter):
         raise TypeError(f"bnncore_adapter must return an Adapter, not {adapter!r}.")
     if adapter.contract != CONTRACT:
-        raise ValueError(f"it speaks contract {adapter.contract!r}; this bnncore has {CONTRACT}.")
+        raise ValueError(
+            f"it was written for contract {adapter.contract!r}, but this bnncore has {CONTRACT}."
+        )
     if isinstance(adapter.packages, str) or not adapter.packages:
         raise ValueError(f"packages must be a tuple of package names, not {adapter.packages!r}.")
     if not isinstance(adapter.priority, int):

@@ -1,7 +1,7 @@
-"""What the Array API standard lacks, each with a portable default in standard calls."""
+"""The operations that the Array API standard lacks, each with a portable default."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 import array_api_compat
 import array_api_extra as xpx
@@ -11,9 +11,11 @@ from bnncore.errors import BackendError
 from bnncore.typing import A, Device, DType, HostArray, Namespace, Rng
 
 T = TypeVar("T")
-Step: TypeAlias = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Any, ...]]]
+Step: TypeAlias = Callable[[T, tuple[A, ...]], tuple[T, tuple[A, ...]]]
+"""``Step[T, A]`` is the body of a `Primitives.scan` over a state of class ``T``."""
 
-_GRAM_LEAF = 256  # below this many columns, one product beats saving half of the work
+# Up to this size, one plain product is faster than splitting it to save half of the work.
+_GRAM_SPLIT_SIZE = 256
 
 
 class Primitives(Generic[A]):
@@ -21,6 +23,20 @@ class Primitives(Generic[A]):
 
     An adapter subclasses this and overrides what its library does better. Arguments are float32
     or float64 arrays of one dtype and device, and must not be changed.
+
+    Parameters
+    ----------
+    name
+        The name of the backend.
+    xp
+        Its Array API namespace.
+
+    Examples
+    --------
+    >>> from bnncore.backend import get_backend
+    >>> ops = get_backend("numpy")
+    >>> ops.gram(ops.xp.ones((3, 2))).tolist()
+    [[3.0, 3.0], [3.0, 3.0]]
     """
 
     _host: "Callable[[], Primitives]"  # gives NumPy's backend; the registry sets it
@@ -31,16 +47,48 @@ class Primitives(Generic[A]):
 
     # Arrays and devices
 
-    def plain(self, x: Any, name: str) -> A:
-        """Return the argument `name` as an ordinary dense array, or raise."""
-        return x
+    def plain(self, x: object, name: str) -> A:
+        """Turn an argument into an ordinary dense array, or raise an error if it cannot be one.
+
+        Parameters
+        ----------
+        x
+            The argument as the caller gave it.
+        name
+            The argument's name, for error messages.
+
+        Returns
+        -------
+        An array of this backend, with the same values.
+        """
+        return x  # type: ignore[return-value]  # a backend is only given its own arrays
 
     def device(self, x: A) -> Device:
-        """The ``device=`` that puts a new array beside `x`; None where there is none."""
+        """Find the ``device=`` argument that puts a new array beside `x`.
+
+        Parameters
+        ----------
+        x
+            An array of any shape.
+
+        Returns
+        -------
+        The device, or None if the library places new arrays by itself.
+        """
         return array_api_compat.device(x)
 
     def find_device(self, device: Device) -> Device:
-        """The device that a name or device object stands for; the default for None."""
+        """Find the device that a name or a device object stands for.
+
+        Parameters
+        ----------
+        device
+            A device, a name such as ``"cuda:0"``, or None for the default device.
+
+        Returns
+        -------
+        The library's own object for that device.
+        """
         info = self.xp.__array_namespace_info__()
         if device is None:
             return info.default_device()
@@ -50,54 +98,156 @@ class Primitives(Generic[A]):
         raise BackendError(f"{self.name} has no device {device!r}; it has {info.devices()}.")
 
     def default_float(self) -> DType:
-        """The dtype that integers become."""
-        return xpx.default_dtype(self.xp)
+        """Find the floating dtype to which integer inputs are converted.
+
+        Returns
+        -------
+        The library's default floating dtype.
+        """
+        return xpx.default_dtype(self.xp)  # type: ignore[arg-type]  # it asks for a module
 
     def from_host(self, x: HostArray | float, dtype: DType, device: Device) -> A:
-        """Make an array from a NumPy array or a Python number."""
+        """Make an array from a NumPy array or a Python number.
+
+        Parameters
+        ----------
+        x
+            The values.
+        dtype, device
+            The dtype and device of the result.
+
+        Returns
+        -------
+        An array of this backend, with the shape of `x`.
+        """
         return self.xp.asarray(x, dtype=dtype, device=device)
 
     def to_host(self, x: A) -> HostArray:
-        """Return the values of `x` as a NumPy array."""
+        """Bring an array to the host.
+
+        Parameters
+        ----------
+        x
+            An array of any shape.
+
+        Returns
+        -------
+        A NumPy array with the same shape and values.
+        """
         return self._host().xp.from_dlpack(self.xp.asarray(x, device=self.find_device(None)))
 
     def readable(self, x: A) -> bool:
-        """Whether ``bool(x)`` may be taken: false under a tracer."""
+        """Tell whether Python may look at the values of an array, as ``bool(x)`` does.
+
+        Parameters
+        ----------
+        x
+            An array of any shape.
+
+        Returns
+        -------
+        False under a tracer, such as ``jit`` or ``vmap``, and otherwise True.
+        """
         return True
 
     def all_finite(self, x: A) -> bool:
-        """Whether a readable `x` is free of NaN and infinity."""
+        """Tell whether an array is free of NaN and infinity.
+
+        Parameters
+        ----------
+        x
+            A `readable` array of any shape.
+
+        Returns
+        -------
+        True if every entry is finite.
+        """
         return bool(self.xp.all(self.xp.isfinite(x)))
 
     def constant(self, x: A) -> A:
-        """`x`, cut off from automatic differentiation."""
+        """Cut an array off from automatic differentiation.
+
+        Parameters
+        ----------
+        x
+            An array of any shape.
+
+        Returns
+        -------
+        The values of `x`, through which no gradient flows.
+        """
         return x
 
     def differentiable(self, function: Callable[[A], T], smooth: Callable[[A], T], x: A) -> T:
-        """``function(x)``, with the derivatives of ``smooth(x)``.
+        """Compute ``function(x)``, with the derivatives of ``smooth(x)``.
 
-        `smooth` is a slower form of it, whose derivatives hold at singular matrices too. It needs
-        `constant`, so a backend with automatic differentiation overrides both or neither.
+        `smooth` relies on `constant`, so a backend with automatic differentiation must override
+        both of these primitives or neither.
+
+        Parameters
+        ----------
+        function
+            The fast form, whose derivatives may fail at a singular matrix.
+        smooth
+            A slower form of the same function, whose derivatives hold there too.
+        x
+            The matrix.
+
+        Returns
+        -------
+        The result of either form.
         """
         return function(x)
 
     # Linear algebra
 
     def transpose(self, x: A) -> A:
-        """`x` with its last two axes swapped. The core uses this wherever it would use ``.mT``."""
+        """Swap the last two axes. The core calls this wherever it would use ``.mT``.
+
+        Parameters
+        ----------
+        x
+            Matrices of shape ``(..., m, n)``.
+
+        Returns
+        -------
+        Their transposes, of shape ``(..., n, m)``.
+        """
         try:
             return x.mT  # type: ignore[attr-defined, no-any-return]
         except AttributeError:
             return self.xp.matrix_transpose(x)
 
     def matmul(self, a: A, b: A) -> A:
-        """``a @ b`` in the full precision of the dtype."""
+        """Compute ``a @ b`` in the full precision of the dtype.
+
+        Parameters
+        ----------
+        a, b
+            Matrices of shapes ``(..., m, k)`` and ``(..., k, n)``.
+
+        Returns
+        -------
+        Their products, of shape ``(..., m, n)``.
+        """
         return self.xp.matmul(a, b)
 
     def gram(self, x: A, plus: A | None = None) -> A:
-        """``x'x + plus`` for a matrix `x` and a symmetric `plus`, with both halves filled."""
+        """Compute the Gram matrix ``x'x + plus``.
+
+        Parameters
+        ----------
+        x
+            A matrix of shape ``(n, d)``.
+        plus
+            A symmetric matrix of shape ``(d, d)`` to add, or None.
+
+        Returns
+        -------
+        A symmetric matrix of shape ``(d, d)``, with both halves filled.
+        """
         xp, half = self.xp, x.shape[1] // 2
-        if min(x.shape) <= _GRAM_LEAF:
+        if min(x.shape) <= _GRAM_SPLIT_SIZE:
             product = self.matmul(self.transpose(x), x)
         else:
             left, right = x[:, :half], x[:, half:]
@@ -108,14 +258,34 @@ class Primitives(Generic[A]):
         return product if plus is None else product + plus
 
     def sum_squares(self, x: A) -> A:
-        """The sum of squares along the last axis."""
+        """Sum the squares along the last axis.
+
+        Parameters
+        ----------
+        x
+            An array of shape ``(..., d)``.
+
+        Returns
+        -------
+        The sums, of shape ``(...)``.
+        """
         return self.xp.sum(x * x, axis=-1)
 
     def cholesky(self, a: A, shift: A | None = None) -> A:
-        """The lower factor of ``a + diag(shift)``, read from the lower half; `a` may be a stack.
+        """Factor ``a + diag(shift)``, reading only the lower half of `a`.
 
-        `shift` is one number or one per column. A failure must not raise: it leaves NaN on the
-        diagonal, and the core finds the pivot.
+        A failure must not raise. It leaves NaN on the diagonal, and the core then finds the pivot.
+
+        Parameters
+        ----------
+        a
+            Symmetric matrices of shape ``(..., d, d)``.
+        shift
+            What to add to the diagonal, of shape ``()`` or ``(d,)``, or None.
+
+        Returns
+        -------
+        The lower Cholesky factors, of shape ``(..., d, d)``.
         """
         xp = self.xp
         if shift is not None:
@@ -126,7 +296,21 @@ class Primitives(Generic[A]):
             return xp.full_like(a, xp.nan)
 
     def solve_triangular(self, lower: A, b: A, transpose: bool = False) -> A:
-        """Solve ``lower x = b``, or ``lower' x = b``: ``(..., d, d)`` and ``(..., d, k)``."""
+        """Solve ``lower x = b``, or ``lower' x = b``.
+
+        Parameters
+        ----------
+        lower
+            Lower triangles of shape ``(..., d, d)``.
+        b
+            Right-hand sides of shape ``(..., d, k)``, with the same leading axes.
+        transpose
+            Whether to solve with the transpose of `lower`.
+
+        Returns
+        -------
+        The solutions, of shape ``(..., d, k)``.
+        """
         xp = self.xp
         # LU never pivots on an upper triangle, so `solve` is then plain back substitution.
         if transpose:
@@ -134,69 +318,208 @@ class Primitives(Generic[A]):
         return xp.flip(xp.linalg.solve(xp.flip(lower, axis=(-2, -1)), xp.flip(b, axis=-2)), axis=-2)
 
     def invert_triangular(self, lower: A) -> A:
-        """The inverse of a lower triangle, or of a stack of them."""
+        """Invert lower triangular matrices.
+
+        Parameters
+        ----------
+        lower
+            Lower triangles of shape ``(..., d, d)``.
+
+        Returns
+        -------
+        Their inverses, of the same shape.
+        """
         eye = self.xp.eye(lower.shape[-1], dtype=lower.dtype, device=self.device(lower))
         return self.solve_triangular(lower, self.xp.broadcast_to(eye, lower.shape))
 
     def qr_triangle(self, x: A) -> A:
-        """The ``R`` of the reduced QR factorisation of a matrix."""
+        """Compute the ``R`` of a reduced QR factorisation.
+
+        Parameters
+        ----------
+        x
+            A matrix of shape ``(n, d)``.
+
+        Returns
+        -------
+        An upper triangle of shape ``(min(n, d), d)``.
+        """
         return self.xp.linalg.qr(x)[1]
 
     def eigh(self, a: A) -> tuple[A, A]:
-        """Ascending eigenvalues, and eigenvectors in columns, of symmetric matrices."""
+        """Compute the eigenvalues and eigenvectors of symmetric matrices.
+
+        Parameters
+        ----------
+        a
+            Symmetric matrices of shape ``(..., d, d)``.
+
+        Returns
+        -------
+        The ascending eigenvalues ``(..., d)``, and the eigenvectors in columns ``(..., d, d)``.
+        """
         values, vectors = self.xp.linalg.eigh(a)
         return values, vectors
 
     def eigvalsh(self, a: A) -> A:
-        """Ascending eigenvalues of a symmetric matrix."""
+        """Compute the eigenvalues of a symmetric matrix.
+
+        Parameters
+        ----------
+        a
+            A symmetric matrix of shape ``(d, d)``.
+
+        Returns
+        -------
+        The ascending eigenvalues, of shape ``(d,)``.
+        """
         return self.xp.linalg.eigvalsh(a)
 
     def svd(self, x: A) -> tuple[A, A]:
-        """Descending singular values, and right singular vectors in rows, of a matrix."""
+        """Compute the singular values and right singular vectors of a matrix.
+
+        Parameters
+        ----------
+        x
+            A matrix of shape ``(n, d)``.
+
+        Returns
+        -------
+        The descending values ``(k,)`` and the vectors in rows ``(k, d)``, with ``k = min(n, d)``.
+        """
         _, values, vectors = self.xp.linalg.svd(x, full_matrices=False)
         return values, vectors
 
-    # Special functions
+    # Elementwise functions
+
+    def multiply_add(self, a: A, b: A, plus: A) -> A:
+        """Compute ``plus + a * b``, in one pass if the library can.
+
+        Parameters
+        ----------
+        a, b, plus
+            Arrays of one shape.
+
+        Returns
+        -------
+        The result, in that shape.
+        """
+        return plus + a * b
 
     def erfc(self, x: A) -> A:
-        """The complementary error function, with relative accuracy in the tail."""
+        """Compute the complementary error function, with relative accuracy in the tail.
+
+        Parameters
+        ----------
+        x
+            An array of any shape.
+
+        Returns
+        -------
+        The function's values, in the shape of `x`.
+        """
         return erfc(self.xp, x)
 
     def softplus(self, x: A) -> A:
-        """``log(1 + exp(x))``, with relative accuracy and the gradient 1/2 at 0."""
+        """Compute ``log(1 + exp(x))``, with relative accuracy and with the gradient 1/2 at 0.
+
+        Parameters
+        ----------
+        x
+            An array of any shape.
+
+        Returns
+        -------
+        The function's values, in the shape of `x`.
+        """
         return self.xp.logaddexp(x, self.xp.zeros_like(x))
 
     def sigmoid(self, x: A) -> A:
-        """``1 / (1 + exp(-x))``, with relative accuracy and no overflow."""
+        """Compute ``1 / (1 + exp(-x))``, with relative accuracy and without overflow.
+
+        Parameters
+        ----------
+        x
+            An array of any shape.
+
+        Returns
+        -------
+        The function's values, in the shape of `x`.
+        """
         return self.xp.exp(-self.softplus(-x))
 
     # Random numbers and compilation
 
     def streams(self, rng: Rng, count: int, like: A) -> Sequence[Rng]:
-        """`count` values of ``rng`` whose draws, taken in order, are independent."""
+        """Split a source of randomness into several.
+
+        Parameters
+        ----------
+        rng
+            An integer seed, the library's own generator or key, or None for unseeded draws.
+        count
+            The number of streams.
+        like
+            An array on the device where the draws will be made.
+
+        Returns
+        -------
+        `count` values for ``rng``, whose draws are independent when they are taken in order.
+        """
         return self._host().streams(rng, count, like)
 
     def normal(self, rng: Rng, shape: tuple[int, ...], like: A) -> A:
-        """Standard normal draws with the dtype and device of `like`.
+        """Draw standard normal numbers.
 
-        `rng` is an integer seed, the library's own generator, or None for unseeded draws.
+        Parameters
+        ----------
+        rng
+            An integer seed, the library's own generator or key, or None for unseeded draws.
+        shape
+            The shape of the result.
+        like
+            An array whose dtype and device the result takes.
+
+        Returns
+        -------
+        The draws.
         """
         host = self._host()
         draws = host.normal(rng, shape, host.xp.zeros(()))
         return self.from_host(draws, like.dtype, self.device(like))
 
     def fused(self, function: Callable[..., T], *arguments: object) -> T:
-        """``function(*arguments)``, which a compiler may turn into one program.
+        """Call a function in a way that lets a compiler turn it into one program.
 
-        `function` is a module-level pure function of arrays and records.
+        Parameters
+        ----------
+        function
+            A pure function of arrays and records, defined at the top level of a module.
+        arguments
+            Its arguments.
+
+        Returns
+        -------
+        ``function(*arguments)``.
         """
         return function(*arguments)
 
-    def scan(self, step: Step, state: T, inputs: tuple[A, ...]) -> tuple[T, tuple[A, ...]]:
+    def scan(self, step: Step[T, A], state: T, inputs: tuple[A, ...]) -> tuple[T, tuple[A, ...]]:
         """Run ``state, outputs = step(state, slices)`` along the first axis of `inputs`.
 
-        Returns the last state and the stacked outputs. `step` is a module-level pure function,
-        so a compiled form may be cached under it.
+        Parameters
+        ----------
+        step
+            A pure function that is defined at the top level of a module, so that a compiled form
+            can be cached under it. Its `slices` and `outputs` are tuples of arrays.
+        state
+            The state before the first step.
+        inputs
+            Arrays of shape ``(n, ...)``, from which each step gets one slice.
+
+        Returns
+        -------
+        The last state, and each of the outputs stacked into an array of shape ``(n, ...)``.
         """
         outputs = []
         for index in range(inputs[0].shape[0]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, TypeAlias, TypeVar, dataclass_transform, overload
+from typing import NamedTuple, TypeAlias, TypeVar, dataclass_transform, overload
 
 from bnncore.errors import InvalidValueError
 
@@ -14,7 +14,7 @@ _SCALARS = {spelling for kind in (int, float, str, bool) for spelling in (kind, 
 
 
 class Declaration(NamedTuple):
-    """A record's name in files, all its fields, those that hold no arrays, and its named axes."""
+    """A record's name in files, its fields, those of them that are settings, and their shapes."""
 
     tag: str
     fields: tuple[str, ...]
@@ -32,7 +32,7 @@ class Setting:
 RECORDS: dict[type, Declaration] = {}
 TAGS: dict[str, type] = {}
 WATCHERS: list[Callable[[type], None]] = []
-"""Each is told of every new record."""
+"""Functions that are called with each record class when it is declared."""
 
 
 def _path(cls: type) -> str:
@@ -47,7 +47,7 @@ def _claim_tags(cls: type, tags: tuple[str, ...]) -> None:
                 f"The record {_path(cls)} cannot have the tag {tag!r}. Start a tag with the name "
                 f'of your own package, as in "my_package.{cls.__name__}".'
             )
-        # A class that is declared again, as in a notebook, replaces its earlier self.
+        # A class that is declared again, as in a notebook, replaces the earlier one.
         if _path(TAGS.get(tag, cls)) != _path(cls):
             raise InvalidValueError(
                 f"The record {_path(cls)} cannot have the tag {tag!r}, which {_path(TAGS[tag])} "
@@ -108,8 +108,8 @@ def record(
     named = static
 
     def decorate(cls: type[T]) -> type[T]:
-        declared: Any = dataclass(frozen=True, eq=False)(cls)
-        kinds = {field.name: field.type for field in fields(declared)}
+        declared = fields(dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
+        kinds = {field.name: field.type for field in declared}
         if unknown := {*named, *axes} - set(kinds):
             raise InvalidValueError(f"The record {_path(cls)} has no fields {sorted(unknown)}.")
         parent = next((RECORDS[base] for base in cls.__mro__ if base in RECORDS), None)
@@ -134,8 +134,8 @@ def is_constant(value: object) -> bool:
     return value is None or (isinstance(value, Setting) and type(value) not in RECORDS)
 
 
-def flatten(obj: object) -> tuple[list[Any], Context]:
-    """Split a record into the fields that hold arrays and a hashable rest."""
+def flatten(obj: object) -> tuple[list[object], Context]:
+    """Split a record into the fields that hold arrays, and a hashable context with the others."""
     declared = RECORDS[type(obj)]
     values = {name: getattr(obj, name) for name in declared.fields}
     traced = tuple(k for k, v in values.items() if k not in declared.static and not is_constant(v))
@@ -143,7 +143,7 @@ def flatten(obj: object) -> tuple[list[Any], Context]:
     return [values[k] for k in traced], (type(obj), traced, rest)
 
 
-def unflatten(context: Context, children: Iterable[object]) -> Any:
+def unflatten(context: Context, children: Iterable[object]) -> object:
     """Undo `flatten`."""
     cls, traced, rest = context
     return cls(**dict(zip(traced, children, strict=True)), **dict(rest))

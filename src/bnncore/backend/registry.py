@@ -30,7 +30,19 @@ _ARRAY_PROTOCOLS = ("__array_function__", "__cuda_array_interface__", "__dlpack_
 
 @dataclass(frozen=True)
 class BackendStatus:
-    """Whether a backend is `usable`, the `reason` if not, and what it declares that it `lacks`."""
+    """Whether a backend can be used here, as `backends` reports it.
+
+    Attributes
+    ----------
+    name
+        The name of the backend.
+    usable
+        Whether its library could be imported, and could allocate an array.
+    reason
+        Why it is not usable. This is empty for a usable backend.
+    lacks
+        What its plugin declares that the library cannot do, such as ``"autodiff"``.
+    """
 
     name: str
     usable: bool
@@ -127,6 +139,11 @@ def get_backend(name: str) -> Primitives:
     Returns
     -------
     The backend's `Primitives`, whose ``xp`` is its Array API namespace.
+
+    Examples
+    --------
+    >>> get_backend("numpy").xp.ones(2).tolist()
+    [1.0, 1.0]
     """
     if name in _loaded:
         return _loaded[name]
@@ -168,7 +185,7 @@ def ask(name: str, hook: str) -> Any:
 
 
 def offers(hook: str) -> tuple[dict[str, object], list[str]]:
-    """Each plugin's answer to an extension hook, and the faults of the plugins that gave none."""
+    """Collect each plugin's answer to an extension hook, and the errors of those that failed."""
     with _lock:
         _discover()
         answers, faults = {}, list(_failures.values())
@@ -180,7 +197,8 @@ def offers(hook: str) -> tuple[dict[str, object], list[str]]:
     return {name: answer for name, answer in answers.items() if answer is not None}, faults
 
 
-def _claim(cls: type) -> str:
+def _best_plugin(cls: type) -> str:
+    """The name of the usable plugin with the highest priority that serves this class."""
     packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
     claimants = [
         (-plugin.adapter.priority, name)
@@ -203,12 +221,12 @@ def _name_for(cls: type) -> str:
     if name is None:
         with _lock:
             _discover()
-            name = _names[cls] = _claim(cls)
+            name = _names[cls] = _best_plugin(cls)
     return name
 
 
-# What torch.compiler.assume_constant_result sets. Without it, a process whose first call is
-# compiled would trace plugin discovery.
+# This is the mark that torch.compiler.assume_constant_result sets. Without it, a process whose
+# first call is compiled would trace plugin discovery.
 _name_for._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
@@ -243,7 +261,7 @@ def _unclaimed(x: object) -> Primitives:
             lazy = " To fit on Dask arrays, use bnn_adapters.dask." if name == "dask" else ""
             raise BackendError(
                 f"No backend serves {cls.__module__}.{cls.__qualname__}, and bnncore does not "
-                f"convert another library's arrays in silence. Pass numpy.asarray(x), or install "
+                f"convert another library's arrays silently. Pass numpy.asarray(x), or install "
                 f"a plugin for {name}.{lazy}"
             )
         return backend_of(numpy().zeros(()))

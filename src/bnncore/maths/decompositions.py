@@ -1,17 +1,19 @@
 """Decompositions of Gram matrices and of their roots, which may be singular or badly scaled.
 
-A library's derivatives divide by pivots and by gaps between eigenvalues, which dead units and
-dependent columns make 0. But a Gram matrix ``X'X`` changes only to second order within its null
-space, so holding that space still gives the exact first derivative. The second derivative would
-then lack a term, and is made NaN.
+A library's derivatives divide by pivots and by the gaps between eigenvalues, and dead units or
+dependent columns make those 0. But within its null space, a Gram matrix ``X'X`` changes only to
+second order, so holding that space fixed still gives the exact first derivative. The second
+derivative would then lack a term, so it is made NaN.
 
-A library's eigenvalues are accurate relative to the largest. Where columns differ much in scale,
-the small ones are in the data all the same, and float64 finds them.
+A library's eigenvalues are accurate only relative to the largest. A matrix whose columns differ
+greatly in scale is called graded. Its small eigenvalues are still determined by the data, and the
+precise functions here find them in float64.
 """
 
 import functools
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 from bnncore.arrays.transfer import float64_beside, move_like
 from bnncore.backend import backend_of, get_backend
@@ -24,57 +26,64 @@ from bnncore.maths.linalg import (
     semidefinite,
     transpose,
 )
-from bnncore.typing import Array
+from bnncore.maths.special import is_zero
+from bnncore.typing import A, Array, HostArray
 
-Pair = tuple[Array, Array]
+_Decomposition: TypeAlias = Callable[[A], tuple[A, A]]
 
 
-def change(x: Array) -> Array:
-    """Zeros that have the derivatives of `x`."""
+def change(x: A) -> A:
+    """An array of zeros that has the derivatives of `x`."""
     return x - backend_of(x).constant(x)
 
 
-def undefined(order: int, unknown: Array, zeros: Array) -> Array:
-    """A 0 whose derivatives in the `change` `zeros` are NaN from that order on, where `unknown`."""
+def undefined(order: int, unknown: A, zeros: A) -> A:
+    """A zero to add to a result, which marks some of its derivatives as unknown.
+
+    `zeros` comes from `change`. In those of its entries where `unknown` is true, the derivatives
+    of this `order` and above are NaN.
+    """
     xp = backend_of(zeros).xp
     cusp = xp.abs(xp.where(unknown, zeros, xp.ones_like(zeros))) ** (order - 0.5)
     return xp.sum(xp.where(unknown, cusp, xp.zeros_like(cusp)))
 
 
 def is_graded(squares: Array) -> bool:
-    """Whether a Gram matrix with this diagonal would lose its small columns beside its large."""
+    """Whether a Gram matrix with this diagonal would lose its small columns to rounding."""
     xp, largest = backend_of(squares).xp, backend_of(squares).xp.max(squares)
     return bool(xp.any((squares > 0) & (squares < 1e4 * epsilon(squares) * largest)))
 
 
-def widened(x: Array) -> Array:
-    """`x` in float64 on the host."""
+def widened(x: Array) -> HostArray:
+    """Convert `x` to a NumPy array in float64."""
     return numpy().asarray(backend_of(x).to_host(x), dtype=float)
 
 
-def _largest_first(wide: Array) -> tuple[Array, Array]:
+def _largest_first(wide: A) -> tuple[A, A]:
     """The order in which LAPACK best keeps small eigenvalues, and the matrix in that order."""
     xp = backend_of(wide).xp
     order = xp.argsort(-diagonal(wide))
     return order, xp.take(xp.take(wide, order, axis=0), order, axis=1)
 
 
-def precise_eigvalsh(a: Array) -> Array:
-    """``eigvalsh`` of a graded matrix."""
+def precise_eigvalsh(a: A) -> A:
+    """The eigenvalues of a graded matrix, including the small ones."""
     host, wide = get_backend("numpy"), _largest_first(widened(a))[1]
-    xp, squares = host.xp, diagonal(wide)
+    xp, squares = numpy(), diagonal(wide)
     if not is_graded(squares):
         return move_like(host.eigvalsh(wide), a)
-    # Even float64 is too short. A root spans half as many digits, and unit columns give one.
+    # Even float64 has too few digits. A square root of the matrix needs only half as many, and
+    # one can be found accurately after the columns are scaled to unit length.
     lengths = xp.sqrt(column_scales(squares))
     values, vectors = host.eigh(wide / lengths / lengths[:, None])
     root = xp.sqrt(xp.where(values < 0, 0, values))[:, None] * transpose(vectors) * xp.sqrt(squares)
     return move_like(xp.linalg.svdvals(root)[::-1] ** 2, a)
 
 
-def precise_eigh(a: Array) -> Pair:
-    """``eigh`` of a graded matrix."""
-    # In its own library if that can: the host's BLAS threads would go on spinning beside torch's.
+def precise_eigh(a: A) -> tuple[A, A]:
+    """The eigenvalues and eigenvectors of a graded matrix, including the small ones."""
+    # Stay in the array's own library if it has float64, because the host's BLAS threads would
+    # go on spinning beside torch's.
     dtype = float64_beside(a)
     wide = widened(a) if dtype is None else backend_of(a).xp.astype(a, dtype)
     ops, (order, wide) = backend_of(wide), _largest_first(wide)
@@ -82,57 +91,61 @@ def precise_eigh(a: Array) -> Pair:
     return move_like(values, a), move_like(ops.xp.take(vectors, ops.xp.argsort(order), axis=0), a)
 
 
-def column_scales(squares: Array) -> Array:
-    """What each column's rounding is relative to. A zero column takes in that of the largest."""
+def column_scales(squares: A) -> A:
+    """The scale of each column's rounding error. A column of zeros takes the largest scale."""
     xp = backend_of(squares).xp
-    return xp.where(squares == 0, xp.max(squares), squares)
+    return xp.where(is_zero(squares), xp.max(squares), squares)
 
 
-def are_null(squares: Array, vectors: Array, along: Array, level: float) -> Array:
+def are_null(squares: A, vectors: A, along: A, level: float) -> A:
     """Which `vectors` have only rounding error `along` them, on the scale of their own columns."""
     scales = backend_of(squares).matmul(column_scales(squares)[None, :], vectors**2)
-    return along <= level * scales[0, :]
+    null: A = along <= level * scales[0, :]
+    return null
 
 
-def follow(values: Array, null: Array, moved: Array) -> Pair:
-    """The eigenpairs of ``diag(values) + moved``, for the `change` of a Gram matrix in its basis.
+def follow(values: A, null: A, moved: A) -> tuple[A, A]:
+    """The eigenpairs of ``diag(values) + moved``, with derivatives that survive a null space.
 
-    They ascend, with the `null` ones first. Where other eigenvalues are equal to rounding, the
-    vectors have no derivative.
+    `moved` is the `change` of a Gram matrix, written in the basis of its eigenvectors. The
+    eigenvalues ascend, with the `null` ones first. Where other eigenvalues are equal to within
+    rounding, the eigenvectors have no derivative.
     """
     ops = backend_of(values)
     xp, size = ops.xp, values.shape[0]
     eye, zeros = identity(size, values), xp.zeros_like(moved)
-    still = null[:, None] & null & (eye == 0)
+    off_diagonal = eye < 1
+    both_null = off_diagonal & null[:, None] & null
     gaps = xp.abs(values[:, None] - values)
-    tied = (gaps <= max(16 * epsilon(values), 1e-12) * values) & ~still & (eye == 0)
+    tied = (gaps <= max(16 * epsilon(values), 1e-12) * values) & ~both_null & off_diagonal
     # The null eigenvalues are set apart below 0, so that no gap between two of them is 0.
     largest = xp.max(values)
     step = epsilon(values) ** 2 * xp.where(largest > 0, largest, xp.ones_like(largest))
     apart = -step * xp.arange(1, size + 1, dtype=values.dtype, device=ops.device(values))
-    found, turn = ops.eigh(eye * xp.where(null, apart, values) + xp.where(still, zeros, moved))
-    exact = ops.matmul(values[None, :], ops.constant(turn) ** 2)[0, :]
-    unknown = undefined(2, still, moved)
-    return exact + change(found) + unknown, turn + unknown + undefined(1, tied, moved)
+    separated = eye * xp.where(null, apart, values)
+    found, rotation = ops.eigh(separated + xp.where(both_null, zeros, moved))
+    exact = ops.matmul(values[None, :], ops.constant(rotation) ** 2)[0, :]
+    unknown = undefined(2, both_null, moved)
+    return exact + change(found) + unknown, rotation + unknown + undefined(1, tied, moved)
 
 
-def _eigh(decompose: Callable[[Array], Pair], a: Array) -> Pair:
+def _eigh(decompose: _Decomposition[A], a: A) -> tuple[A, A]:
     values, vectors = decompose(a)
     return semidefinite(values), vectors
 
 
-def _smooth_eigh(decompose: Callable[[Array], Pair], a: Array) -> Pair:
+def _smooth_eigh(decompose: _Decomposition[A], a: A) -> tuple[A, A]:
     ops = backend_of(a)
     fixed = ops.constant(a)
     values, vectors = _eigh(decompose, fixed)
     rotated = ops.matmul(transpose(vectors), ops.matmul(a, vectors))
     null = are_null(diagonal(fixed), vectors, diagonal(ops.constant(rotated)), rounding_level(a))
-    values, turn = follow(values, null | (values == 0), change(rotated))
-    return values, ops.matmul(vectors, turn)
+    values, rotation = follow(values, ops.xp.logical_or(null, is_zero(values)), change(rotated))
+    return values, ops.matmul(vectors, rotation)
 
 
-def gram_eigh(a: Array, precise: bool = False) -> Pair:
-    """The eigenvalues of a Gram matrix, none below 0, and its eigenvectors in columns."""
+def gram_eigh(a: A, precise: bool = False) -> tuple[A, A]:
+    """The eigenvalues of a Gram matrix, which are never negative, and its eigenvectors."""
     ops = backend_of(a)
     decompose = precise_eigh if precise else ops.eigh
     values, vectors = ops.differentiable(
@@ -141,12 +154,12 @@ def gram_eigh(a: Array, precise: bool = False) -> Pair:
     return values, vectors
 
 
-def _root_eigh(rows: Array) -> Pair:
+def _root_eigh(rows: A) -> tuple[A, A]:
     singular_values, vectors = backend_of(rows).svd(rows)
     return singular_values**2, transpose(vectors)
 
 
-def _smooth_root_eigh(rows: Array) -> Pair:
+def _smooth_root_eigh(rows: A) -> tuple[A, A]:
     ops = backend_of(rows)
     xp, fixed = ops.xp, ops.constant(rows)
     left, singular_values, right = xp.linalg.svd(fixed, full_matrices=False)
@@ -155,26 +168,33 @@ def _smooth_root_eigh(rows: Array) -> Pair:
         ops.sum_squares(transpose(fixed)), transpose(right), values, rounding_level(rows) ** 2
     )
     moved = ops.matmul(transpose(left), change(rows))
-    turned = singular_values[:, None] * right + xp.where(null[:, None], xp.zeros_like(moved), moved)
-    values, turn = follow(values, null, change(ops.gram(transpose(turned))))
+    rotated = singular_values[:, None] * right + xp.where(
+        null[:, None], xp.zeros_like(moved), moved
+    )
+    values, rotation = follow(values, null, change(ops.gram(transpose(rotated))))
     # A null vector becomes 0, which leaves its direction with all the others outside the span.
-    real = ops.matmul(xp.astype(null[None, :], rows.dtype), ops.constant(turn) ** 2)[0, :] < 0.5
+    real = ops.matmul(xp.astype(null[None, :], rows.dtype), ops.constant(rotation) ** 2)[0, :] < 0.5
     lengths = xp.sqrt(xp.where(real, values, xp.ones_like(values)))
-    vectors = ops.matmul(transpose(turned), turn) * (xp.astype(real, rows.dtype) / lengths)
+    vectors = ops.matmul(transpose(rotated), rotation) * (xp.astype(real, rows.dtype) / lengths)
     unknown = undefined(2, null[:, None], moved)
     return values + unknown, vectors + unknown
 
 
-def root_eigh(rows: Array) -> Pair:
+def root_eigh(rows: A) -> tuple[A, A]:
     """The leading eigenpairs of ``rows' rows``, one per row, without forming it."""
-    if rows.shape[0] >= rows.shape[1]:  # nothing lies outside the span, so null vectors count
+    if rows.shape[0] >= rows.shape[1]:  # the span is everything, so null vectors are needed
         return _root_eigh(rows)
-    values, vectors = backend_of(rows).differentiable(_root_eigh, _smooth_root_eigh, rows)
-    return values, vectors
+    fast: _Decomposition[A] = _root_eigh
+    smooth: _Decomposition[A] = _smooth_root_eigh
+    return backend_of(rows).differentiable(fast, smooth, rows)
 
 
-def _smooth_qr(x: Array, level: float) -> tuple[Array, Array, Array, Array]:
-    """Whether `x` has dependent columns, its fixed ``Q``, and if it has none, ``Q`` and ``R``."""
+def _smooth_qr(x: A, level: float) -> tuple[A, A, A, A]:
+    """A QR factorisation whose derivatives stay finite when the columns of `x` are dependent.
+
+    It returns whether they are, a ``Q`` without derivatives, and then ``Q`` and ``R`` with the
+    derivatives that hold for independent columns.
+    """
     ops = backend_of(x)
     xp, fixed = ops.xp, ops.constant(x)
     basis, triangle = xp.linalg.qr(fixed)
@@ -184,7 +204,7 @@ def _smooth_qr(x: Array, level: float) -> tuple[Array, Array, Array, Array]:
     return dependent, basis, moving_basis, xp.where(dependent, triangle, moving_triangle)
 
 
-def _smooth_square_root(x: Array) -> Array:
+def _smooth_square_root(x: A) -> A:
     ops, moved = backend_of(x), change(x)
     dependent, basis, _, triangle = _smooth_qr(x, math.sqrt(epsilon(x)))
     # As Q Q'X = X, the Gram matrix of Q'X has the first derivative of X'X, with Q held still.
@@ -192,18 +212,23 @@ def _smooth_square_root(x: Array) -> Array:
     return triangle + ops.xp.where(dependent, inside, ops.xp.zeros_like(inside))
 
 
-def square_root(x: Array) -> Array:
+def square_root(x: A) -> A:
     """A square ``R`` with ``R'R = x'x``, for a tall `x`. Only ``R'R`` has the right derivatives."""
     ops = backend_of(x)
-    return ops.differentiable(ops.qr_triangle, _smooth_square_root, x)
+    smooth: Callable[[A], A] = _smooth_square_root
+    return ops.differentiable(ops.qr_triangle, smooth, x)
 
 
-def _smooth_span(x: Array) -> Array:
+def _smooth_span(x: A) -> A:
     dependent, fixed, moving, _ = _smooth_qr(x, rounding_level(x))
     return backend_of(x).xp.where(dependent, fixed, moving)
 
 
-def span(x: Array) -> Array:
-    """Orthonormal columns that span those of a tall `x`. If those are dependent, they are fixed."""
+def span(x: A) -> A:
+    """Orthonormal columns that span those of a tall `x`.
+
+    If the columns of `x` are dependent, the result is held constant under differentiation.
+    """
     ops = backend_of(x)
-    return ops.differentiable(lambda x: ops.xp.linalg.qr(x)[0], _smooth_span, x)
+    smooth: Callable[[A], A] = _smooth_span
+    return ops.differentiable(lambda x: ops.xp.linalg.qr(x)[0], smooth, x)

@@ -1,45 +1,47 @@
 """Divergences and densities of Gaussians."""
 
 import math
-from typing import Any
+from typing import Literal, TypeAlias
 
 from bnncore.arrays.inputs import Call, accept, broadcastable, check_option, same_shape
 from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
 from bnncore.maths.linalg import diagonal, factor_argument, identity, transpose
 from bnncore.maths.special import LOG_2PI
-from bnncore.typing import Array
+from bnncore.typing import A, ArrayLike
+
+Reduction: TypeAlias = Literal["sum", "mean", "none"]
 
 
-def spread_divergence(excess: Array, log_ratio: Array) -> Array:
-    """``KL(N(0, r^2) || N(0, 1))`` from ``r - 1`` and ``log r``. It is never negative."""
+def scale_divergence(excess: A, log_ratio: A) -> A:
+    """``KL(N(0, r^2) || N(0, 1))`` from ``excess = r - 1`` and ``log r``. It is never negative."""
     return (excess - log_ratio) + 0.5 * excess * excess
 
 
-def _exact_spread_divergence(excess: Array, log_ratio: Array) -> Array:
-    """`spread_divergence` with relative accuracy near ``r = 1``."""
+def _precise_scale_divergence(excess: A, log_ratio: A) -> A:
+    """`scale_divergence`, with a series that keeps its relative accuracy near ``r = 1``."""
     xp = backend_of(excess).xp
     near = xp.abs(excess) < 0.25
     u = 2 * xp.log1p(xp.where(near, excess, xp.zeros_like(excess)))
     series = xp.ones_like(u)
     for k in range(16, 2, -1):
         series = 1 + series * u / k
-    return xp.where(near, 0.25 * u * u * series, spread_divergence(excess, log_ratio))
+    return xp.where(near, 0.25 * u * u * series, scale_divergence(excess, log_ratio))
 
 
-def negative_log_kernel(residual: Array, std: Array, log_std: Array) -> Array:
+def negative_log_kernel(residual: A, std: A, log_std: A) -> A:
     """The negative log density of each residual, without the constant ``log(2 pi) / 2``."""
     z = residual / std
     return 0.5 * z * z + log_std
 
 
-def log_density(residual: Array, variance: Array) -> Array:
+def log_density(residual: A, variance: A) -> A:
     """``log N(residual; 0, variance)`` of each element."""
     xp = backend_of(residual).xp
     return -0.5 * LOG_2PI - negative_log_kernel(residual, xp.sqrt(variance), 0.5 * xp.log(variance))
 
 
-def _reduce(call: Call, terms: Array, reduction: str) -> Array:
+def _reduce(call: Call[A], terms: A, reduction: Reduction) -> A:
     if check_option("reduction", reduction, ("sum", "mean", "none")) == "none":
         return call.result(terms)
     # A sum of half-precision terms stays in float32, where it cannot overflow at 65504.
@@ -47,19 +49,37 @@ def _reduce(call: Call, terms: Array, reduction: str) -> Array:
 
 
 def gaussian_kl(
-    mean: Any,
-    std: Any,
+    mean: ArrayLike[A],
+    std: ArrayLike[A],
     *,
-    prior_mean: Any = 0.0,
-    prior_std: Any = 1.0,
-    reduction: str = "sum",
+    prior_mean: ArrayLike[A] = 0.0,
+    prior_std: ArrayLike[A] = 1.0,
+    reduction: Reduction = "sum",
     check: bool = True,
-) -> Array:
-    """``KL(N(mean, std^2) || N(prior_mean, prior_std^2))``, summed over the elements.
+) -> A:
+    """Compute ``KL(N(mean, std^2) || N(prior_mean, prior_std^2))`` for independent elements.
 
-    `reduction` may also be ``"mean"`` or ``"none"``. The result is never negative, and keeps its
-    relative accuracy when the two nearly agree.
+    The result is never negative, and keeps its relative accuracy when the two nearly agree.
 
+    Parameters
+    ----------
+    mean, std
+        The means and the positive standard deviations. The first argument that is not a single
+        number sets the shape, and the others must broadcast to it.
+    prior_mean, prior_std
+        The same for the prior.
+    reduction
+        Whether to return the ``"sum"`` or the ``"mean"`` of the elements, or with ``"none"`` each
+        of them.
+    check
+        Whether to refuse standard deviations that are not positive and finite.
+
+    Returns
+    -------
+    The divergence in nats, as one number, or per element if `reduction` is ``"none"``.
+
+    Examples
+    --------
     >>> float(gaussian_kl([1.0] * 8, 1.0))
     4.0
     """
@@ -74,24 +94,44 @@ def gaussian_kl(
     )
     std, prior_std = call.positive("std", std), call.positive("prior_std", prior_std)
     z = (mean - prior_mean) / prior_std
-    spread = _exact_spread_divergence(
+    spread = _precise_scale_divergence(
         (std - prior_std) / prior_std, xp.log(std) - xp.log(prior_std)
     )
     return _reduce(call, 0.5 * z * z + spread, reduction)
 
 
 def gaussian_kl_full(
-    mean: Any,
-    covariance: Any,
+    mean: ArrayLike[A],
+    covariance: ArrayLike[A],
     *,
-    prior_mean: Any = 0.0,
-    prior_covariance: Any = 1.0,
+    prior_mean: ArrayLike[A] = 0.0,
+    prior_covariance: ArrayLike[A] = 1.0,
     check: bool = True,
-) -> Array:
-    """``KL(N(mean, covariance) || N(prior_mean, prior_covariance))``, one number a matrix.
+) -> A:
+    """Compute ``KL(N(mean, covariance) || N(prior_mean, prior_covariance))``.
 
-    Shapes are ``(..., d)`` and ``(..., d, d)``. A number as `prior_covariance` stands for that
-    multiple of the identity.
+    Parameters
+    ----------
+    mean
+        The means, of shape ``(..., d)``.
+    covariance
+        Symmetric positive-definite matrices of shape ``(..., d, d)``.
+    prior_mean
+        A number, or an array that broadcasts to the shape of `mean`.
+    prior_covariance
+        Matrices of shape ``(..., d, d)`` or ``(d, d)``, or a number that stands for that multiple
+        of the identity.
+    check
+        Whether to check the values of the matrices, as in `cholesky`.
+
+    Returns
+    -------
+    The divergence in nats, of shape ``(...)``, which is one number per matrix.
+
+    Examples
+    --------
+    >>> float(gaussian_kl_full([1.0, 1.0], [[1.0, 0.0], [0.0, 1.0]]))
+    1.0
     """
     call, (mean, covariance, prior_mean, prior) = accept(
         mean=mean,
@@ -106,15 +146,17 @@ def gaussian_kl_full(
     prior = prior * eye if prior.ndim == 0 else prior
     if tuple(prior.shape) not in (tuple(shape), tuple(shape[-2:])):
         raise ShapeError(
-            f"prior_covariance has shape {tuple(prior.shape)}, but covariance {tuple(shape)}."
+            f"prior_covariance has shape {tuple(prior.shape)}, but covariance has shape "
+            f"{tuple(shape)}."
         )
     prior_lower = xp.broadcast_to(factor_argument(call, "prior_covariance", prior), shape)
     mean = same_shape(xp, "mean", mean, "covariance", shape[:-1])
     shift = mean - broadcastable(xp, "prior_mean", prior_mean, "mean", shape[:-1])
     z = ops.solve_triangular(prior_lower, shift[..., None])[..., 0]
 
-    # With the factor ratio I + N, the divergence is a sum of non-negative terms in N. Near
-    # agreement N has cancelled, so take it again from the whitened difference N + N' + N N'.
+    # Write the ratio of the factors as I + N. The divergence is a sum of non-negative terms in N.
+    # When the two nearly agree, N loses its digits to cancellation, so it is computed again from
+    # the whitened difference of the covariances, which is N + N' + N N'.
     ratio = ops.solve_triangular(prior_lower, lower)
     excess = ratio - eye
     difference = ops.solve_triangular(
@@ -123,17 +165,40 @@ def gaussian_kl_full(
     refined = xp.tril(difference - ops.matmul(excess, transpose(excess))) * (1 - 0.5 * eye)
     near = xp.max(xp.abs(excess), axis=(-2, -1), keepdims=True) < 0.1 / math.sqrt(shape[-1])
     excess = xp.where(near, refined, excess)
-    spread = _exact_spread_divergence(diagonal(excess), xp.log(diagonal(ratio)))
+    spread = _precise_scale_divergence(diagonal(excess), xp.log(diagonal(ratio)))
     return xp.sum(spread + 0.5 * (ops.sum_squares(xp.tril(excess, k=-1)) + z * z), axis=-1)
 
 
 def gaussian_nll(
-    mean: Any, target: Any, *, std: Any, reduction: str = "sum", check: bool = True
-) -> Array:
-    """The negative log density of `target` under ``N(mean, std^2)``, constant included, summed.
+    mean: ArrayLike[A],
+    target: ArrayLike[A],
+    *,
+    std: ArrayLike[A],
+    reduction: Reduction = "sum",
+    check: bool = True,
+) -> A:
+    """Compute the negative log density of `target` under ``N(mean, std^2)``, with its constant.
 
-    `reduction` may also be ``"mean"`` or ``"none"``. A column and a vector mean the same.
+    Parameters
+    ----------
+    mean
+        The means, of any shape.
+    target
+        The observations, in the shape of `mean`. A column and a vector mean the same.
+    std
+        The positive standard deviation, as a number or an array that broadcasts to that shape.
+    reduction
+        Whether to return the ``"sum"`` or the ``"mean"`` of the elements, or with ``"none"`` each
+        of them.
+    check
+        Whether to refuse standard deviations that are not positive and finite.
 
+    Returns
+    -------
+    The loss in nats, as one number, or per element if `reduction` is ``"none"``.
+
+    Examples
+    --------
     >>> round(float(gaussian_nll(0.0, 0.0, std=1.0)), 6)
     0.918939
     """

@@ -4,17 +4,17 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Generic
 
 from bnncore.arrays.inputs import Call, accept, check_axes, first_false
 from bnncore.backend import Primitives, backend_of
 from bnncore.backend.records import record
 from bnncore.errors import NotPositiveDefiniteError, ShapeError
-from bnncore.typing import A, Array
+from bnncore.typing import A, Array, ArrayLike
 
 
 def epsilon(x: Array) -> float:
-    """The spacing of `x`'s working dtype at 1, as a Python float, which widens nothing."""
+    """The machine epsilon of `x`'s working dtype, as a Python float so that it widens no array."""
     return 2.0**-52 if x.dtype == backend_of(x).xp.float64 else 2.0**-23
 
 
@@ -24,7 +24,17 @@ def rounding_level(x: Array) -> float:
 
 
 def transpose(x: A) -> A:
-    """`x` with its last two axes swapped."""
+    """Swap the last two axes of an array, as ``x.mT`` does in the libraries that have it.
+
+    Parameters
+    ----------
+    x
+        Matrices of shape ``(..., m, n)``.
+
+    Returns
+    -------
+    Their transposes, of shape ``(..., n, m)``.
+    """
     return backend_of(x).transpose(x)
 
 
@@ -33,62 +43,97 @@ def add_up(terms: Iterable[A]) -> A:
     return functools.reduce(operator.add, terms)
 
 
-def diagonal(x: Array) -> Array:
+def diagonal(x: A) -> A:
     """The diagonals of a stack of matrices."""
     return backend_of(x).xp.linalg.diagonal(x)
 
 
-def identity(size: int, like: Array) -> Array:
+def identity(size: int, like: A) -> A:
     """The identity matrix with the dtype and device of `like`."""
     ops = backend_of(like)
     return ops.xp.eye(size, dtype=like.dtype, device=ops.device(like))
 
 
-def with_ones(x: Array) -> Array:
-    """Append the column of ones that a bias multiplies."""
+def with_ones(x: A) -> A:
+    """Append the column of ones that a bias multiplies.
+
+    Parameters
+    ----------
+    x
+        An array of shape ``(..., d)``.
+
+    Returns
+    -------
+    An array of shape ``(..., d + 1)``, whose last column is 1.
+    """
     ops = backend_of(x)
     ones = ops.xp.ones((*x.shape[:-1], 1), dtype=x.dtype, device=ops.device(x))
     return ops.xp.concat([x, ones], axis=-1)
 
 
-def as_matrix(x: Array) -> Array:
+def as_matrix(x: A) -> A:
     """Merge all axes but the last."""
     if x.ndim == 2:  # reshaping copies in some libraries
         return x
     return backend_of(x).xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def concat(parts: Sequence[Array], axis: int) -> Array:
+def concat(parts: Sequence[A], axis: int) -> A:
     """Join arrays. A single one is not copied."""
     return parts[0] if len(parts) == 1 else backend_of(parts[0]).xp.concat(list(parts), axis=axis)
 
 
-def project(x: Array, matrix: Array) -> Array:
-    """``x @ matrix`` for any leading axes, as one product."""
+def project(x: A, matrix: A) -> A:
+    """Compute ``x @ matrix`` as a single product, however many leading axes `x` has.
+
+    Parameters
+    ----------
+    x
+        An array of shape ``(..., d)``.
+    matrix
+        A matrix of shape ``(d, k)``.
+
+    Returns
+    -------
+    The product, of shape ``(..., k)``.
+    """
     ops = backend_of(x)
     if x.ndim == 2:
         return ops.matmul(x, matrix)
     return ops.xp.reshape(ops.matmul(as_matrix(x), matrix), (*x.shape[:-1], matrix.shape[1]))
 
 
-def nan_unless(sound: Array, x: Array) -> Array:
-    """`x` where `sound` holds, else NaN: how a failure shows when values cannot be read."""
+def nan_unless(sound: Array, x: A) -> A:
+    """Replace invalid entries by NaN. This is how a failure shows when values cannot be read.
+
+    Parameters
+    ----------
+    sound
+        Booleans that broadcast against `x`, and are true where it is valid.
+    x
+        An array of any shape.
+
+    Returns
+    -------
+    `x` where `sound` is true, and NaN elsewhere.
+    """
     xp = backend_of(x).xp
     one = xp.ones_like(sound, dtype=x.dtype)
     return x * xp.where(sound, one, one * math.nan)
 
 
-def semidefinite(values: Array) -> Array:
-    """The eigenvalues of a Gram matrix, without the rounding errors that fall below 0.
+def semidefinite(values: A) -> A:
+    """Set to 0 those eigenvalues of a Gram matrix that rounding has made negative.
 
-    One that is too negative to be rounding becomes NaN, and fails whatever uses it.
+    An eigenvalue that is too negative to be a rounding error becomes NaN, so that its use fails.
     """
     xp = backend_of(values).xp
     floor = -math.sqrt(epsilon(values)) * xp.max(values, axis=-1, keepdims=True)
     return nan_unless(values >= floor, xp.where(values < 0, xp.zeros_like(values), values))
 
 
-def _try_factor(ops: Primitives, a: Array, shift: Array, level: float) -> tuple[Array, Array]:
+def _try_factor(ops: Primitives[A], a: A, shift: A | None, level: float) -> tuple[A, A]:
+    """The factors, and for each matrix whether all of its pivots are acceptable."""
     lower = ops.cholesky(a, shift)
     pivots = diagonal(lower)
     sound = (pivots > 0) & (pivots < math.inf)
@@ -97,8 +142,8 @@ def _try_factor(ops: Primitives, a: Array, shift: Array, level: float) -> tuple[
     return lower, ops.xp.all(sound, axis=-1)
 
 
-def _failing_pivot(ops: Primitives, a: Array, shift: Array, level: float) -> int | None:
-    """Bisect on the leading minors, which gives one index whatever status a library reports."""
+def _failing_pivot(ops: Primitives[A], a: A, shift: A | None, level: float) -> int | None:
+    """Find the failing pivot by bisecting the leading minors, in the same way on every library."""
 
     def passes(size: int) -> bool:
         part = shift if shift is None or shift.ndim == 0 else shift[:size]
@@ -113,11 +158,12 @@ def _failing_pivot(ops: Primitives, a: Array, shift: Array, level: float) -> int
     return good
 
 
-def factor(call: Call, a: Array, explain: Callable[[str], str], shift: Array = None) -> Array:
-    """The lower factor of ``a + diag(shift)``: an error on failure, or NaN if none can be raised.
+def factor(call: Call[A], a: A, explain: Callable[[str], str], shift: A | None = None) -> A:
+    """Compute the lower Cholesky factor of ``a + diag(shift)``.
 
-    With a `shift` the matrix is a posterior precision, and a pivot at rounding level relative to
-    its own column fails too.
+    A failure raises an error with the message from `explain`, or gives NaN if the values cannot be
+    read. With a `shift`, the matrix is a posterior precision, and a pivot also fails if it is no
+    larger than the rounding error of its own column.
     """
     ops, xp = call.ops, call.xp
     level = 0.0 if shift is None else rounding_level(a)
@@ -137,7 +183,7 @@ def factor(call: Call, a: Array, explain: Callable[[str], str], shift: Array = N
     raise NotPositiveDefiniteError(explain(place), index)
 
 
-def factor_argument(call: Call, name: str, a: Array) -> Array:
+def factor_argument(call: Call[A], name: str, a: A) -> A:
     """Check that an argument is finite, square and symmetric, and factor it."""
     xp = call.xp
     if a is None or a.ndim < 2 or a.shape[-1] != a.shape[-2] or a.shape[-1] == 0:
@@ -157,26 +203,26 @@ def factor_argument(call: Call, name: str, a: Array) -> Array:
     )
 
 
-def log_det_from_factor(lower: Array) -> Array:
-    """``log det(L L')``."""
+def log_det_from_factor(lower: A) -> A:
+    """Compute ``log det(L L')`` from the factor ``L``."""
     xp = backend_of(lower).xp
     return 2 * xp.sum(xp.log(diagonal(lower)), axis=-1)
 
 
-def solve_from_factor(lower: Array, b: Array) -> Array:
-    """``(L L')^-1 b`` for matrices `b`."""
+def solve_from_factor(lower: A, b: A) -> A:
+    """Compute ``(L L')^-1 b`` from the factor ``L``, for matrices `b`."""
     ops = backend_of(lower)
     return ops.solve_triangular(lower, ops.solve_triangular(lower, b), transpose=True)
 
 
-def inverse_from_factor(lower: Array) -> Array:
-    """``(L L')^-1``."""
+def inverse_from_factor(lower: A) -> A:
+    """Compute ``(L L')^-1`` from the factor ``L``."""
     ops = backend_of(lower)
     root = ops.invert_triangular(lower)
     return ops.gram(root) if root.ndim == 2 else ops.matmul(transpose(root), root)
 
 
-def _solve(call: Call, lower: Array, b: Array) -> Array:
+def _solve(call: Call[A], lower: A, b: A) -> A:
     xp, size = call.xp, lower.shape[-1]
     stacked = lower.ndim > 2 and tuple(b.shape) == tuple(lower.shape[:-1])
     if stacked and b.ndim == 2 and b.shape[0] == size:
@@ -201,34 +247,99 @@ def _solve(call: Call, lower: Array, b: Array) -> Array:
 
 
 @record(lower="... d d")
-class CholeskyFactor:
-    """A matrix ``(..., d, d)`` factored once, to be used many times. `lower` is the factor."""
+class CholeskyFactor(Generic[A]):
+    """A matrix that is factored once, to be used many times. Make one with `of`.
 
-    lower: Array
+    Attributes
+    ----------
+    lower
+        The lower factor ``L`` of ``a = L L'``, of shape ``(..., d, d)``.
+
+    Examples
+    --------
+    >>> factored = CholeskyFactor.of([[4.0, 2.0], [2.0, 10.0]])
+    >>> factored.solve([6.0, 12.0]).tolist()
+    [1.0, 1.0]
+    """
+
+    lower: A
 
     @classmethod
-    def of(cls, a: Any, *, check: bool = True) -> "CholeskyFactor":
-        """Factor a symmetric positive-definite matrix, or a stack of them."""
+    def of(cls, a: ArrayLike[A], *, check: bool = True) -> "CholeskyFactor[A]":
+        """Factor a matrix, or a stack of them.
+
+        Parameters
+        ----------
+        a
+            Symmetric positive-definite matrices of shape ``(..., d, d)``, not their factors.
+        check
+            Whether to check the values, as in `cholesky`.
+
+        Returns
+        -------
+        The factored matrices.
+        """
         call, (a,) = accept(a=a, check=check)
         return cls(factor_argument(call, "a", a))
 
-    def solve(self, b: Any, *, check: bool = True) -> Array:
-        """``a^-1 b`` for `b` of shape ``(d,)``, ``(..., d, k)``, or one vector a matrix."""
+    def solve(self, b: ArrayLike[A], *, check: bool = True) -> A:
+        """Solve ``a x = b``.
+
+        Parameters
+        ----------
+        b
+            One vector ``(d,)``, matrices ``(..., d, k)``, or one vector per matrix ``(..., d)``.
+        check
+            Whether to refuse NaN and infinity in `b`.
+
+        Returns
+        -------
+        ``a^-1 b``, in the shape of `b` with the leading axes broadcast against those of ``a``.
+        """
         call, (b,) = accept(b=b, like=self.lower, check=check)
         return _solve(call, self.lower, call.finite("b", b))
 
-    def inverse(self) -> Array:
-        """``a^-1``."""
+    def inverse(self) -> A:
+        """Invert the matrix.
+
+        Returns
+        -------
+        ``a^-1``, of shape ``(..., d, d)``.
+        """
         return inverse_from_factor(self.lower)
 
-    def log_det(self) -> Array:
-        """``log det a``, one number a matrix."""
+    def log_det(self) -> A:
+        """Compute the logarithm of the determinant.
+
+        Returns
+        -------
+        ``log det a``, of shape ``(...)``, which is one number per matrix.
+        """
         return log_det_from_factor(self.lower)
 
 
-def cholesky(a: Any, *, check: bool = True) -> Array:
-    """The lower factor ``L`` of ``a = L L'``, for symmetric positive-definite ``(..., d, d)``.
+def cholesky(a: ArrayLike[A], *, check: bool = True) -> A:
+    """Compute the Cholesky factor of a matrix, or of a stack of them.
 
+    Parameters
+    ----------
+    a
+        Symmetric positive-definite matrices of shape ``(..., d, d)``.
+    check
+        Whether to check the values. With False, a matrix that cannot be factored gives NaN and
+        not an error, and a GPU is never waited for.
+
+    Returns
+    -------
+    The lower triangle ``L`` with ``a = L L'``, of shape ``(..., d, d)``.
+
+    Raises
+    ------
+    NotPositiveDefiniteError
+        If a matrix is not positive definite. No jitter is ever added.
+
+    Examples
+    --------
     >>> cholesky([[4, 2], [2, 10]]).tolist()
     [[2.0, 0.0], [1.0, 3.0]]
     """
@@ -236,15 +347,49 @@ def cholesky(a: Any, *, check: bool = True) -> Array:
     return call.result(factor_argument(call, "a", a))
 
 
-def cholesky_solve(a: Any, b: Any, *, check: bool = True) -> Array:
-    """``a^-1 b``, from the matrix `a` (not its factor). `b` is as in `CholeskyFactor.solve`."""
+def cholesky_solve(a: ArrayLike[A], b: ArrayLike[A], *, check: bool = True) -> A:
+    """Solve ``a x = b`` by a Cholesky factorisation.
+
+    Parameters
+    ----------
+    a
+        Symmetric positive-definite matrices of shape ``(..., d, d)``, not their factors.
+    b
+        One vector ``(d,)``, matrices ``(..., d, k)``, or one vector per matrix ``(..., d)``.
+    check
+        Whether to check the values. With False, a matrix that cannot be factored gives NaN and
+        not an error, and a GPU is never waited for.
+
+    Returns
+    -------
+    ``a^-1 b``, in the shape of `b` with the leading axes broadcast against those of `a`.
+
+    Examples
+    --------
+    >>> cholesky_solve([[4, 2], [2, 10]], [6, 12]).tolist()
+    [1.0, 1.0]
+    """
     call, (a, b) = accept(a=a, b=b, check=check)
     return call.result(_solve(call, factor_argument(call, "a", a), call.finite("b", b)))
 
 
-def cholesky_inverse(a: Any, *, check: bool = True) -> Array:
-    """The inverse of the symmetric positive-definite matrix `a` (not its factor).
+def cholesky_inverse(a: ArrayLike[A], *, check: bool = True) -> A:
+    """Invert a matrix by a Cholesky factorisation.
 
+    Parameters
+    ----------
+    a
+        Symmetric positive-definite matrices of shape ``(..., d, d)``, not their factors.
+    check
+        Whether to check the values. With False, a matrix that cannot be factored gives NaN and
+        not an error, and a GPU is never waited for.
+
+    Returns
+    -------
+    ``a^-1``, of shape ``(..., d, d)``.
+
+    Examples
+    --------
     >>> (8 * cholesky_inverse([[4, 2], [2, 3]])).round(12).tolist()
     [[3.0, -2.0], [-2.0, 4.0]]
     """
@@ -252,16 +397,56 @@ def cholesky_inverse(a: Any, *, check: bool = True) -> Array:
     return call.result(inverse_from_factor(factor_argument(call, "a", a)))
 
 
-def cholesky_log_det(a: Any, *, check: bool = True) -> Array:
-    """The log-determinant of the symmetric positive-definite matrix `a` (not its factor)."""
+def cholesky_log_det(a: ArrayLike[A], *, check: bool = True) -> A:
+    """Compute the logarithm of a determinant by a Cholesky factorisation.
+
+    Parameters
+    ----------
+    a
+        Symmetric positive-definite matrices of shape ``(..., d, d)``, not their factors.
+    check
+        Whether to check the values. With False, a matrix that cannot be factored gives NaN and
+        not an error, and a GPU is never waited for.
+
+    Returns
+    -------
+    ``log det a``, of shape ``(...)``, which is one number per matrix.
+
+    Examples
+    --------
+    >>> round(float(cholesky_log_det([[4, 2], [2, 3]])), 4)  # log 8
+    2.0794
+    """
     call, (a,) = accept(a=a, check=check)
     return call.result(log_det_from_factor(factor_argument(call, "a", a)))
 
 
-def kfac_factors(activations: Any, gradients: Any, *, check: bool = True) -> tuple[Array, Array]:
-    """The two Kronecker factors ``(a'a / n, g'g / n)`` of ``(n, in)`` and ``(n, out)`` rows.
+def kfac_factors(
+    activations: ArrayLike[A], gradients: ArrayLike[A], *, check: bool = True
+) -> tuple[A, A]:
+    """Compute the two Kronecker factors of a linear layer's curvature.
 
-    These are means: their Kronecker product is ``n`` times smaller than the summed curvature.
+    Both are means over the rows, so their Kronecker product is ``n`` times smaller than the summed
+    curvature.
+
+    Parameters
+    ----------
+    activations
+        The layer's inputs ``a``, of shape ``(n, in)``.
+    gradients
+        The gradients ``g`` in the layer's outputs, of shape ``(n, out)``.
+    check
+        Whether to refuse NaN and infinity.
+
+    Returns
+    -------
+    ``a'a / n`` of shape ``(in, in)``, and ``g'g / n`` of shape ``(out, out)``.
+
+    Examples
+    --------
+    >>> inputs, outputs = kfac_factors([[1, 0], [1, 2]], [[1], [3]])
+    >>> inputs.tolist(), outputs.tolist()
+    ([[1.0, 1.0], [1.0, 2.0]], [[5.0]])
     """
     call, (a, g) = accept(activations=activations, gradients=gradients, check=check)
     check_axes("activations", a, "rows", "inputs")

@@ -1,22 +1,21 @@
 """Means and variances through a layer, as in Hernández-Lobato and Adams (2015), section 3.2."""
 
 import math
-from typing import Any
 
 from bnncore.arrays.inputs import accept, broadcastable, check_axes
 from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
 from bnncore.maths.linalg import project, transpose
-from bnncore.maths.special import normal_cdf
-from bnncore.typing import Array
+from bnncore.maths.special import is_zero, normal_cdf
+from bnncore.typing import A, ArrayLike
 
-_PEAK = 1 / math.sqrt(2 * math.pi)
-_FAR = 60.0  # deviations beyond which the tail underflows at any scale
+_PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
+_UNDERFLOW_DISTANCE = 60.0  # this many deviations out, the tail underflows at any scale
 
 
 def propagate_linear(
-    mean: Array, variance: Array | None, weight_mean: Array, weight_variance: Array, scale: Any
-) -> tuple[Array, Array]:
+    mean: A, variance: A | None, weight_mean: A, weight_variance: A, scale: A | float
+) -> tuple[A, A]:
     """`linear_moments` without checks. A `variance` of None is zero."""
     square = mean * mean
     spread = project(square if variance is None else square + variance, transpose(weight_variance))
@@ -26,20 +25,41 @@ def propagate_linear(
 
 
 def linear_moments(
-    mean: Any,
-    variance: Any,
-    weight_mean: Any,
-    weight_variance: Any,
+    mean: ArrayLike[A],
+    variance: ArrayLike[A],
+    weight_mean: ArrayLike[A],
+    weight_variance: ArrayLike[A],
     *,
-    scale: Any = 1.0,
+    scale: ArrayLike[A] = 1.0,
     check: bool = True,
-) -> tuple[Array, Array]:
-    """Mean and variance of ``scale x W'`` for independent `x` ``(n, d)`` and ``W`` ``(out, d)``.
+) -> tuple[A, A]:
+    """Compute the mean and variance of ``scale x W'``, for independent random ``x`` and ``W``.
 
-    The mean is ``scale m M'`` and the variance ``scale^2 (v (M^2)' + m^2 V' + v V')``. A variance
-    may be one number.
+    With the moments ``m, v`` of ``x`` and ``M, V`` of ``W``, the mean is ``scale m M'`` and the
+    variance is ``scale^2 (v (M^2)' + m^2 V' + v V')`` (Hernández-Lobato and Adams, 2015).
+
+    Parameters
+    ----------
+    mean, variance
+        The moments of the inputs, of shape ``(..., d)``. The variance may be one number.
+    weight_mean, weight_variance
+        The moments of the weights, of shape ``(out, d)``. The variance may be one number.
+    scale
+        A number that multiplies the outputs.
+    check
+        Whether to refuse negative variances.
+
+    Returns
+    -------
+    The mean and the variance of the outputs, each of shape ``(..., out)``.
+
+    Examples
+    --------
+    >>> mean, variance = linear_moments([[1.0, 2.0]], 0.0, [[3.0, 4.0]], 0.5)
+    >>> mean.tolist(), variance.tolist()
+    ([[11.0]], [[2.5]])
     """
-    call, (m, v, big_m, big_v, scale) = accept(
+    call, (m, v, weight_mean, weight_variance, scale) = accept(
         mean=mean,
         variance=variance,
         weight_mean=weight_mean,
@@ -48,34 +68,40 @@ def linear_moments(
         check=check,
     )
     xp = call.xp
-    check_axes("weight_mean", big_m, "out", "d")
+    check_axes("weight_mean", weight_mean, "out", "d")
     check_axes("scale", scale)
-    if m.ndim == 0 or m.shape[-1] != big_m.shape[1]:
+    if m.ndim == 0 or m.shape[-1] != weight_mean.shape[1]:
         raise ShapeError(
-            f"mean has shape {tuple(m.shape)}, but weight_mean {tuple(big_m.shape)} is (out, d) "
-            f"and needs {big_m.shape[1]} columns."
+            f"mean has shape {tuple(m.shape)}, but needs {weight_mean.shape[1]} columns to match "
+            f"weight_mean, whose shape (out, d) is {tuple(weight_mean.shape)}."
         )
     v = broadcastable(xp, "variance", call.variance("variance", v), "mean", m.shape)
-    big_v = call.variance("weight_variance", big_v)
-    big_v = broadcastable(xp, "weight_variance", big_v, "weight_mean", big_m.shape)
-    v, big_v = xp.broadcast_to(v, m.shape), xp.broadcast_to(big_v, big_m.shape)
-    mean, variance = propagate_linear(m, v, big_m, big_v, scale)
+    weight_variance = call.variance("weight_variance", weight_variance)
+    weight_variance = broadcastable(
+        xp, "weight_variance", weight_variance, "weight_mean", weight_mean.shape
+    )
+    v, weight_variance = (
+        xp.broadcast_to(v, m.shape),
+        xp.broadcast_to(weight_variance, weight_mean.shape),
+    )
+    mean, variance = propagate_linear(m, v, weight_mean, weight_variance, scale)
     return call.result(mean), call.result(variance)
 
 
-def unit_relu(z: Array) -> tuple[Array, Array, Array, Array]:
-    """``(cdf, pdf, mean, variance)``: the normal at `z`, and the moments of ``max(0, N(z, 1))``.
+def unit_relu(z: A) -> tuple[A, A, A, A]:
+    """The normal cdf and pdf at `z`, and the mean and variance of ``max(0, N(z, 1))``.
 
-    The error is absolute: far below zero, both moments cancel.
+    Only the absolute error is small, because far below zero both moments suffer cancellation.
     """
     xp = backend_of(z).xp
-    held = xp.clip(z, min=-9.0, max=9.0)  # beyond it both are under 1e-17, and underflow is slow
-    cdf, pdf = normal_cdf(held), _PEAK * xp.exp(-0.5 * held * held)
+    # Further out, the tail and the density are below 1e-17, and underflow is slow.
+    clipped = xp.clip(z, min=-9.0, max=9.0)
+    cdf, pdf = normal_cdf(clipped), _PDF_AT_ZERO * xp.exp(-0.5 * clipped * clipped)
     mean = z * cdf + pdf
     return cdf, pdf, mean, cdf + mean * (z - mean)
 
 
-def _lower_side(t: Array, deviation: Array) -> tuple[Array, Array, Array]:
+def _relu_below_zero(t: A, deviation: A) -> tuple[A, A, A]:
     """``P(x > 0)`` and the ReLU moments for a mean that is ``t >= 0`` deviations below zero."""
     xp = backend_of(t).xp
     start, depth = (3.0, 44) if t.dtype == xp.float64 else (2.0, 18)
@@ -84,15 +110,16 @@ def _lower_side(t: Array, deviation: Array) -> tuple[Array, Array, Array]:
     cdf, _, mean, variance = unit_relu(-xp.where(tail, edge, t))
 
     # The Mills ratio is 1 / (t + r_1) with r_k = k / (t + r_{k+1}), and the k-th moment is the
-    # tail mass times r_1 ... r_k: products, with nothing to cancel.
+    # tail mass times r_1 ... r_k. These are products, so nothing cancels.
     t = xp.where(tail, t, edge)
     second = 0.5 * (xp.sqrt(t * t + 4.0 * depth) - t)  # r_k is near the root of r (t + r) = k
     for k in range(depth, 1, -1):
         second = k / (t + second)
     first = 1 / (t + second)
-    # The density alone underflows before its product with a large variance does: halve it.
+    # The density alone underflows before its product with a large variance does, so it is
+    # applied as two equal factors.
     half = xp.exp(-0.25 * t * t)
-    mass, scaled = _PEAK / (t + first), deviation * half
+    mass, scaled = _PDF_AT_ZERO / (t + first), deviation * half
     tail_mean = scaled * (mass * first) * half
     tail_variance = scaled * (mass * first * second) * scaled - tail_mean * tail_mean
     return (
@@ -102,29 +129,48 @@ def _lower_side(t: Array, deviation: Array) -> tuple[Array, Array, Array]:
     )
 
 
-def propagate_relu(mean: Array, variance: Array) -> tuple[Array, Array]:
+def propagate_relu(mean: A, variance: A) -> tuple[A, A]:
     """`relu_moments` without checks."""
     xp = backend_of(mean).xp
     zero, above = xp.zeros_like(mean), mean > 0
     distance = xp.where(above, mean, -mean)
-    deviation = xp.sqrt(xp.where(variance == 0, zero + 1, variance))
+    certain = is_zero(variance)
+    deviation = xp.sqrt(xp.where(certain, zero + 1, variance))
     # Mask the inputs too: an infinity in an unselected branch still makes the gradient NaN.
-    plain = (variance == 0) | (distance > _FAR * deviation)
+    plain = (distance > _UNDERFLOW_DISTANCE * deviation) | certain
     deviation = xp.where(plain, zero + 1, deviation)
-    cdf, low_mean, low_variance = _lower_side(
+    cdf, low_mean, low_variance = _relu_below_zero(
         xp.where(plain, zero, distance) / deviation, deviation
     )
     cdf, low_mean, low_variance = (xp.where(plain, zero, x) for x in (cdf, low_mean, low_variance))
     # Above zero, relu(x) = x + relu(-x), and the covariance of the two is -variance * cdf.
     return (
-        xp.where(above, mean, zero) + low_mean + xp.where(xp.isnan(mean), mean, zero),  # NaN stays
+        xp.where(above, mean, zero) + low_mean + xp.where(xp.isnan(mean), mean, zero),  # keep NaN
         xp.where(above, variance * (1 - 2 * cdf), zero) + low_variance,
     )
 
 
-def relu_moments(mean: Any, variance: Any, *, check: bool = True) -> tuple[Array, Array]:
-    """Mean and variance of ``max(0, x)`` for Gaussian `x`, with relative accuracy in both tails.
+def relu_moments(mean: ArrayLike[A], variance: ArrayLike[A], *, check: bool = True) -> tuple[A, A]:
+    """Compute the mean and variance of ``max(0, x)`` for a Gaussian ``x``.
 
+    The moments are those of Hernández-Lobato and Adams (2015), section 3.2, in a form that keeps
+    its relative accuracy in both tails.
+
+    Parameters
+    ----------
+    mean
+        The means of ``x``, of any shape.
+    variance
+        Its variances, as a number or an array that broadcasts to that shape. They may be 0.
+    check
+        Whether to refuse negative variances.
+
+    Returns
+    -------
+    The mean and the variance, each in the shape of the inputs.
+
+    Examples
+    --------
     >>> [float(moment) for moment in relu_moments(2.0, 0.0)]
     [2.0, 0.0]
     """

@@ -3,29 +3,34 @@
 import math
 
 from bnncore.backend import backend_of
-from bnncore.typing import Array
+from bnncore.typing import A
 
 LOG_2PI = math.log(2 * math.pi)
 
 
-def normal_cdf(z: Array) -> Array:
+def normal_cdf(z: A) -> A:
     """The standard normal distribution function, with relative accuracy in the lower tail."""
     return 0.5 * backend_of(z).erfc(z * -math.sqrt(0.5))
 
 
-def log_sigmoid(x: Array) -> Array:
+def inverse_softplus(y: float) -> float:
+    """The ``x`` for which ``log(1 + exp(x))`` is the positive number `y`."""
+    return y + math.log(-math.expm1(-y))  # log(expm1(y)) would overflow for a large y
+
+
+def log_sigmoid(x: A) -> A:
     """``log(1 / (1 + exp(-x)))``."""
     return -backend_of(x).softplus(-x)
 
 
-def log_softmax(x: Array) -> Array:
+def log_softmax(x: A) -> A:
     """Log-probabilities from logits on the last axis."""
     xp = backend_of(x).xp
     shifted = x - xp.max(x, axis=-1, keepdims=True)
     return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
 
 
-def log_mean_exp(x: Array) -> Array:
+def log_mean_exp(x: A) -> A:
     """``log(mean(exp(x)))`` over the first axis."""
     xp = backend_of(x).xp
     top = xp.max(x, axis=0)
@@ -33,8 +38,13 @@ def log_mean_exp(x: Array) -> Array:
     return top + xp.log(xp.mean(xp.exp(x - top), axis=0))
 
 
-def safe_sqrt(x: Array) -> Array:
+def is_zero(x: A) -> A:
+    """``x == 0``, which mypy mistakes for a comparison that can never hold."""
+    return x == 0  # type: ignore[comparison-overlap, no-any-return]
+
+
+def safe_sqrt(x: A) -> A:
     """The square root, with a finite gradient at 0."""
     xp = backend_of(x).xp
-    zero = xp.astype(x == 0, x.dtype)
+    zero = xp.astype(is_zero(x), x.dtype)
     return xp.sqrt(x + zero) - zero

@@ -81,6 +81,20 @@ def decode(tree: Any, arrays: dict[str, Array]) -> Any:
     return obj
 
 
+def _required_class(annotation: object) -> type | None:
+    """The class that a field's value must have, or None if its annotation names no single one."""
+    origin = typing.get_origin(annotation)
+    if isinstance(origin, type) and typing.Generic in origin.__mro__:  # such as Scaling[A]
+        annotation = origin
+    if (
+        not isinstance(annotation, type)
+        or annotation is Any
+        or typing.Protocol in annotation.__bases__
+    ):
+        return None
+    return annotation
+
+
 def _check_fields(obj: Any) -> None:
     """Hold a record to the types and the named axes that its class declares."""
     cls, sizes = type(obj), dict[str, int]()
@@ -89,9 +103,9 @@ def _check_fields(obj: Any) -> None:
         items = (value,)
         if typing.get_origin(kind) is tuple:
             kind, items = typing.get_args(kind)[0], value
-        if isinstance(kind, type) and kind not in (Any, Array) and typing.get_origin(kind) is None:
+        if required := _required_class(kind):
             for item in items:
-                if not isinstance(item, kind):
+                if not isinstance(item, required):
                     raise TypeError(f"{cls.__name__}.{field.name} holds a {type(item).__name__}")
     for name, pattern in RECORDS[cls].axes.items():
         shape, labels = tuple(getattr(obj, name).shape), pattern.split()
