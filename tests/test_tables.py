@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import bnncore
-from bnncore.models.tables import Scaling
+from bnncore.models.tables.scaling import Scaling
 
 PBP = bnncore.ProbabilisticBackpropagation
 RNG = np.random.default_rng(0)

@@ -1,18 +1,19 @@
 """Scores that tell whether a predictive distribution is any good.
 
-The class metrics take a `ClassPrediction`, or probabilities: ``(n, c)`` with one class a row, or
-``(n,)`` for yes against no. Pass ``binary=True`` for several independent labels a row.
+The class metrics take a `ClassPrediction`, or probabilities: ``(n, c)`` if each row has one of
+``c`` classes, or ``(n,)`` if each row is a yes or a no. Pass ``binary=True`` if each row has
+several independent labels.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, cast
 
 from bnncore.arrays.inputs import accept, check_integer
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.classes import ClassPrediction, entropy, expected_log, indicators, outcomes
 from bnncore.likelihoods.prediction import Prediction, read_targets, sum_by_row
-from bnncore.typing import Array
+from bnncore.typing import A, ArrayLike
 
 __all__ = [
     "Entropy",
@@ -26,69 +27,157 @@ __all__ = [
 ]
 
 
-class Entropy(NamedTuple):
-    """Each row's predictive entropy in nats: ``total = data + model``."""
+class Entropy(NamedTuple, Generic[A]):
+    """Each row's predictive entropy in nats, and its two parts.
 
-    total: Array
-    data: Array
-    model: Array
-
-
-class Reliability(NamedTuple):
-    """For each bin of confidence: its rows' `count`, mean `confidence` and `accuracy`.
-
-    An empty bin has 0 for all three.
+    Attributes
+    ----------
+    total
+        The entropy of the prediction, of shape ``(n,)``. It is ``data + model``.
+    data
+        The mean entropy of the single draws, which more training data would not remove.
+    model
+        The mutual information between the label and the weights.
     """
 
-    count: Array
-    confidence: Array
-    accuracy: Array
+    total: A
+    data: A
+    model: A
 
 
-def _paired(probs: Any, labels: Any, binary: bool) -> tuple[Array, Array, bool]:
-    """Probabilities and labels, both with the outcomes on the last axis."""
+class Reliability(NamedTuple, Generic[A]):
+    """The numbers behind a reliability diagram. An empty bin has 0 for all three.
+
+    Attributes
+    ----------
+    count
+        The number of predictions in each bin of confidence, of shape ``(bins,)``.
+    confidence
+        The mean probability that they give to their most likely outcome.
+    accuracy
+        The fraction of them whose most likely outcome is the true one.
+    """
+
+    count: A  # type: ignore[assignment]  # it hides the method tuple.count
+    confidence: A
+    accuracy: A
+
+
+def _read_outcomes(
+    probs: ArrayLike[A] | ClassPrediction, labels: ArrayLike[A], binary: bool
+) -> tuple[A, A, bool]:
+    """The checked probabilities and labels, with the outcomes on the last axis, and `binary`."""
     if isinstance(probs, ClassPrediction):
-        probs, binary = probs.probs, probs.binary
+        binary, probs = probs.binary, cast("A", probs.probs)
     call, (probs, labels) = accept(probs=probs, labels=labels)
     if probs.ndim == 0 or probs.shape[0] == 0:
         raise ShapeError(f"probs needs at least one row, but has shape {tuple(probs.shape)}.")
     binary = binary or probs.ndim == 1 or probs.shape[-1] == 1
     valid = (probs >= 0) & (probs <= 1 + 1e-6)
-    probs = outcomes(call.require("probs", probs, valid, "from 0 to 1 (not logits)"), binary)
+    probs = call.require("probs", probs, valid, "from 0 to 1 (not logits)")
+    probs = cast("A", outcomes(probs, binary))
     total = call.xp.sum(probs, axis=-1)
     rule = "1 (pass binary=True for independent labels)"
     call.require("Each row sum of probs", total, call.xp.abs(total - 1) < 0.01, rule)
     shape = probs.shape[:-1] if binary else probs.shape
-    return probs, outcomes(indicators(call, "labels", labels, shape, binary), binary), binary
+    truth = outcomes(indicators(call, "labels", labels, shape, binary), binary)
+    return probs, cast("A", truth), binary
 
 
-def log_loss(probs: Any, labels: Any, *, binary: bool = False) -> Array:
-    """The mean negative log-probability of a row. It also takes any `Prediction`.
+def log_loss(probs: ArrayLike[A] | Prediction, labels: ArrayLike[A], *, binary: bool = False) -> A:
+    """Compute the mean negative log-probability of a row.
 
+    Parameters
+    ----------
+    probs
+        Any `Prediction`, or probabilities of shape ``(n, c)`` or ``(n,)``.
+    labels
+        The true classes of shape ``(n,)``, or labels from 0 to 1 in the shape of `probs`. For the
+        prediction of a regression, these are the targets.
+    binary
+        Whether the ``c`` columns are independent yes-or-no labels, and not classes.
+
+    Returns
+    -------
+    The loss in nats, as one number. Lower is better.
+
+    Examples
+    --------
     >>> round(float(log_loss([[0.5, 0.5], [0.5, 0.5]], [0, 1])), 4)
     0.6931
     """
     if isinstance(probs, Prediction):
-        return -backend_of(probs.mean).xp.mean(probs.log_prob(labels))
-    probs, labels, _ = _paired(probs, labels, binary)
+        return -backend_of(cast("A", probs.mean)).xp.mean(probs.log_prob(labels))
+    probs, labels, _ = _read_outcomes(probs, labels, binary)
     xp = backend_of(probs).xp
     logs = xp.log(xp.where(probs > 0, probs, xp.ones_like(probs)))
     logs = xp.where(probs <= 0, xp.full_like(probs, -math.inf), logs)
     return -xp.mean(sum_by_row(expected_log(labels, logs)))
 
 
-def brier_score(probs: Any, labels: Any, *, binary: bool = False) -> Array:
-    """The mean over rows of the squared error, summed over the classes or the binary labels."""
-    probs, labels, binary = _paired(probs, labels, binary)
+def brier_score(
+    probs: ArrayLike[A] | ClassPrediction, labels: ArrayLike[A], *, binary: bool = False
+) -> A:
+    """Compute the mean squared error of the probabilities.
+
+    Each row's error is summed over its classes, or over its binary labels.
+
+    Parameters
+    ----------
+    probs
+        A `ClassPrediction`, or probabilities of shape ``(n, c)`` or ``(n,)``.
+    labels
+        The true classes of shape ``(n,)``, or labels from 0 to 1 in the shape of `probs`.
+    binary
+        Whether the ``c`` columns are independent yes-or-no labels, and not classes.
+
+    Returns
+    -------
+    The score, as one number. Lower is better.
+
+    Examples
+    --------
+    >>> float(brier_score([[0.75, 0.25]], [0]))
+    0.125
+    """
+    probs, labels, binary = _read_outcomes(probs, labels, binary)
     errors = (probs - labels) ** 2
     return backend_of(probs).xp.mean(sum_by_row(errors[..., 1] if binary else errors))
 
 
-def reliability(probs: Any, labels: Any, *, bins: int = 15, binary: bool = False) -> Reliability:
-    """The numbers of a reliability diagram of the likeliest outcome, in equal bins ``(a, b]``."""
-    probs, labels, _ = _paired(probs, labels, binary)
+def reliability(
+    probs: ArrayLike[A] | ClassPrediction,
+    labels: ArrayLike[A],
+    *,
+    bins: int = 15,
+    binary: bool = False,
+) -> Reliability[A]:
+    """Compare confidence with accuracy, in bins of the most likely outcome's probability.
+
+    Parameters
+    ----------
+    probs
+        A `ClassPrediction`, or probabilities of shape ``(n, c)`` or ``(n,)``.
+    labels
+        The true classes of shape ``(n,)``, or labels from 0 to 1 in the shape of `probs`.
+    bins
+        The number of bins. They are equally wide, and each includes its upper edge.
+    binary
+        Whether the ``c`` columns are independent yes-or-no labels, and not classes.
+
+    Returns
+    -------
+    The count, the mean confidence and the accuracy of each bin.
+
+    Examples
+    --------
+    >>> reliability([[0.75, 0.25], [0.75, 0.25]], [0, 1], bins=2).accuracy.tolist()
+    [0.0, 0.5]
+    """
+    probs, labels, _ = _read_outcomes(probs, labels, binary)
     ops = backend_of(probs)
     xp, device, bins = ops.xp, ops.device(probs), check_integer("bins", bins)
+    # array-api-extra's one_hot reads x.device, which the arrays of some libraries lack.
     chosen = xp.argmax(probs, axis=-1)[..., None] == xp.arange(probs.shape[-1], device=device)
     confidence = xp.reshape(xp.max(probs, axis=-1), (-1, 1))
     correct = xp.reshape(xp.sum(labels * xp.astype(chosen, labels.dtype), axis=-1), (-1, 1))
@@ -102,22 +191,84 @@ def reliability(probs: Any, labels: Any, *, bins: int = 15, binary: bool = False
     )
 
 
-def calibration_error(probs: Any, labels: Any, *, bins: int = 15, binary: bool = False) -> Array:
-    """The expected calibration error: the gap in `reliability`, weighted by each bin's count."""
+def calibration_error(
+    probs: ArrayLike[A] | ClassPrediction,
+    labels: ArrayLike[A],
+    *,
+    bins: int = 15,
+    binary: bool = False,
+) -> A:
+    """Compute the expected calibration error.
+
+    It is the gap between confidence and accuracy in each bin of `reliability`, weighted by the
+    bin's count.
+
+    Parameters
+    ----------
+    probs
+        A `ClassPrediction`, or probabilities of shape ``(n, c)`` or ``(n,)``.
+    labels
+        The true classes of shape ``(n,)``, or labels from 0 to 1 in the shape of `probs`.
+    bins
+        The number of bins. They are equally wide, and each includes its upper edge.
+    binary
+        Whether the ``c`` columns are independent yes-or-no labels, and not classes.
+
+    Returns
+    -------
+    One number from 0 to 1. Lower is better.
+
+    Examples
+    --------
+    >>> float(calibration_error([[0.75, 0.25], [0.75, 0.25]], [0, 1]))
+    0.25
+    """
     count, confidence, accuracy = reliability(probs, labels, bins=bins, binary=binary)
     xp = backend_of(count).xp
     return xp.sum(count * xp.abs(confidence - accuracy)) / xp.sum(count)
 
 
-def interval_coverage(prediction: Prediction, targets: Any, *, level: float = 0.95) -> Array:
-    """The share of the targets that lie in the prediction's central interval."""
+def interval_coverage(prediction: Prediction, targets: ArrayLike[A], *, level: float = 0.95) -> A:
+    """Compute the fraction of the targets that lie in the prediction's central interval.
+
+    Parameters
+    ----------
+    prediction
+        The prediction of a regression.
+    targets
+        The true values, in the shape of ``prediction.mean``.
+    level
+        The probability that the interval claims to hold.
+
+    Returns
+    -------
+    One number from 0 to 1, which is near `level` for a calibrated model.
+
+    Examples
+    --------
+    >>> from bnncore import Prediction
+    >>> prediction = Prediction.from_draws([[-1.0, -1.0], [1.0, 1.0]])
+    >>> float(interval_coverage(prediction, [0.5, 10.0]))
+    0.5
+    """
     lower, upper = prediction.interval(level)
-    call, targets = read_targets(prediction, "targets", targets)
-    return call.xp.mean(call.xp.astype((lower <= targets) & (targets <= upper), lower.dtype))
+    call, values = read_targets(prediction, "targets", targets)
+    share: A = call.xp.mean(call.xp.astype((lower <= values) & (values <= upper), lower.dtype))
+    return share
 
 
 def entropy_parts(prediction: ClassPrediction) -> Entropy:
-    """Split each row's entropy into the data's part and the model's (the mutual information)."""
+    """Split each row's entropy into the data's part and the model's.
+
+    Parameters
+    ----------
+    prediction
+        Class probabilities by Monte Carlo, as ``predict`` gives with ``samples=`` and ``rng=``.
+
+    Returns
+    -------
+    The total entropy and its two parts in nats, each of shape ``(n,)``.
+    """
     if not isinstance(prediction, ClassPrediction) or prediction.data_entropy is None:
         raise InvalidValueError(
             "entropy_parts needs class probabilities by Monte Carlo: predict with samples= "

@@ -1,7 +1,5 @@
 """The entry point. bnncore imports this on first use of any backend, so it must not import MLX."""
 
-from typing import Any
-
 from bnncore.backend import Adapter, Primitives, hookimpl
 
 
@@ -12,7 +10,7 @@ def bnncore_adapter() -> Adapter:
 
 
 @hookimpl
-def bnncore_namespace() -> Any:
+def bnncore_namespace() -> object:
     from bnncore_mlx import namespace
 
     return namespace

@@ -1,4 +1,4 @@
-"""mlx.core, with its gaps from the Array API standard filled."""
+"""mlx.core, with the parts of the Array API standard that it lacks filled in."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _creation(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
-    """MLX's memory is unified, so an array has no device."""
+    """Accept and ignore ``device=``. MLX's memory is unified, so an array has no device."""
     return lambda *args, device=None, **kwargs: function(*args, **kwargs)
 
 
@@ -22,7 +22,7 @@ asarray, arange, eye, ones, zeros = map(
 )
 
 
-def clip(x: mx.array, min: Any = None, max: Any = None) -> mx.array:
+def clip(x: mx.array, min: float | None = None, max: float | None = None) -> mx.array:
     return mx.clip(x, min, max)
 
 

@@ -2,16 +2,16 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from bnncore import BackendError
-from bnncore.backend import Array, Primitives
+from bnncore.backend import Primitives
+from bnncore.typing import Rng
 
 
-def _key(rng: Any) -> mx.array | None:
+def _key(rng: Rng) -> mx.array | None:
     if rng is None or isinstance(rng, mx.array):
         return rng
     if not isinstance(rng, numbers.Integral):
@@ -19,21 +19,21 @@ def _key(rng: Any) -> mx.array | None:
     return mx.random.key(int(rng))
 
 
-class MlxPrimitives(Primitives):
-    def device(self, x: Array) -> Any:
+class MlxPrimitives(Primitives[mx.array]):
+    def device(self, x: mx.array) -> None:
         return None
 
-    def find_device(self, device: Any) -> Any:
+    def find_device(self, device: object) -> None:
         if device is not None:
             raise BackendError("MLX arrays have no device; use mlx.core.set_default_device.")
 
-    def default_float(self) -> Any:
+    def default_float(self) -> mx.Dtype:
         return mx.float32
 
-    def to_host(self, x: Array) -> Array:
+    def to_host(self, x: mx.array) -> np.ndarray:
         return np.array(x)
 
-    def cholesky(self, a: Array, shift: Array | None = None) -> Array:
+    def cholesky(self, a: mx.array, shift: mx.array | None = None) -> mx.array:
         if shift is not None:
             a = a + shift * mx.eye(a.shape[-1], dtype=a.dtype)
         lower = mx.linalg.cholesky(a, stream=mx.cpu)
@@ -41,18 +41,18 @@ class MlxPrimitives(Primitives):
         sound = mx.all(self.xp.linalg.diagonal(lower) > 0, axis=-1)
         return mx.where(sound[..., None, None], lower, mx.nan)
 
-    def solve_triangular(self, lower: Array, b: Array, transpose: bool = False) -> Array:
+    def solve_triangular(self, lower: mx.array, b: mx.array, transpose: bool = False) -> mx.array:
         triangle = lower.mT if transpose else lower
         return mx.linalg.solve_triangular(triangle, b, upper=transpose, stream=mx.cpu)
 
-    def svd(self, x: Array) -> tuple[Array, Array]:
+    def svd(self, x: mx.array) -> tuple[mx.array, mx.array]:
         # MLX has only the full SVD, whose square factor would be d x d for a wide matrix.
         basis, triangle = self.xp.linalg.qr(x.mT)
         vectors, values, _ = mx.linalg.svd(triangle, stream=mx.cpu)
         return values, (basis @ vectors).mT
 
-    def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
+    def streams(self, rng: Rng, count: int, like: mx.array) -> Sequence[Rng]:
         return [None] * count if rng is None else list(mx.random.split(_key(rng), count))
 
-    def normal(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+    def normal(self, rng: Rng, shape: tuple[int, ...], like: mx.array) -> mx.array:
         return mx.random.normal(shape, like.dtype, key=_key(rng))

@@ -15,17 +15,25 @@ __all__ = [
 
 
 class BayesianLinear(layers.BayesianLinear):
+    """`bnn_adapters.numpy.BayesianLinear` with CuPy arrays."""
+
     backend = "cupy"
 
 
 class GaussianLikelihood(layers.GaussianLikelihood):
+    """`bnn_adapters.numpy.GaussianLikelihood` with CuPy arrays."""
+
     backend = "cupy"
 
 
 class ProbLinear(layers.ProbLinear):
+    """`bnn_adapters.numpy.ProbLinear` with CuPy arrays."""
+
     backend = "cupy"
 
 
 class PBPNet(layers.PBPNet):
+    """`bnn_adapters.numpy.PBPNet` with CuPy arrays."""
+
     backend = "cupy"
     layer_class = ProbLinear

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import cupy
 import cupy.cublas
@@ -11,14 +10,15 @@ import cupyx.scipy.linalg
 import cupyx.scipy.special
 
 from bnncore.arrays.inputs import check_seed
-from bnncore.backend import Array, Primitives
+from bnncore.backend import Primitives
 from bnncore.errors import BackendError
+from bnncore.typing import Device, DType, HostArray, Rng
 
 
-class CuPyPrimitives(Primitives):
+class CuPyPrimitives(Primitives[cupy.ndarray]):
     """CuPy computes on the current device, so arrays of another device are refused."""
 
-    def device(self, x: Array) -> Any:
+    def device(self, x: cupy.ndarray) -> Device:
         current = cupy.cuda.Device()
         if x.device != current:
             raise BackendError(
@@ -27,7 +27,7 @@ class CuPyPrimitives(Primitives):
             )
         return x.device
 
-    def find_device(self, device: Any) -> Any:
+    def find_device(self, device: Device) -> Device:
         if isinstance(device, cupy.cuda.Device):
             return device
         if device is None or device == "cuda":
@@ -37,22 +37,22 @@ class CuPyPrimitives(Primitives):
             raise BackendError(f"cupy has no device {device!r}; name a GPU as 'cuda:0'.")
         return cupy.cuda.Device(int(match[1]))
 
-    def default_float(self) -> Any:
+    def default_float(self) -> DType:
         return cupy.float64
 
-    def from_host(self, x: Any, dtype: Any, device: Any) -> Array:
+    def from_host(self, x: HostArray | float, dtype: DType, device: Device) -> cupy.ndarray:
         with self.find_device(device):
             if isinstance(x, float):
                 return cupy.full((), x, dtype=dtype)  # a kernel launch, with no transfer
             return cupy.asarray(x, dtype=dtype)
 
-    def to_host(self, x: Array) -> Array:
+    def to_host(self, x: cupy.ndarray) -> HostArray:
         return cupy.asnumpy(x)
 
-    def readable(self, x: Array) -> bool:
+    def readable(self, x: cupy.ndarray) -> bool:
         return not cupy.cuda.get_current_stream().is_capturing()
 
-    def gram(self, x: Array, plus: Array | None = None) -> Array:
+    def gram(self, x: cupy.ndarray, plus: cupy.ndarray | None = None) -> cupy.ndarray:
         if x.size == 0:
             return super().gram(x, plus)
         # The transpose of a C array is the Fortran array that cuBLAS reads without a copy.
@@ -60,42 +60,44 @@ class CuPyPrimitives(Primitives):
         product = half + cupy.tril(half, -1).T
         return product if plus is None else product + plus
 
-    def cholesky(self, a: Array, shift: Array | None = None) -> Array:
+    def cholesky(self, a: cupy.ndarray, shift: cupy.ndarray | None = None) -> cupy.ndarray:
         # Outside this errstate CuPy drops cuSOLVER's status and returns a partial factor.
         with cupyx.errstate(linalg="raise"):
             return super().cholesky(a, shift)
 
-    def solve_triangular(self, lower: Array, b: Array, transpose: bool = False) -> Array:
+    def solve_triangular(
+        self, lower: cupy.ndarray, b: cupy.ndarray, transpose: bool = False
+    ) -> cupy.ndarray:
         if b.size == 0:
             return b.copy()
         return cupyx.scipy.linalg.solve_triangular(
             lower, b, trans="T" if transpose else "N", lower=True
         )
 
-    def qr_triangle(self, x: Array) -> Array:
+    def qr_triangle(self, x: cupy.ndarray) -> cupy.ndarray:
         return cupy.linalg.qr(x, mode="r")
 
-    def eigh(self, a: Array) -> tuple[Array, Array]:
+    def eigh(self, a: cupy.ndarray) -> tuple[cupy.ndarray, cupy.ndarray]:
         with cupyx.errstate(linalg="raise"):
             return super().eigh(a)
 
-    def eigvalsh(self, a: Array) -> Array:
+    def eigvalsh(self, a: cupy.ndarray) -> cupy.ndarray:
         with cupyx.errstate(linalg="raise"):
             return super().eigvalsh(a)
 
-    def svd(self, x: Array) -> tuple[Array, Array]:
+    def svd(self, x: cupy.ndarray) -> tuple[cupy.ndarray, cupy.ndarray]:
         with cupyx.errstate(linalg="raise"):
             return super().svd(x)
 
-    def erfc(self, x: Array) -> Array:
+    def erfc(self, x: cupy.ndarray) -> cupy.ndarray:
         return cupyx.scipy.special.erfc(x)
 
-    def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
+    def streams(self, rng: Rng, count: int, like: cupy.ndarray) -> Sequence[cupy.random.Generator]:
         if not isinstance(rng, cupy.random.Generator):
             rng = cupy.random.default_rng(
                 None if rng is None else check_seed(rng, "a cupy Generator")
             )
         return [rng] * count
 
-    def normal(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+    def normal(self, rng: Rng, shape: tuple[int, ...], like: cupy.ndarray) -> cupy.ndarray:
         return self.streams(rng, 1, like)[0].standard_normal(size=shape, dtype=like.dtype)

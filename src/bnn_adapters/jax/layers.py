@@ -1,26 +1,28 @@
 """The portable layers, registered as pytrees whose leaves are their parameters."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 
-from bnncore.backend import Array
 from bnncore.errors import InvalidValueError
 from bnncore.models import layers
+from bnncore.typing import ArrayLike, Rng
 
 T = TypeVar("T")
-L = TypeVar("L", bound=layers.Layer)
+L = TypeVar("L", bound=layers.Layer[jax.Array])
+_Settings: TypeAlias = tuple[tuple[str, object], ...]
 
 
 def _pytree(cls: type[L]) -> type[L]:
+    """Register a layer class with JAX. Its attributes other than parameters are static."""
     names = cls.parameter_names or ("layers",)
 
-    def flatten(layer: L) -> tuple[list[tuple[Any, Any]], Any]:
+    def flatten(layer: L) -> tuple[list[tuple[object, object]], _Settings]:
         children = [(jax.tree_util.GetAttrKey(name), getattr(layer, name)) for name in names]
         return children, tuple(sorted(item for item in vars(layer).items() if item[0] not in names))
 
-    def unflatten(settings: Any, children: Iterable[Any]) -> L:
+    def unflatten(settings: _Settings, children: Iterable[object]) -> L:
         layer = object.__new__(cls)
         vars(layer).update(settings, **dict(zip(names, children, strict=True)))
         return layer
@@ -30,12 +32,52 @@ def _pytree(cls: type[L]) -> type[L]:
 
 
 @_pytree
-class BayesianLinear(layers.BayesianLinear):
-    """`bnncore.layers.BayesianLinear` as a pytree. A draw needs a key, or the noise itself."""
+class BayesianLinear(layers.BayesianLinear[jax.Array]):
+    """A linear layer whose weights are each ``N(w_mu, softplus(w_rho)^2)``, as a pytree.
+
+    It has the attributes and methods of `bnn_adapters.numpy.BayesianLinear`. To draw its outputs,
+    it must be given ``rng=`` or ``noise=``.
+
+    Parameters
+    ----------
+    in_features, out_features
+        The sizes of the last axis of the inputs and of the outputs.
+    prior_sigma
+        The standard deviation of the prior ``N(0, prior_sigma^2)`` on each weight.
+    bias
+        Whether the layer has a bias.
+    dtype, device
+        Those of the parameters. The defaults are the backend's.
+    rng
+        A key or an integer seed, which draws the initial means from ``N(0, 1 / in_features)``.
+
+    Examples
+    --------
+    >>> layer = BayesianLinear(3, 2, rng=jax.random.key(0))
+    >>> jax.grad(lambda layer: layer.kl_divergence())(layer).w_rho.shape
+    (2, 3)
+    """
 
     backend = "jax"
 
-    def forward(self, x: Any, *, rng: Any = None, noise: Any = None) -> Array:
+    def forward(
+        self, x: ArrayLike[jax.Array], *, rng: Rng = None, noise: ArrayLike[jax.Array] | None = None
+    ) -> jax.Array:
+        """Draw the outputs while `sampling` is true, and otherwise compute their mean.
+
+        Parameters
+        ----------
+        x
+            The inputs, of shape ``(..., in_features)``.
+        rng
+            A key or an integer seed. A draw needs either this or `noise`.
+        noise
+            Standard normal numbers in the shape of the outputs.
+
+        Returns
+        -------
+        The outputs, of shape ``(..., out_features)``.
+        """
         if self.sampling and rng is None and noise is None:
             # An unseeded draw would be frozen into a jitted function.
             raise InvalidValueError("While sampling, the layer needs rng= (a key) or noise=.")
@@ -43,28 +85,76 @@ class BayesianLinear(layers.BayesianLinear):
 
 
 @_pytree
-class GaussianLikelihood(layers.GaussianLikelihood):
-    """`bnncore.layers.GaussianLikelihood` as a pytree."""
+class GaussianLikelihood(layers.GaussianLikelihood[jax.Array]):
+    """A loss for Gaussian noise, whose standard deviation ``sigma = exp(log_sigma)`` is learnt.
+
+    It is `bnn_adapters.numpy.GaussianLikelihood` as a pytree.
+
+    Parameters
+    ----------
+    init_log_sigma
+        The initial value of the parameter ``log_sigma``.
+    full
+        Whether the loss includes the constant ``log(2 pi) / 2`` of each element.
+    dtype, device
+        Those of the parameter. The defaults are JAX's.
+    """
 
     backend = "jax"
 
 
 @_pytree
-class ProbLinear(layers.ProbLinear):
-    """`bnncore.layers.ProbLinear` as a pytree."""
+class ProbLinear(layers.ProbLinear[jax.Array]):
+    """One layer of a `PBPNet`, which holds a mean and a variance for each weight.
+
+    It is `bnn_adapters.numpy.ProbLinear` as a pytree.
+
+    Parameters
+    ----------
+    in_features, out_features
+        The sizes of the last axis of the inputs and of the outputs.
+    dtype, device
+        Those of the parameters. The defaults are the backend's.
+    rng
+        A key or an integer seed, for the initial means.
+    """
 
     backend = "jax"
 
 
 @_pytree
-class PBPNet(layers.PBPNet):
-    """`bnncore.layers.PBPNet` as a pytree. It is float64 by default only if x64 is on."""
+class PBPNet(layers.PBPNet[jax.Array]):
+    """A ReLU network of `ProbLinear` layers that propagates means and variances.
+
+    It is `bnn_adapters.numpy.PBPNet` as a pytree.
+
+    Parameters
+    ----------
+    layer_sizes
+        The widths from the input to the output, such as ``[8, 50, 1]``.
+    dtype, device
+        Those of the parameters. The default dtype is float64 only if x64 is on.
+    rng
+        A key or an integer seed, for the initial means.
+    """
 
     backend = "jax"
     layer_class = ProbLinear
 
 
 def set_sampling(model: T, sampling: bool) -> T:
-    """A copy of the pytree `model` with `sampling` switched in all of its Bayesian layers."""
+    """Switch `sampling` in all Bayesian layers of a copy of a model.
+
+    Parameters
+    ----------
+    model
+        A pytree that holds layers. It is not changed.
+    sampling
+        Whether the layers draw their outputs, or give their mean.
+
+    Returns
+    -------
+    The copy, which shares the model's arrays.
+    """
     copy: T = jax.tree.map(lambda leaf: leaf, model)
     return layers.set_sampling(copy, sampling)

@@ -4,32 +4,37 @@ Large products go to SciPy's BLAS too. The two wheels each bring an OpenBLAS wit
 threads, and alternating between them can double the time.
 """
 
+# SciPy declares no types, so the signatures here supply them.
+# mypy: no-warn-return-any
+
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import linalg, special
 
 from bnncore.arrays.inputs import check_seed, describe_position
-from bnncore.backend import Array, Primitives
+from bnncore.backend import Primitives
 from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.typing import Device, DType, HostArray, Rng
 
-_THREADED = 2**18  # multiplications from which OpenBLAS starts its threads
+_THREADED_SIZE = 2**18  # OpenBLAS starts its threads at this many multiplications
 _TILE = 128
 
 
-def _routine(name: str, like: Array) -> Any:
+def _lapack_routine(name: str, like: np.ndarray) -> Callable[..., Any]:
+    """The BLAS or LAPACK routine of this name, for the dtype of `like`."""
     name = ("d" if like.dtype == np.float64 else "s") + name
     return getattr(linalg.blas, name, None) or getattr(linalg.lapack, name)
 
 
-def _fortran(x: Array) -> tuple[Array, bool]:
+def _fortran(x: np.ndarray) -> tuple[np.ndarray, bool]:
     """`x` or its transpose, whichever BLAS reads without a copy, and whether it is transposed."""
     return (x, False) if x.flags.f_contiguous else (x.T, True)
 
 
-def _mirror(a: Array) -> None:
+def _mirror(a: np.ndarray) -> None:
     """Copy the lower half over the upper, in tiles that stay in the cache."""
     for start in range(0, len(a), _TILE):
         stop = start + _TILE
@@ -38,7 +43,7 @@ def _mirror(a: Array) -> None:
         a[start:stop, stop:] = a[stop:, start:stop].T
 
 
-def _numbers(x: Array, name: str, source: Any) -> Array:
+def _objects_as_floats(x: np.ndarray, name: str, source: object) -> np.ndarray:
     """Convert an array of objects, as a data frame with mixed or nullable columns gives."""
     for position, value in np.ndenumerate(x):
         if not isinstance(value, numbers.Number | np.bool_) or isinstance(value, complex):
@@ -47,10 +52,10 @@ def _numbers(x: Array, name: str, source: Any) -> Array:
     return x.astype(np.float64)
 
 
-class NumPyPrimitives(Primitives):
+class NumPyPrimitives(Primitives[np.ndarray]):
     """LAPACK, BLAS and special functions from SciPy."""
 
-    def plain(self, x: Any, name: str) -> Array:
+    def plain(self, x: object, name: str) -> np.ndarray:
         source = x
         if type(x) is not np.ndarray:
             if isinstance(x, np.ma.MaskedArray) and np.ma.getmaskarray(x).any():
@@ -63,44 +68,44 @@ class NumPyPrimitives(Primitives):
             except ValueError as error:
                 raise ShapeError(f"{name} is not rectangular: {error}") from error
         if x.dtype.kind in "OUS":
-            return _numbers(x, name, source)
+            return _objects_as_floats(x, name, source)
         if x.dtype.kind in "Mm" and x.size:
-            return _numbers(x.astype(str), name, source)
+            return _objects_as_floats(x.astype(str), name, source)
         if x.dtype.char == "g":
             return x.astype(np.float64)  # LAPACK has no long double
         return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder())
 
-    def device(self, x: Array) -> Any:
+    def device(self, x: np.ndarray) -> Device:
         return "cpu"
 
-    def default_float(self) -> Any:
+    def default_float(self) -> DType:
         return np.float64
 
-    def to_host(self, x: Array) -> Array:
+    def to_host(self, x: np.ndarray) -> HostArray:
         return np.asarray(x)
 
-    def all_finite(self, x: Array) -> bool:
+    def all_finite(self, x: np.ndarray) -> bool:
         return bool(np.isfinite(x).all())
 
-    def matmul(self, a: Array, b: Array) -> Array:
-        if a.ndim != 2 or b.ndim != 2 or a.size * b.shape[1] < _THREADED:
+    def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if a.ndim != 2 or b.ndim != 2 or a.size * b.shape[1] < _THREADED_SIZE:
             return a @ b
         (left, flip_left), (right, flip_right) = _fortran(b.T), _fortran(a.T)
-        return _routine("gemm", a)(1.0, left, right, trans_a=flip_left, trans_b=flip_right).T
+        return _lapack_routine("gemm", a)(1.0, left, right, trans_a=flip_left, trans_b=flip_right).T
 
-    def gram(self, x: Array, plus: Array | None = None) -> Array:
-        if x.size * x.shape[1] < _THREADED and np.isfinite(x).all():  # matmul warns of inf * 0
+    def gram(self, x: np.ndarray, plus: np.ndarray | None = None) -> np.ndarray:
+        if x.size * x.shape[1] < _THREADED_SIZE and np.isfinite(x).all():  # matmul warns of inf * 0
             return x.T @ x if plus is None else x.T @ x + plus
         operand, flipped = _fortran(x)
         extra = {} if plus is None else {"beta": 1.0, "c": _fortran(plus)[0]}
-        product = _routine("syrk", x)(1.0, operand, trans=not flipped, lower=True, **extra)
+        product = _lapack_routine("syrk", x)(1.0, operand, trans=not flipped, lower=True, **extra)
         _mirror(product)
         return product
 
-    def sum_squares(self, x: Array) -> Array:
+    def sum_squares(self, x: np.ndarray) -> np.ndarray:
         return np.einsum("...i,...i->...", x, x)
 
-    def cholesky(self, a: Array, shift: Array | None = None) -> Array:
+    def cholesky(self, a: np.ndarray, shift: np.ndarray | None = None) -> np.ndarray:
         if a.ndim > 2:
             members = [self.cholesky(member, shift) for member in a]
             return np.stack(members) if members else a.copy()
@@ -108,12 +113,14 @@ class NumPyPrimitives(Primitives):
         if shift is not None:
             np.einsum("ii->i", work)[...] += shift
         operand, flipped = _fortran(work)
-        result, info = _routine("potrf", a)(operand, lower=not flipped, overwrite_a=True)
+        result, info = _lapack_routine("potrf", a)(operand, lower=not flipped, overwrite_a=True)
         if info:
             result[...] = np.nan
         return result.T if flipped else result
 
-    def solve_triangular(self, lower: Array, b: Array, transpose: bool = False) -> Array:
+    def solve_triangular(
+        self, lower: np.ndarray, b: np.ndarray, transpose: bool = False
+    ) -> np.ndarray:
         if b.size == 0:
             return b.copy()
         if lower.ndim > 2:
@@ -121,46 +128,46 @@ class NumPyPrimitives(Primitives):
             return np.stack([self.solve_triangular(*pair, transpose) for pair in pairs])
         (triangle, upper), (right, flipped) = _fortran(lower), _fortran(b)
         # A transposed right side turns L x = b into x' L' = b'.
-        solution = _routine("trsm", b)(
+        solution = _lapack_routine("trsm", b)(
             1.0, triangle, right, side=flipped, lower=not upper, trans_a=transpose ^ upper ^ flipped
         )
         return solution.T if flipped else solution
 
-    def invert_triangular(self, lower: Array) -> Array:
+    def invert_triangular(self, lower: np.ndarray) -> np.ndarray:
         if lower.ndim > 2:
             return super().invert_triangular(lower)
         triangle, upper = _fortran(lower)
-        inverse = _routine("trtri", lower)(triangle, lower=not upper)[0]
+        inverse = _lapack_routine("trtri", lower)(triangle, lower=not upper)[0]
         return inverse.T if upper else inverse
 
-    def qr_triangle(self, x: Array) -> Array:
+    def qr_triangle(self, x: np.ndarray) -> np.ndarray:
         return linalg.qr(x, mode="raw", check_finite=False)[1]
 
-    def eigh(self, a: Array) -> tuple[Array, Array]:
+    def eigh(self, a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if a.ndim > 2:
             return super().eigh(a)
         values, vectors = linalg.eigh(a, driver="evd", check_finite=False)
         return values, vectors
 
-    def eigvalsh(self, a: Array) -> Array:
+    def eigvalsh(self, a: np.ndarray) -> np.ndarray:
         return linalg.eigvalsh(a, driver="evd", check_finite=False)
 
-    def svd(self, x: Array) -> tuple[Array, Array]:
+    def svd(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         _, values, vectors = linalg.svd(x, full_matrices=False, check_finite=False)
         return values, vectors
 
-    def erfc(self, x: Array) -> Array:
+    def erfc(self, x: np.ndarray) -> np.ndarray:
         return special.erfc(x)
 
-    def sigmoid(self, x: Array) -> Array:
+    def sigmoid(self, x: np.ndarray) -> np.ndarray:
         return special.expit(x)
 
-    def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
+    def streams(self, rng: Rng, count: int, like: np.ndarray) -> Sequence[np.random.Generator]:
         if not isinstance(rng, np.random.Generator):
             rng = np.random.default_rng(
                 None if rng is None else check_seed(rng, "a numpy Generator")
             )
         return [rng] * count
 
-    def normal(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+    def normal(self, rng: Rng, shape: tuple[int, ...], like: np.ndarray) -> np.ndarray:
         return self.streams(rng, 1, like)[0].standard_normal(shape, dtype=like.dtype)

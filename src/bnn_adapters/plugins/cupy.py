@@ -1,7 +1,6 @@
 """The entry point of the cupy adapter."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from bnncore.backend import Adapter, Primitives, Transforms, hookimpl
 
@@ -12,7 +11,7 @@ def bnncore_adapter() -> Adapter:
 
 
 @hookimpl
-def bnncore_namespace() -> Any:
+def bnncore_namespace() -> object:
     import array_api_compat.cupy
 
     return array_api_compat.cupy

@@ -1,9 +1,9 @@
 """The entry point of the jax adapter."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from bnncore.backend import Adapter, Primitives, Transforms, hookimpl
+from bnncore.backend.hooks import Function
 
 
 @hookimpl
@@ -12,7 +12,7 @@ def bnncore_adapter() -> Adapter:
 
 
 @hookimpl
-def bnncore_namespace() -> Any:
+def bnncore_namespace() -> object:
     import jax.numpy
 
     return jax.numpy
@@ -36,8 +36,8 @@ def bnncore_layers() -> Mapping[str, type]:
 def bnncore_transforms() -> Transforms:
     import jax
 
-    def grad(function: Callable[..., Any]) -> Callable[..., Any]:
-        # One compilation, where eager differentiation would compile each operation apart.
+    def grad(function: Function) -> Function:
+        # This compiles once, where eager differentiation would compile each operation separately.
         return lambda *arrays: jax.jit(jax.grad(lambda args: function(*args)))(arrays)
 
     return Transforms(
@@ -49,9 +49,7 @@ def bnncore_transforms() -> Transforms:
 
 
 @hookimpl
-def bnncore_register_record(
-    cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]
-) -> None:
+def bnncore_register_record(cls: type, flatten: Function, unflatten: Function) -> None:
     import jax
 
     if not jax.tree_util.is_tree_node(cls):

@@ -1,7 +1,6 @@
 """The entry point of the numpy adapter."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from bnncore.backend import Adapter, Primitives, hookimpl
 
@@ -12,7 +11,7 @@ def bnncore_adapter() -> Adapter:
 
 
 @hookimpl
-def bnncore_namespace() -> Any:
+def bnncore_namespace() -> object:
     import numpy
 
     return numpy

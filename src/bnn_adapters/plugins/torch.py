@@ -1,9 +1,9 @@
 """The entry point of the torch adapter."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from bnncore.backend import Adapter, Primitives, Transforms, hookimpl
+from bnncore.backend.hooks import Function
 
 
 @hookimpl
@@ -12,7 +12,7 @@ def bnncore_adapter() -> Adapter:
 
 
 @hookimpl
-def bnncore_namespace() -> Any:
+def bnncore_namespace() -> object:
     import array_api_compat.torch
 
     return array_api_compat.torch
@@ -36,14 +36,14 @@ def bnncore_layers() -> Mapping[str, type]:
 def bnncore_transforms() -> Transforms:
     import torch
 
-    def grad(function: Callable[..., Any]) -> Callable[..., Any]:
-        def gradients(*arrays: torch.Tensor) -> Any:
+    def grad(function: Function) -> Function:
+        def gradients(*arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
             leaves = [x.detach().requires_grad_() for x in arrays]
             return torch.autograd.grad(function(*leaves), leaves, materialize_grads=True)
 
         return gradients
 
-    def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    def jit(function: Function) -> Function:
         torch.compiler.reset()
         # aot_eager captures the same graph as the default, and needs no C++ compiler.
         return torch.compile(function, fullgraph=True, backend="aot_eager")
@@ -52,9 +52,7 @@ def bnncore_transforms() -> Transforms:
 
 
 @hookimpl
-def bnncore_register_record(
-    cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]
-) -> None:
+def bnncore_register_record(cls: type, flatten: Function, unflatten: Function) -> None:
     from torch.utils import _pytree
 
     if cls not in _pytree.SUPPORTED_NODES:

@@ -1,7 +1,7 @@
 """Variational layers as torch modules."""
 
 import math
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -11,29 +11,34 @@ from bnn_adapters.torch.primitives import untransformed, widened, without_autoca
 from bnncore.arrays.inputs import check_integer, check_number
 from bnncore.errors import BackendError, ShapeError
 from bnncore.maths import variational
+from bnncore.maths.linalg import add_up
+from bnncore.typing import Device, Rng
 
-_PIECE = 2**18
+_KL_CHUNK = 2**18
+_Size: TypeAlias = int | tuple[int, int]
 
 
 class _WeightKl(torch.autograd.Function):
     """The core's KL with its closed-form gradient, which is faster than autograd's."""
 
     @staticmethod
-    def forward(ctx: Any, mu: Tensor, rho: Tensor, prior_sigma: float) -> Any:
-        # On the CPU, fresh pages cost more than the arithmetic: small pieces reuse theirs.
-        rows = len(mu) if mu.is_cuda else max(1, _PIECE * len(mu) // mu.numel())
-        total, d_rho = 0.0, torch.empty_like(rho)
-        for own_mu, own_rho, out in zip(*(x.split(rows) for x in (mu, rho, d_rho)), strict=True):
-            known = variational.weight_scale(own_rho, prior_sigma)
-            total = total + variational.weight_kl(own_mu, own_rho, prior_sigma, known)
+    def forward(ctx: Any, mu: Tensor, rho: Tensor, prior_sigma: float) -> Tensor:
+        # On the CPU, fresh memory pages cost more than the arithmetic. Small chunks reuse theirs.
+        rows = len(mu) if mu.is_cuda else max(1, _KL_CHUNK * len(mu) // mu.numel())
+        terms, d_rho = list[Tensor](), torch.empty_like(rho)
+        for mu_chunk, rho_chunk, out in zip(
+            *(x.split(rows) for x in (mu, rho, d_rho)), strict=True
+        ):
+            scale = variational.weight_scale(rho_chunk, prior_sigma)
+            terms.append(variational.weight_kl(mu_chunk, rho_chunk, prior_sigma, scale))
             if ctx.needs_input_grad[1]:
-                out.copy_(variational.rho_gradient(known, prior_sigma))
+                out.copy_(variational.rho_gradient(scale, prior_sigma))
         ctx.save_for_backward(mu, rho, d_rho)
         ctx.prior_sigma = prior_sigma
-        return total
+        return add_up(terms)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         (mu, rho, d_rho), prior_sigma = ctx.saved_tensors, ctx.prior_sigma
         if torch.is_grad_enabled():  # a second derivative needs its graph
             d_rho = variational.rho_gradient(
@@ -43,22 +48,25 @@ class _WeightKl(torch.autograd.Function):
 
 
 class BayesianModule(nn.Module):
-    """Weights ``N(w_mu, softplus(w_rho)^2)`` and a bias likewise, under a subclass's linear map."""
+    """The base of the variational layers. A subclass supplies the linear map."""
 
     def __init__(
-        self, shape: tuple[int, ...], prior_sigma: float, bias: bool, rng: Any, **factory: Any
+        self,
+        shape: tuple[int, ...],
+        prior_sigma: float,
+        bias: bool,
+        rng: Rng,
+        dtype: torch.dtype | None,
+        device: Device,
     ) -> None:
         super().__init__()
         self.prior_sigma = check_number("prior_sigma", prior_sigma, above=0)
         self.sampling = True
-        weight = torch.empty(shape, **factory)
-        draws = variational.standard_noise(widened(weight), rng, None)
-        self.w_mu = nn.Parameter(weight.copy_(draws / math.sqrt(math.prod(shape[1:]))))
-        self.w_rho = nn.Parameter(torch.full_like(weight, variational.INITIAL_RHO))
-        self.b_mu = nn.Parameter(weight.new_zeros(shape[0])) if bias else None
-        self.b_rho = (
-            nn.Parameter(weight.new_full(shape[:1], variational.INITIAL_RHO)) if bias else None
-        )
+        like = torch.empty((), dtype=dtype, device=device)
+        w_mu, w_rho, b_mu, b_rho = variational.initial_parameters(shape, bias, rng, like)
+        self.w_mu, self.w_rho = nn.Parameter(w_mu), nn.Parameter(w_rho)
+        self.b_mu = None if b_mu is None else nn.Parameter(b_mu)
+        self.b_rho = None if b_rho is None else nn.Parameter(b_rho)
 
     def _check(self, x: Tensor) -> None:
         raise NotImplementedError
@@ -67,14 +75,24 @@ class BayesianModule(nn.Module):
         raise NotImplementedError
 
     def _map_variance(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The map, for arguments that are not negative."""
+        """Apply the map to variances, where no argument and no result is negative."""
         return self._map(x, weight, bias)
 
-    def forward(self, x: Tensor, *, rng: Any = None, noise: Tensor | None = None) -> Tensor:
-        """A draw of the outputs while `sampling`, and otherwise their mean.
+    def forward(self, x: Tensor, *, rng: Rng = None, noise: Tensor | None = None) -> Tensor:
+        """Draw the outputs while `sampling` is true, and otherwise compute their mean.
 
-        The draw uses `noise` (standard normal, in the output's shape), `rng`, or else torch's
-        global generator.
+        Parameters
+        ----------
+        x
+            The inputs, in the shape that the plain torch layer takes.
+        rng
+            An integer seed or a ``torch.Generator``. The default is torch's global generator.
+        noise
+            Standard normal numbers in the shape of the outputs, to use in place of `rng`.
+
+        Returns
+        -------
+        The outputs, in the shape that the plain torch layer gives.
         """
         if not isinstance(x, Tensor) or x.device != self.w_mu.device:
             found = x.device if isinstance(x, Tensor) else type(x).__name__
@@ -89,13 +107,15 @@ class BayesianModule(nn.Module):
             deviation = variational.output_deviation(
                 widened(x), widened(self.w_rho), b_rho, self._map_variance
             )
-        drawn: Tensor = torch.addcmul(
-            mean, deviation, variational.standard_noise(deviation, rng, noise)
-        )
-        return drawn.to(mean.dtype)
+        return variational.reparameterised_draw(mean, deviation, rng, noise).to(mean.dtype)
 
     def kl_divergence(self) -> Tensor:
-        """The summed KL divergence of weights and bias from ``N(0, prior_sigma^2)``."""
+        """Compute the KL divergence of the weights and the bias from ``N(0, prior_sigma^2)``.
+
+        Returns
+        -------
+        The sum over all of them, as one number.
+        """
         kl = _WeightKl.apply if untransformed() else variational.weight_kl
         total: Tensor = kl(widened(self.w_mu), widened(self.w_rho), self.prior_sigma)
         if self.b_mu is not None and self.b_rho is not None:
@@ -108,7 +128,41 @@ class BayesianModule(nn.Module):
 
 
 class BayesianLinear(BayesianModule):
-    """A Bayesian ``nn.Linear``, from ``(..., in_features)`` to ``(..., out_features)``."""
+    """A Bayesian ``nn.Linear``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
+
+    It maps ``(..., in_features)`` to ``(..., out_features)``. It draws its outputs and not its
+    weights, which is the local reparameterisation of Kingma, Salimans and Welling (2015).
+
+    Parameters
+    ----------
+    in_features, out_features
+        The sizes of the last axis of the inputs and of the outputs.
+    prior_sigma
+        The standard deviation of the prior ``N(0, prior_sigma^2)`` on each weight.
+    bias
+        Whether the layer has a bias.
+    dtype, device
+        Those of the parameters. The defaults are torch's.
+    rng
+        An integer seed or a ``torch.Generator``, which draws the initial means from ``N(0, 1 /
+        in_features)``. The default is torch's global generator.
+
+    Attributes
+    ----------
+    w_mu, w_rho
+        The parameters of the weights, of shape ``(out_features, in_features)``.
+    b_mu, b_rho
+        The parameters of the bias, of shape ``(out_features,)``, or None without a bias.
+    sampling
+        Whether the layer draws its outputs, or gives their mean. It starts as True, and ``eval()``
+        does not change it.
+
+    Examples
+    --------
+    >>> layer = BayesianLinear(3, 2)
+    >>> layer(torch.ones(5, 3), rng=0).shape
+    torch.Size([5, 2])
+    """
 
     def __init__(
         self,
@@ -118,8 +172,8 @@ class BayesianLinear(BayesianModule):
         *,
         bias: bool = True,
         dtype: torch.dtype | None = None,
-        device: Any = None,
-        rng: Any = None,
+        device: Device = None,
+        rng: Rng = None,
     ) -> None:
         shape = (
             check_integer("out_features", out_features),
@@ -136,23 +190,48 @@ class BayesianLinear(BayesianModule):
 
 
 class BayesianConv2d(BayesianModule):
-    """A Bayesian ``nn.Conv2d`` with zero padding. Each output pixel is drawn independently."""
+    """A Bayesian ``nn.Conv2d``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
+
+    It takes images of shape ``(n, in_channels, height, width)``, pads them with zeros, and draws
+    each output pixel independently. Its attributes are those of `BayesianLinear`.
+
+    Parameters
+    ----------
+    in_channels, out_channels
+        The numbers of channels in the inputs and in the outputs.
+    kernel_size, stride, padding, dilation, groups
+        The geometry of the convolution, as in ``nn.Conv2d``.
+    prior_sigma
+        The standard deviation of the prior ``N(0, prior_sigma^2)`` on each weight.
+    bias
+        Whether the layer has a bias.
+    dtype, device
+        Those of the parameters. The defaults are torch's.
+    rng
+        An integer seed or a ``torch.Generator``, which draws the initial means from ``N(0, 1 /
+        fan_in)``. The default is torch's global generator.
+
+    Examples
+    --------
+    >>> BayesianConv2d(1, 4, 3)(torch.ones(2, 1, 8, 8)).shape
+    torch.Size([2, 4, 6, 6])
+    """
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
+        kernel_size: _Size,
+        stride: _Size = 1,
+        padding: _Size | Literal["same", "valid"] = 0,
+        dilation: _Size = 1,
         groups: int = 1,
         *,
         prior_sigma: float = 1.0,
         bias: bool = True,
         dtype: torch.dtype | None = None,
-        device: Any = None,
-        rng: Any = None,
+        device: Device = None,
+        rng: Rng = None,
     ) -> None:
         sizes = (
             check_integer("in_channels", in_channels),
@@ -187,7 +266,22 @@ class BayesianConv2d(BayesianModule):
 
 
 class GaussianLikelihood(nn.Module):
-    """Gaussian noise with a learnable ``sigma = exp(log_sigma)``. `full` adds the constant."""
+    """A loss for Gaussian noise, whose standard deviation ``sigma = exp(log_sigma)`` is learnt.
+
+    Parameters
+    ----------
+    init_log_sigma
+        The initial value of the parameter ``log_sigma``.
+    full
+        Whether the loss includes the constant ``log(2 pi) / 2`` of each element.
+    dtype, device
+        Those of the parameter. The defaults are torch's.
+
+    Examples
+    --------
+    >>> GaussianLikelihood(0.0)(torch.tensor([1.0, 2.0]), torch.tensor([1.0, 4.0])).item()
+    2.0
+    """
 
     def __init__(
         self,
@@ -195,7 +289,7 @@ class GaussianLikelihood(nn.Module):
         *,
         full: bool = False,
         dtype: torch.dtype | None = None,
-        device: Any = None,
+        device: Device = None,
     ) -> None:
         super().__init__()
         self.full = full
@@ -203,10 +297,28 @@ class GaussianLikelihood(nn.Module):
         self.log_sigma = nn.Parameter(torch.tensor(value, dtype=dtype, device=device))
 
     def forward(self, preds: Tensor, target: Tensor, *, check: bool = True) -> Tensor:
-        """The sum of ``(target - preds)^2 / (2 sigma^2) + log sigma``."""
-        loss: Tensor = variational.likelihood_loss(preds, target, self.log_sigma, self.full, check)
-        return loss
+        """Compute the negative log-likelihood of the targets.
+
+        Parameters
+        ----------
+        preds
+            The model's outputs, of any shape.
+        target
+            The targets, in the shape of `preds`. A column and a vector mean the same.
+        check
+            Whether to refuse NaN and infinity in `target`.
+
+        Returns
+        -------
+        The sum of ``(target - preds)^2 / (2 sigma^2) + log sigma`` over all elements.
+        """
+        return variational.likelihood_loss(preds, target, self.log_sigma, self.full, check)
 
     def get_noise_sigma(self) -> float:
-        """The noise's standard deviation."""
+        """Read the standard deviation of the noise.
+
+        Returns
+        -------
+        ``exp(log_sigma)``, as a Python number.
+        """
         return math.exp(self.log_sigma.item())

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,9 +15,12 @@ from bnncore.arrays.inputs import check_integer, check_number
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, warn
 from bnncore.likelihoods.prediction import Prediction
+from bnncore.maths.special import inverse_softplus
 from bnncore.models.layers import require_layers
 from bnncore.networks.tap import select
+from bnncore.typing import ArrayLike, Rng
 
+T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
 # These read their linear layers' weights themselves, and would never call a replacement.
@@ -26,8 +28,8 @@ _READS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 @contextlib.contextmanager
-def switched(objects: Iterable[Any], attribute: str, value: bool) -> Iterator[None]:
-    """Set a flag on each object, and put its own value back afterwards, also after an error."""
+def switched(objects: Iterable[object], attribute: str, value: bool) -> Iterator[None]:
+    """Set a flag on each object, and restore its own value afterwards, even after an error."""
     changed = [obj for obj in objects if getattr(obj, attribute) != value]
     try:
         for obj in changed:
@@ -38,24 +40,47 @@ def switched(objects: Iterable[Any], attribute: str, value: bool) -> Iterator[No
             setattr(obj, attribute, not value)
 
 
-def _bayesian(model: nn.Module) -> list[BayesianModule]:
+def _bayesian_layers(model: nn.Module) -> list[BayesianModule]:
     layers = require_module(model).modules()
     return require_layers([layer for layer in layers if isinstance(layer, BayesianModule)])
 
 
 def total_kl(model: nn.Module) -> Tensor:
-    """The KL divergence of all of a model's Bayesian layers, each once."""
-    return torch.stack([layer.kl_divergence() for layer in _bayesian(model)]).sum()
+    """Sum the KL divergences of all Bayesian layers in a model. A shared layer counts once.
+
+    Parameters
+    ----------
+    model
+        A module that has at least one Bayesian layer in it.
+
+    Returns
+    -------
+    One number, as a tensor through which gradients flow.
+    """
+    return torch.stack([layer.kl_divergence() for layer in _bayesian_layers(model)]).sum()
 
 
 def set_sampling(model: M, sampling: bool) -> M:
-    """Switch `sampling` in all of a model's Bayesian layers, and return the model."""
-    for layer in _bayesian(model):
+    """Switch `sampling` in all Bayesian layers of a model, in place.
+
+    Parameters
+    ----------
+    model
+        A module that has at least one Bayesian layer in it.
+    sampling
+        Whether the layers draw their outputs, or give their mean.
+
+    Returns
+    -------
+    The same model.
+    """
+    for layer in _bayesian_layers(model):
         layer.sampling = bool(sampling)
     return model
 
 
 def _converted(layer: Any, prior_sigma: float, rho: float) -> BayesianModule:
+    """A Bayesian layer whose means are the parameters of an ``nn.Linear`` or ``nn.Conv2d``."""
     shared: dict[str, Any] = {
         "prior_sigma": prior_sigma,
         "bias": layer.bias is not None,
@@ -100,37 +125,59 @@ def make_bayesian(
     prior_sigma: float = 1.0,
     init_sigma: float = 0.01,
 ) -> nn.Module:
-    """A copy of `model` whose chosen ``nn.Linear`` and ``nn.Conv2d`` layers are Bayesian.
+    """Copy a model, and replace its ``nn.Linear`` and ``nn.Conv2d`` layers by Bayesian ones.
 
-    The means start at the trained weights, and the deviations at `init_sigma`. `subset` is
-    ``"all"``, or names of layers or of modules that hold them. Subclasses, convolutions that pad
-    with other than zeros, and the layers inside ``nn.MultiheadAttention`` and
-    ``nn.TransformerEncoderLayer`` cannot be replaced, and stay as they are. A `BnnWarning` lists
-    the trainable parameters within `subset` that are left out.
+    Some layers cannot be replaced, and stay as they are: subclasses, convolutions that pad with
+    anything but zeros, and the layers inside ``nn.MultiheadAttention`` and
+    ``nn.TransformerEncoderLayer``. A `BnnWarning` lists the trainable parameters within `subset`
+    that are left out.
+
+    Parameters
+    ----------
+    model
+        The model, which is not changed.
+    subset
+        ``"all"``, or the names of the layers to replace, or of modules that hold them.
+    prior_sigma
+        The standard deviation of the prior ``N(0, prior_sigma^2)`` on each weight.
+    init_sigma
+        The initial standard deviation of each weight. The means start at the model's weights.
+
+    Returns
+    -------
+    The copy with its Bayesian layers.
+
+    Examples
+    --------
+    >>> model = make_bayesian(nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1)), ["2"])
+    >>> [type(layer).__name__ for layer in model]
+    ['Linear', 'ReLU', 'BayesianLinear']
     """
     init_sigma = check_number("init_sigma", init_sigma, above=0)
-    rho = init_sigma + math.log(-math.expm1(-init_sigma))
+    rho = inverse_softplus(init_sigma)
     root = nn.ModuleDict({"model": copy.deepcopy(require_module(model))})
-    closed = {
+    read_directly = {
         inner
         for outer in root.modules()
         if isinstance(outer, _READS_WEIGHTS)
         for inner in outer.modules()
     }
-    found = {
+    replaceable = {
         name: layer
         for name, layer in root["model"].named_modules(remove_duplicate=False)
         if type(layer) in (nn.Linear, nn.Conv2d)
         and getattr(layer, "padding_mode", "zeros") == "zeros"
         and isinstance(layer.weight, nn.Parameter)
-        and layer not in closed
+        and layer not in read_directly
     }
-    if not found:
+    if not replaceable:
         raise InvalidValueError("model has no nn.Linear or nn.Conv2d that can be replaced.")
     subset = subset if isinstance(subset, str) else list(subset)
-    names = list(found) if subset == "all" else select(subset, list(found), ".")
-    replaced = {found[name]: _converted(found[name], prior_sigma, rho) for name in names}
-    for name, layer in found.items():
+    names = list(replaceable) if subset == "all" else select(subset, list(replaceable), ".")
+    replaced = {
+        replaceable[name]: _converted(replaceable[name], prior_sigma, rho) for name in names
+    }
+    for name, layer in replaceable.items():
         if layer in replaced:
             root.set_submodule(f"model.{name}".rstrip("."), replaced[layer])
     _warn_of_fixed_parameters(root["model"], subset)
@@ -138,17 +185,47 @@ def make_bayesian(
 
 
 def predict_monte_carlo(
-    model: nn.Module, x: Any, *, rng: Any = None, samples: int = 100, noise_variance: Any = 0.0
+    model: nn.Module,
+    x: object,
+    *,
+    rng: Rng = None,
+    samples: int = 100,
+    noise_variance: ArrayLike[Tensor] = 0.0,
 ) -> Prediction:
-    """The mean and variance of `samples` passes, in eval mode with sampling on, without gradients.
+    """Predict by running a model with Bayesian layers many times.
 
-    The noise is kept apart from the model's variance. Without `rng`, the draws come from torch's
-    global generator.
+    The passes run in eval mode, with sampling on and without gradients. The model's own settings
+    are restored afterwards.
+
+    Parameters
+    ----------
+    model
+        A module that has at least one Bayesian layer in it.
+    x
+        The model's inputs, usually a tensor of shape ``(n, ...)``.
+    rng
+        An integer seed or a ``torch.Generator``. The default is torch's global generator.
+    samples
+        The number of passes, which is at least 2.
+    noise_variance
+        The variance of the observation noise, as a number or an array that broadcasts to the
+        outputs. The prediction keeps it apart from the model's variance.
+
+    Returns
+    -------
+    A `Prediction` with the mean and the variance of the passes, in the shape of the outputs.
+
+    Examples
+    --------
+    >>> predict_monte_carlo(BayesianLinear(3, 2), torch.ones(5, 3), rng=0).variance.shape
+    torch.Size([5, 2])
     """
-    layers = _bayesian(model)
+    layers = _bayesian_layers(model)
     (rng,) = backend_of(layers[0].w_mu).streams(rng, 1, layers[0].w_mu)
 
-    def with_rng(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def with_rng(
+        layer: nn.Module, args: T, kwargs: dict[str, object]
+    ) -> tuple[T, dict[str, object]]:
         return args, {"rng": rng} | kwargs
 
     with contextlib.ExitStack() as stack, torch.no_grad():

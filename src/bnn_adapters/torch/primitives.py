@@ -1,18 +1,25 @@
 """torch's primitives, on the CPU and CUDA."""
 
+# torch.linalg and torch.special declare no types, so the signatures here supply them.
+# mypy: no-warn-return-any
+
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from bnncore.arrays.inputs import check_seed
-from bnncore.backend import Array, Primitives
+from bnncore.backend import Primitives
 from bnncore.errors import BackendError
+from bnncore.typing import Device, DType, HostArray, Rng
+
+T = TypeVar("T")
 
 
-def without_autocast(like: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
     """A context in which products on `like`'s device keep their dtype."""
     kind = like.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
@@ -29,61 +36,61 @@ def untransformed() -> bool:
     return not _transformed() and torch.autograd.forward_ad._current_level < 0
 
 
-def widened(x: torch.Tensor) -> torch.Tensor:
+def widened(x: Tensor) -> Tensor:
     """`x` in float32 if it is in half precision."""
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
-def _untracked(*arrays: torch.Tensor | None) -> bool:
+def _untracked(*arrays: Tensor | None) -> bool:
     """Whether nothing records these arrays, so that a temporary may be changed in place."""
     return untransformed() and not any(x is not None and x.requires_grad for x in arrays)
 
 
-class TorchPrimitives(Primitives):
+class TorchPrimitives(Primitives[Tensor]):
     """torch's own linear algebra, special functions and generators."""
 
-    def plain(self, x: Any, name: str) -> Array:
-        if not isinstance(x, torch.Tensor):
+    def plain(self, x: object, name: str) -> Tensor:
+        if not isinstance(x, Tensor):
             raise BackendError(f"{name} must be a tensor, not {type(x).__name__}.")
         if x.layout != torch.strided:
             raise BackendError(f"{name} has layout {x.layout}; call to_dense() on it.")
         return x
 
-    def device(self, x: Array) -> Any:
+    def device(self, x: Tensor) -> Device:
         return x.device
 
-    def find_device(self, device: Any) -> Any:
+    def find_device(self, device: Device) -> Device:
         try:
             return torch.empty(0, device=device).device
-        except (RuntimeError, AssertionError) as error:  # a CPU build asserts on CUDA
+        except (RuntimeError, AssertionError) as error:  # a CPU build asserts if given CUDA
             raise BackendError(f"torch cannot use device {device!r}: {error}") from error
 
-    def default_float(self) -> Any:
+    def default_float(self) -> DType:
         return torch.get_default_dtype()
 
-    def from_host(self, x: Any, dtype: Any, device: Any) -> Array:
+    def from_host(self, x: HostArray | float, dtype: DType, device: Device) -> Tensor:
         if isinstance(x, float):
             return torch.full((), x, dtype=dtype, device=device)
         return torch.from_numpy(x.copy()).to(dtype=dtype, device=device)
 
-    def to_host(self, x: Array) -> Array:
+    def to_host(self, x: Tensor) -> HostArray:
         return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
-    def readable(self, x: Array) -> bool:
+    def readable(self, x: Tensor) -> bool:
         if _transformed() or x.is_meta:
             return False
         return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
-    def all_finite(self, x: Array) -> bool:
-        # A finite sum proves it in one pass with no temporary. One that overflows does not.
+    def all_finite(self, x: Tensor) -> bool:
+        # A finite sum proves it in one pass with no temporary. A sum that overflows proves nothing.
         return math.isfinite(x.sum().item()) or super().all_finite(x)
 
-    def constant(self, x: Array) -> Array:
+    def constant(self, x: Tensor) -> Tensor:
         return x.detach()
 
     def differentiable(
-        self, function: Callable[[Array], Any], smooth: Callable[[Array], Any], x: Array
-    ) -> Any:
+        self, function: Callable[[Tensor], T], smooth: Callable[[Tensor], T], x: Tensor
+    ) -> T:
         tracked = (
             (x.requires_grad and torch.is_grad_enabled())
             or torch._C._are_functorch_transforms_active()
@@ -91,11 +98,11 @@ class TorchPrimitives(Primitives):
         )
         return smooth(x) if tracked else function(x)
 
-    def matmul(self, a: Array, b: Array) -> Array:
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         with without_autocast(a):
             return a @ b
 
-    def gram(self, x: Array, plus: Array | None = None) -> Array:
+    def gram(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
         size, tile = x.shape[1], 256
         if size <= tile or not _untracked(x, plus):
             return super().gram(x, plus)
@@ -108,12 +115,12 @@ class TorchPrimitives(Primitives):
                 product[:start, start:stop] = product[start:stop, :start].mT
         return product
 
-    def sum_squares(self, x: Array) -> Array:
+    def sum_squares(self, x: Tensor) -> Tensor:
         if _untracked(x):  # the norm makes no temporary, but has no second derivative at 0
             return torch.linalg.vector_norm(x, dim=-1).square_()
         return super().sum_squares(x)
 
-    def cholesky(self, a: Array, shift: Array | None = None) -> Array:
+    def cholesky(self, a: Tensor, shift: Tensor | None = None) -> Tensor:
         if a.ndim == 2 and shift is not None and _untracked(a, shift):
             lower = a.mT.clone(memory_format=torch.contiguous_format).mT
             lower.diagonal().add_(shift)
@@ -126,13 +133,13 @@ class TorchPrimitives(Primitives):
         lower, info = torch.linalg.cholesky_ex(a)
         return torch.where((info == 0)[..., None, None], lower, math.nan)
 
-    def solve_triangular(self, lower: Array, b: Array, transpose: bool = False) -> Array:
+    def solve_triangular(self, lower: Tensor, b: Tensor, transpose: bool = False) -> Tensor:
         return torch.linalg.solve_triangular(lower.mT if transpose else lower, b, upper=transpose)
 
-    def qr_triangle(self, x: Array) -> Array:
+    def qr_triangle(self, x: Tensor) -> Tensor:
         return torch.linalg.qr(x, mode="r" if _untracked(x) else "reduced").R  # gradients need Q
 
-    def eigh(self, a: Array) -> tuple[Array, Array]:
+    def eigh(self, a: Tensor) -> tuple[Tensor, Tensor]:
         if a.dtype != torch.float32 or not self.readable(a):
             return super().eigh(a)
         # The float32 solver can fail to converge on a Gram matrix with many zero columns, as dead
@@ -144,17 +151,20 @@ class TorchPrimitives(Primitives):
         values, vectors = super().eigh(a.double())
         return values.float(), vectors.float()
 
-    def erfc(self, x: Array) -> Array:
+    def multiply_add(self, a: Tensor, b: Tensor, plus: Tensor) -> Tensor:
+        return torch.addcmul(plus, a, b)
+
+    def erfc(self, x: Tensor) -> Tensor:
         return torch.special.erfc(x)
 
-    def softplus(self, x: Array) -> Array:
+    def softplus(self, x: Tensor) -> Tensor:
         # The default threshold, 20, is an error of 2e-9 in float64.
         return torch.nn.functional.softplus(x, threshold=40.0)
 
-    def sigmoid(self, x: Array) -> Array:
+    def sigmoid(self, x: Tensor) -> Tensor:
         return torch.sigmoid(x)
 
-    def streams(self, rng: Any, count: int, like: Array) -> Sequence[Any]:
+    def streams(self, rng: Rng, count: int, like: Tensor) -> Sequence[torch.Generator | None]:
         if isinstance(rng, torch.Generator):
             if rng.device.type != like.device.type:
                 raise BackendError(f"rng is on {rng.device}, and cannot draw on {like.device}.")
@@ -162,7 +172,7 @@ class TorchPrimitives(Primitives):
             rng = torch.Generator(like.device).manual_seed(check_seed(rng, "a torch.Generator"))
         return [rng] * count
 
-    def normal(self, rng: Any, shape: tuple[int, ...], like: Array) -> Array:
+    def normal(self, rng: Rng, shape: tuple[int, ...], like: Tensor) -> Tensor:
         if rng is None:  # torch.compile does not trace generator=
             return torch.randn(shape, dtype=like.dtype, device=like.device)
         generator = self.streams(rng, 1, like)[0]

@@ -1,10 +1,10 @@
-"""The portable layers: plain objects that hold parameters and call the mathematics."""
+"""The portable layers: plain objects that hold parameters, for any backend."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from bnncore.arrays.inputs import accept, check_integer, check_number, copy, same_shape
 from bnncore.arrays.transfer import move_like
@@ -12,36 +12,72 @@ from bnncore.backend import ask, backend_of, get_backend
 from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths import variational
+from bnncore.maths.linalg import add_up
 from bnncore.models.pbp.network import check_sizes, forward_moments, initial_moments
-from bnncore.typing import Array
+from bnncore.typing import A, Array, ArrayLike, Device, DType, Rng
 
 T = TypeVar("T")
 
 
-def _blank(backend: str, dtype: Any, device: Any) -> Array:
-    """A zero with that dtype and device, to make others like it."""
+def _zero(backend: str, dtype: DType, device: Device) -> Any:
+    """A zero of the named backend, with that dtype and device, to make other arrays like it."""
     ops = get_backend(backend)
     return ops.from_host(
         0.0, ops.default_float() if dtype is None else dtype, ops.find_device(device)
     )
 
 
-class Layer:
-    """A holder of parameters. A subclass names the `backend` whose arrays it makes."""
+class Layer(Generic[A]):
+    """An object that holds parameters. A subclass names the `backend` whose arrays it makes."""
 
     backend: ClassVar[str] = "numpy"
     parameter_names: ClassVar[tuple[str, ...]] = ()
 
-    def parameters(self) -> dict[str, Array]:
-        """The parameters by attribute name. Assign to the attributes to change them."""
+    def parameters(self) -> dict[str, A]:
+        """Collect the parameters. To change one, assign to the attribute of that name.
+
+        Returns
+        -------
+        The arrays, by the names of their attributes.
+        """
         values = {name: getattr(self, name) for name in self.parameter_names}
         return {name: value for name, value in values.items() if value is not None}
 
 
-class BayesianLinear(Layer):
-    """A linear layer with independent weights ``N(w_mu, softplus(w_rho)^2)``, and a bias likewise.
+class BayesianLinear(Layer[A]):
+    """A linear layer whose weights are independent, and each ``N(w_mu, softplus(w_rho)^2)``.
 
-    `rng` draws the first means, from ``N(0, 1 / in_features)``.
+    It draws its outputs and not its weights, which is the local reparameterisation of Kingma,
+    Salimans and Welling (2015).
+
+    Parameters
+    ----------
+    in_features, out_features
+        The sizes of the last axis of the inputs and of the outputs.
+    prior_sigma
+        The standard deviation of the prior ``N(0, prior_sigma^2)`` on each weight.
+    bias
+        Whether the layer has a bias.
+    dtype, device
+        Those of the parameters. The defaults are the backend's.
+    rng
+        An integer seed, or the backend's own generator or key. It draws the initial means from
+        ``N(0, 1 / in_features)``.
+
+    Attributes
+    ----------
+    w_mu, w_rho
+        The parameters of the weights, of shape ``(out_features, in_features)``.
+    b_mu, b_rho
+        The parameters of the bias, of shape ``(out_features,)``, or None without a bias.
+    sampling
+        Whether the layer draws its outputs, or gives their mean. It starts as True.
+
+    Examples
+    --------
+    >>> layer = BayesianLinear(3, 2, rng=0)
+    >>> layer([[1.0, 2.0, 3.0]], rng=1).shape
+    (1, 2)
     """
 
     parameter_names = ("w_mu", "w_rho", "b_mu", "b_rho")
@@ -53,81 +89,127 @@ class BayesianLinear(Layer):
         prior_sigma: float = 1.0,
         *,
         bias: bool = True,
-        dtype: Any = None,
-        device: Any = None,
-        rng: Any = None,
+        dtype: DType = None,
+        device: Device = None,
+        rng: Rng = None,
     ) -> None:
         self.in_features = check_integer("in_features", in_features)
         self.out_features = check_integer("out_features", out_features)
         self.prior_sigma = check_number("prior_sigma", prior_sigma, above=0)
         self.sampling = True
-        like = _blank(self.backend, dtype, device)
-        _, (work,) = accept(dtype=like)
-        ops = backend_of(like)
-        draws = ops.normal(rng, (self.out_features, self.in_features), work)
-        self.w_mu = ops.xp.astype(draws / math.sqrt(self.in_features), like.dtype)
-        self.w_rho = ops.xp.full_like(self.w_mu, variational.INITIAL_RHO)
-        self.b_mu = ops.xp.zeros_like(self.w_mu[:, 0]) if bias else None
-        self.b_rho = ops.xp.full_like(self.b_mu, variational.INITIAL_RHO) if bias else None
+        like: A = _zero(self.backend, dtype, device)
+        self.w_mu, self.w_rho, self.b_mu, self.b_rho = variational.initial_parameters(
+            (self.out_features, self.in_features), bias, rng, like
+        )
 
-    def _arrays(self, x: Any) -> tuple[Callable[[Array], Array], list[Array]]:
+    def _accept(self, x: ArrayLike[A]) -> tuple[Callable[[A], A], list[A]]:
+        """A function that narrows a result, and `x` with the four parameters in working dtype."""
         named = {name: getattr(self, name) for name in self.parameter_names}
         call, arrays = accept(check=True, like=self.w_mu, x=x, **named)
         variational.check_width(arrays[0], self.in_features)
         return call.result, arrays
 
-    def forward(self, x: Any, *, rng: Any = None, noise: Any = None) -> Array:
-        """Map ``(..., in)`` to ``(..., out)``: a draw while `sampling`, and otherwise the mean.
+    def forward(self, x: ArrayLike[A], *, rng: Rng = None, noise: ArrayLike[A] | None = None) -> A:
+        """Draw the outputs while `sampling` is true, and otherwise compute their mean.
 
-        Give `rng`, or the standard normal `noise` itself in the output's shape.
+        Parameters
+        ----------
+        x
+            The inputs, of shape ``(..., in_features)``.
+        rng
+            An integer seed, or the backend's own generator or key, for the draw.
+        noise
+            Standard normal numbers in the shape of the outputs, to use in place of `rng`.
+
+        Returns
+        -------
+        The outputs, of shape ``(..., out_features)``.
         """
-        result, (x, w_mu, w_rho, b_mu, b_rho) = self._arrays(x)
+        result, (x, w_mu, w_rho, b_mu, b_rho) = self._accept(x)
         mean = variational.affine(x, w_mu, b_mu)
         if not self.sampling:
             return result(mean)
         deviation = variational.output_deviation(x, w_rho, b_rho)
-        return result(mean + deviation * variational.standard_noise(mean, rng, noise))
+        return result(variational.reparameterised_draw(mean, deviation, rng, noise))
 
-    def __call__(self, x: Any, *, rng: Any = None, noise: Any = None) -> Array:
+    def __call__(self, x: ArrayLike[A], *, rng: Rng = None, noise: ArrayLike[A] | None = None) -> A:
         return self.forward(x, rng=rng, noise=noise)
 
     def backward(
-        self, x: Any, upstream: Any, *, noise: Any = None
-    ) -> tuple[dict[str, Array], Array]:
-        """A loss's gradients in the parameters (by name) and in `x`, from that in the output.
+        self, x: ArrayLike[A], upstream: ArrayLike[A], *, noise: ArrayLike[A] | None = None
+    ) -> tuple[dict[str, A], A]:
+        """Pass a loss's gradient back through the layer, in closed form.
 
-        `noise` must be what `forward` was given.
+        Parameters
+        ----------
+        x
+            The inputs, of shape ``(..., in_features)``.
+        upstream
+            The loss's gradient in the outputs, of shape ``(..., out_features)``.
+        noise
+            The noise that `forward` was given. It is required while `sampling` is true.
+
+        Returns
+        -------
+        The gradients in the parameters, by name, and the gradient in `x`.
         """
-        _, (x, w_mu, w_rho, _, b_rho) = self._arrays(x)
+        _, (x, w_mu, w_rho, _, b_rho) = self._accept(x)
         call, (upstream,) = accept(upstream=upstream, like=x)
         shape = (*x.shape[:-1], self.out_features)
         upstream = same_shape(call.xp, "upstream", upstream, "the layer's output", shape)
         if self.sampling and noise is None:
             raise InvalidValueError("backward needs the noise= that forward was given.")
-        noise = variational.standard_noise(upstream, None, noise if self.sampling else 0 * upstream)
+        noise = noise if self.sampling else call.xp.zeros_like(upstream)
+        noise = variational.standard_noise(upstream, None, noise)
         return variational.linear_gradients(x, w_mu, w_rho, b_rho, noise, upstream)
 
-    def _pairs(self) -> dict[str, list[Array]]:
+    def _mu_and_rho(self) -> dict[str, list[A]]:
         pairs = {"w": (self.w_mu, self.w_rho), "b": (self.b_mu, self.b_rho)}
         return {k: accept(mu=mu, rho=rho)[1] for k, (mu, rho) in pairs.items() if mu is not None}
 
-    def kl_divergence(self) -> Array:
-        """The summed KL divergence of weights and bias from ``N(0, prior_sigma^2)``."""
-        return sum(
-            variational.weight_kl(mu, rho, self.prior_sigma) for mu, rho in self._pairs().values()
+    def kl_divergence(self) -> A:
+        """Compute the KL divergence of the weights and the bias from ``N(0, prior_sigma^2)``.
+
+        Returns
+        -------
+        The sum over all of them, as one number.
+        """
+        return add_up(
+            variational.weight_kl(mu, rho, self.prior_sigma)
+            for mu, rho in self._mu_and_rho().values()
         )
 
-    def kl_gradients(self) -> dict[str, Array]:
-        """The gradients of `kl_divergence`, by parameter name."""
+    def kl_gradients(self) -> dict[str, A]:
+        """Compute the gradients of `kl_divergence`, in closed form.
+
+        Returns
+        -------
+        The gradients by parameter name, each in the shape of its parameter.
+        """
         gradients = {}
-        for key, (mu, rho) in self._pairs().items():
+        for key, (mu, rho) in self._mu_and_rho().items():
             pair = variational.weight_kl_gradients(mu, rho, self.prior_sigma)
             gradients[f"{key}_mu"], gradients[f"{key}_rho"] = pair
         return gradients
 
 
-class GaussianLikelihood(Layer):
-    """Gaussian noise with a learnable ``sigma = exp(log_sigma)``. `full` adds the constant."""
+class GaussianLikelihood(Layer[A]):
+    """A loss for Gaussian noise, whose standard deviation ``sigma = exp(log_sigma)`` is learnt.
+
+    Parameters
+    ----------
+    init_log_sigma
+        The initial value of the parameter ``log_sigma``.
+    full
+        Whether the loss includes the constant ``log(2 pi) / 2`` of each element.
+    dtype, device
+        Those of the parameter. The defaults are the backend's.
+
+    Examples
+    --------
+    >>> float(GaussianLikelihood(0.0)([1.0, 2.0], [1.0, 4.0]))
+    2.0
+    """
 
     parameter_names = ("log_sigma",)
 
@@ -136,33 +218,79 @@ class GaussianLikelihood(Layer):
         init_log_sigma: float = -2.0,
         *,
         full: bool = False,
-        dtype: Any = None,
-        device: Any = None,
+        dtype: DType = None,
+        device: Device = None,
     ) -> None:
         self.full = full
-        self.log_sigma = _blank(self.backend, dtype, device) + check_number(
-            "init_log_sigma", init_log_sigma
-        )
+        zero: A = _zero(self.backend, dtype, device)
+        self.log_sigma = zero + check_number("init_log_sigma", init_log_sigma)
 
-    def forward(self, preds: Any, target: Any, *, check: bool = True) -> Array:
-        """The sum of ``(target - preds)^2 / (2 sigma^2) + log sigma``."""
+    def forward(self, preds: ArrayLike[A], target: ArrayLike[A], *, check: bool = True) -> A:
+        """Compute the negative log-likelihood of the targets.
+
+        Parameters
+        ----------
+        preds
+            The model's outputs, of any shape.
+        target
+            The targets, in the shape of `preds`. A column and a vector mean the same.
+        check
+            Whether to refuse NaN and infinity in `target`.
+
+        Returns
+        -------
+        The sum of ``(target - preds)^2 / (2 sigma^2) + log sigma`` over all elements.
+        """
         return variational.likelihood_loss(preds, target, self.log_sigma, self.full, check)
 
-    def __call__(self, preds: Any, target: Any, *, check: bool = True) -> Array:
+    def __call__(self, preds: ArrayLike[A], target: ArrayLike[A], *, check: bool = True) -> A:
         return self.forward(preds, target, check=check)
 
-    def backward(self, preds: Any, target: Any) -> tuple[dict[str, Array], Array]:
-        """The loss's gradients in the parameters (by name) and in `preds`."""
+    def backward(self, preds: ArrayLike[A], target: ArrayLike[A]) -> tuple[dict[str, A], A]:
+        """Compute the gradients of the loss, in closed form.
+
+        Parameters
+        ----------
+        preds
+            The model's outputs, of any shape.
+        target
+            The targets, in the shape of `preds`. A column and a vector mean the same.
+
+        Returns
+        -------
+        The gradients in the parameters, by name, and the gradient in `preds`.
+        """
         log_sigma, preds = variational.likelihood_gradients(preds, target, self.log_sigma)
         return {"log_sigma": log_sigma}, preds
 
     def get_noise_sigma(self) -> float:
-        """The noise's standard deviation."""
+        """Read the standard deviation of the noise.
+
+        Returns
+        -------
+        ``exp(log_sigma)``, as a Python number.
+        """
         return math.exp(float(backend_of(self.log_sigma).to_host(self.log_sigma)))
 
 
-class ProbLinear(Layer):
-    """The weights' means `m` and variances `v`, ``(out, in + 1)`` with the bias last."""
+class ProbLinear(Layer[A]):
+    """One layer of a `PBPNet`, which holds a mean and a variance for each weight.
+
+    Parameters
+    ----------
+    in_features, out_features
+        The sizes of the last axis of the inputs and of the outputs.
+    dtype, device
+        Those of the parameters. The defaults are the backend's.
+    rng
+        An integer seed, or the backend's own generator or key, for the initial means.
+
+    Attributes
+    ----------
+    m, v
+        The means and variances, of shape ``(out_features, in_features + 1)``. The last column is
+        the bias.
+    """
 
     parameter_names = ("m", "v")
 
@@ -170,64 +298,102 @@ class ProbLinear(Layer):
         self,
         in_features: int,
         out_features: int,
-        dtype: Any = None,
-        device: Any = None,
+        dtype: DType = None,
+        device: Device = None,
         *,
-        rng: Any = None,
+        rng: Rng = None,
     ) -> None:
         self.in_features, self.out_features = check_sizes((in_features, out_features))
-        like = _blank(self.backend, dtype, device)
+        like: A = _zero(self.backend, dtype, device)
         self.m, self.v = initial_moments(self.in_features, self.out_features, like, rng)
 
 
-class PBPNet(Layer):
+class PBPNet(Layer[A]):
     """A ReLU network of `ProbLinear` layers that propagates means and variances.
 
-    The default `dtype` is float64, or the backend's default float where it has none.
+    It is the network of Hernández-Lobato and Adams (2015), which
+    `bnncore.ProbabilisticBackpropagation` trains.
+
+    Parameters
+    ----------
+    layer_sizes
+        The widths from the input to the output, such as ``[8, 50, 1]``.
+    dtype, device
+        Those of the parameters. The default dtype is float64, or the backend's default float if it
+        has no float64.
+    rng
+        An integer seed, or the backend's own generator or key, for the initial means.
+
+    Examples
+    --------
+    >>> mean, variance = PBPNet([3, 8, 1], rng=0).forward_moments([[1.0, 2.0, 3.0]])
+    >>> mean.shape, variance.shape
+    ((1, 1), (1, 1))
     """
 
     layer_class: ClassVar[type[ProbLinear]] = ProbLinear
 
     def __init__(
-        self, layer_sizes: Sequence[int], dtype: Any = None, device: Any = None, *, rng: Any = None
+        self,
+        layer_sizes: Sequence[int],
+        dtype: DType = None,
+        device: Device = None,
+        *,
+        rng: Rng = None,
     ) -> None:
         self.layer_sizes = check_sizes(layer_sizes)
-        like = _blank(self.backend, dtype, device)
+        like: A = _zero(self.backend, dtype, device)
         streams = backend_of(like).streams(rng, len(self.layer_sizes) - 1, like)
-        self.layers = [
+        self.layers: list[ProbLinear[A]] = [
             self.layer_class(inputs, outputs, dtype, device, rng=stream)
             for (inputs, outputs), stream in zip(
                 itertools.pairwise(self.layer_sizes), streams, strict=True
             )
         ]
 
-    def forward_moments(self, x: Any) -> tuple[Array, Array]:
-        """The outputs' ``(mean, variance)``, each ``(batch, out)``, for `x` ``(batch, in)``."""
+    def forward_moments(self, x: ArrayLike[Array]) -> tuple[A, A]:
+        """Propagate inputs through the network.
+
+        Parameters
+        ----------
+        x
+            Inputs of shape ``(batch, in)``, as an array of any backend.
+
+        Returns
+        -------
+        The mean and the variance of the outputs, each of shape ``(batch, out)``.
+        """
         return forward_moments(
             [(layer.m, layer.v) for layer in self.layers], move_like(x, self.layers[0].m)
         )
 
-    def __call__(self, x: Any) -> tuple[Array, Array]:
+    def __call__(self, x: ArrayLike[Array]) -> tuple[A, A]:
         return self.forward_moments(x)
 
-    def set_moments(self, moments: Sequence[tuple[Array, Array]]) -> None:
-        """Take each layer's ``(m, v)`` from arrays of any backend."""
-        moments = checked_moments(self.layers, moments)
-        for layer, (m, v) in zip(self.layers, moments, strict=True):
+    def set_moments(self, moments: Sequence[tuple[ArrayLike[Array], ArrayLike[Array]]]) -> None:
+        """Replace the weights with copies of those given.
+
+        Parameters
+        ----------
+        moments
+            One pair ``(m, v)`` per layer, each of shape ``(out, in + 1)`` and of any backend.
+        """
+        checked = checked_moments([layer.m for layer in self.layers], moments)
+        for layer, (m, v) in zip(self.layers, checked, strict=True):
             layer.m, layer.v = m, v
 
 
 def checked_moments(
-    layers: Sequence[Any], moments: Sequence[tuple[Array, Array]]
-) -> list[tuple[Array, Array]]:
-    """Copies of `moments` that fit these `ProbLinear` layers."""
-    if len(moments) != len(layers):
-        raise InvalidValueError(f"There are {len(moments)} pairs (m, v) for {len(layers)} layers.")
+    current: Sequence[A], moments: Sequence[tuple[ArrayLike[Array], ArrayLike[Array]]]
+) -> list[tuple[A, A]]:
+    """Checked copies of `moments`, each like the `current` means of its layer."""
+    if len(moments) != len(current):
+        raise InvalidValueError(f"There are {len(moments)} pairs (m, v) for {len(current)} layers.")
     result = []
-    for layer, (m, v) in zip(layers, moments, strict=True):
-        call, (m, v) = accept(m=move_like(m, layer.m), v=move_like(v, layer.m), like=layer.m)
-        m = same_shape(call.xp, "m", call.finite("m", m), "the layer", layer.m.shape)
-        v = same_shape(call.xp, "v", call.non_negative("v", v), "the layer", layer.m.shape)
+    for like, (mean, variance) in zip(current, moments, strict=True):
+        call, (m, v) = accept(m=move_like(mean, like), v=move_like(variance, like), like=like)
+        m = same_shape(call.xp, "m", call.finite("m", m), "the layer", like.shape)
+        v = same_shape(call.xp, "v", call.non_negative("v", v), "the layer", like.shape)
         result.append((call.result(copy(m)), call.result(copy(v))))
     return result
 
@@ -244,11 +410,26 @@ def portable_layers(backend: str) -> dict[str, type]:
 
 
 def layer_classes(backend: str) -> dict[str, type]:
-    """A backend's layer classes by name: its plugin's, and the portable ones for the rest."""
+    """Find the layer classes of a backend.
+
+    Parameters
+    ----------
+    backend
+        ``"numpy"``, ``"torch"``, ``"jax"``, ``"cupy"``, or the name of a plugin.
+
+    Returns
+    -------
+    The classes by name. The portable layers stand in for those that its plugin does not supply.
+
+    Examples
+    --------
+    >>> sorted(layer_classes("numpy"))
+    ['BayesianLinear', 'GaussianLikelihood', 'PBPNet', 'ProbLinear']
+    """
     return portable_layers(backend) | dict(ask(backend, "bnncore_layers") or {})
 
 
-def _walk(model: Any, seen: set[int]) -> Iterator[BayesianLinear]:
+def _find_layers(model: object, seen: set[int]) -> Iterator[BayesianLinear]:
     if id(model) in seen or isinstance(model, type):
         return
     seen.add(id(model))
@@ -256,9 +437,9 @@ def _walk(model: Any, seen: set[int]) -> Iterator[BayesianLinear]:
         yield model
     elif isinstance(model, Mapping | list | tuple):
         for item in model.values() if isinstance(model, Mapping) else model:
-            yield from _walk(item, seen)
-    elif hasattr(model, "__dict__") and not hasattr(model, "__name__"):  # no module or function
-        yield from _walk(vars(model), seen)
+            yield from _find_layers(item, seen)
+    elif hasattr(model, "__dict__") and not hasattr(model, "__name__"):  # not a module or function
+        yield from _find_layers(vars(model), seen)
 
 
 def require_layers(layers: list[T]) -> list[T]:
@@ -268,27 +449,82 @@ def require_layers(layers: list[T]) -> list[T]:
     return layers
 
 
-def total_kl(model: Any) -> Array:
-    """The KL divergence of all Bayesian layers in nested lists, dicts and objects, each once."""
-    return sum(layer.kl_divergence() for layer in require_layers(list(_walk(model, set()))))
+def total_kl(model: object) -> Any:
+    """Sum the KL divergences of all Bayesian layers in a model. A shared layer counts once.
+
+    Parameters
+    ----------
+    model
+        A layer, or any nesting of lists, tuples, dicts and objects that holds layers.
+
+    Returns
+    -------
+    One number, as an array of the layers' backend.
+
+    Examples
+    --------
+    >>> layer = BayesianLinear(3, 2, rng=0)
+    >>> bool(total_kl([layer, layer]) == layer.kl_divergence())
+    True
+    """
+    return add_up(
+        layer.kl_divergence() for layer in require_layers(list(_find_layers(model, set())))
+    )
 
 
 def set_sampling(model: T, sampling: bool) -> T:
-    """Switch `sampling` in all of a model's Bayesian layers, and return the model."""
-    for layer in require_layers(list(_walk(model, set()))):
+    """Switch `sampling` in all Bayesian layers of a model, in place.
+
+    Parameters
+    ----------
+    model
+        A layer, or any nesting of lists, tuples, dicts and objects that holds layers.
+    sampling
+        Whether the layers draw their outputs, or give their mean.
+
+    Returns
+    -------
+    The same model.
+    """
+    for layer in require_layers(list(_find_layers(model, set()))):
         layer.sampling = bool(sampling)
     return model
 
 
 def predict_monte_carlo(
-    forward: Callable[[Any, Any], Array],
-    x: Any,
+    forward: Callable[[A, Any], A],
+    x: ArrayLike[A],
     *,
-    rng: Any,
+    rng: Rng,
     samples: int = 100,
-    noise_variance: Any = 0.0,
+    noise_variance: ArrayLike[A] = 0.0,
 ) -> Prediction:
-    """The mean and variance of `samples` calls ``forward(x, rng)``, with the noise kept apart."""
+    """Predict by running a model that samples many times.
+
+    Parameters
+    ----------
+    forward
+        The model, which is called as ``forward(x, rng)`` with an independent stream each time.
+    x
+        The inputs, of shape ``(n, ...)``.
+    rng
+        An integer seed, or the backend's own generator or key.
+    samples
+        The number of passes, which is at least 2.
+    noise_variance
+        The variance of the observation noise, as a number or an array that broadcasts to the
+        outputs. The prediction keeps it apart from the model's variance.
+
+    Returns
+    -------
+    A `Prediction` with the mean and the variance of the passes, in the shape of the outputs.
+
+    Examples
+    --------
+    >>> layer = BayesianLinear(3, 2, rng=0)
+    >>> predict_monte_carlo(lambda x, rng: layer(x, rng=rng), [[1, 2, 3]], rng=0).variance.shape
+    (1, 2)
+    """
     call, (x,) = accept(x=x)
     streams = call.ops.streams(rng, check_integer("samples", samples, 2), x)
     draws = call.xp.stack([forward(x, stream) for stream in streams])

@@ -1,8 +1,8 @@
-"""A small dense network with a closed-form Jacobian, for backends that have no autodiff."""
+"""A small dense network with a closed-form Jacobian, which needs no automatic differentiation."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Generic, Literal, Protocol, TypeAlias, cast
 
 from bnncore.arrays.inputs import accept, check_axes, check_option, same_shape
 from bnncore.arrays.memory import reserve
@@ -13,66 +13,97 @@ from bnncore.jacobians.base import FactoredJacobian, JoinedJacobian, spans_of
 from bnncore.maths.linalg import identity, project, transpose, with_ones
 from bnncore.maths.special import normal_cdf
 from bnncore.posterior.batch import LayerJacobian
-from bnncore.typing import Array
+from bnncore.typing import A, ArrayLike
 
 
-def _relu(z: Array) -> tuple[Array, Array]:
+def _relu(z: A) -> tuple[A, A]:
     slope = backend_of(z).xp.astype(z > 0, z.dtype)
     return z * slope, slope
 
 
-def _tanh(z: Array) -> tuple[Array, Array]:
+def _tanh(z: A) -> tuple[A, A]:
     value = backend_of(z).xp.tanh(z)
     return value, 1 - value * value
 
 
-def _gelu(z: Array) -> tuple[Array, Array]:
+def _gelu(z: A) -> tuple[A, A]:
     cdf = normal_cdf(z)
     return z * cdf, cdf + z * backend_of(z).xp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
 
 
-def _squareplus(z: Array) -> tuple[Array, Array]:
+def _squareplus(z: A) -> tuple[A, A]:
     """A ReLU with a rounded corner: ``(z + sqrt(z^2 + 0.03)) / 2``."""
     root = backend_of(z).xp.sqrt(z * z + 0.03)
     value = 0.5 * (z + root)
     return value, value / root
 
 
-ACTIVATIONS: dict[str, Callable[[Array], tuple[Array, Array]]] = {
+class _ValueAndSlope(Protocol):
+    def __call__(self, z: A, /) -> tuple[A, A]: ...
+
+
+Activation: TypeAlias = Literal["relu", "tanh", "gelu", "squareplus"]
+ACTIVATIONS: dict[str, _ValueAndSlope] = {
     "relu": _relu,
     "tanh": _tanh,
     "gelu": _gelu,
     "squareplus": _squareplus,
 }
-"""Each gives its value and its slope."""
+"""Each function gives the activation's value and its slope."""
 
 
 @record(static=("activation",))
-class MLP:
-    """Dense layers with an activation between them.
+class MLP(Generic[A]):
+    """An immutable network of dense layers, with an activation between them. Make one with `of`.
 
     Attributes
     ----------
     layers
-        One ``(out, in + 1)`` array a layer, with the bias as the last column.
+        One array of shape ``(out, in + 1)`` per layer, with the bias as its last column.
     activation
         ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"squareplus"``.
+
+    Examples
+    --------
+    >>> network = MLP.of([[[1.0], [-1.0]], [[1.0, 1.0]]], [[0.0, 0.0], [0.0]])  # |x|
+    >>> network([-2.0, 3.0]).tolist()
+    [[2.0], [3.0]]
+    >>> network.jacobian([-2.0, 3.0]).shape
+    (2, 1, 7)
     """
 
-    layers: tuple[Array, ...]
-    activation: str = "relu"
+    layers: tuple[A, ...]
+    activation: Activation = "relu"
 
     @classmethod
     def of(
-        cls, weights: Sequence[Any], biases: Sequence[Any], *, activation: str = "relu"
-    ) -> "MLP":
-        """Make one from weights ``(out, in)`` and biases ``(out,)``."""
+        cls,
+        weights: Sequence[ArrayLike[A]],
+        biases: Sequence[ArrayLike[A]],
+        *,
+        activation: Activation = "relu",
+    ) -> "MLP[A]":
+        """Make a network from its weights and biases.
+
+        Parameters
+        ----------
+        weights
+            One matrix of shape ``(out, in)`` per layer, from the input to the output.
+        biases
+            One vector of shape ``(out,)`` per layer.
+        activation
+            ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"squareplus"``.
+
+        Returns
+        -------
+        The network, on the backend of the arrays.
+        """
         if len(weights) != len(biases) or len(weights) == 0:
             raise ShapeError(f"There are {len(weights)} weights and {len(biases)} biases.")
         named = {f"weights[{k}]": w for k, w in enumerate(weights)}
         named |= {f"biases[{k}]": b for k, b in enumerate(biases)}
         call, arrays = accept(check=True, like=None, **named)
-        layers: list[Array] = []
+        layers: list[A] = []
         for k, (w, b) in enumerate(zip(arrays, arrays[len(weights) :], strict=False)):
             check_axes(f"weights[{k}]", w, "out", "in")
             if layers and w.shape[1] != layers[-1].shape[0]:
@@ -85,13 +116,23 @@ class MLP:
         return cls(tuple(layers), check_option("activation", activation, ACTIVATIONS))
 
     @property
-    def weights(self) -> Array:
-        """All parameters as one vector, layer by layer and row by row."""
+    def weights(self) -> A:
+        """All parameters as one vector of shape ``(d,)``, layer by layer and row by row."""
         xp = backend_of(self.layers[0]).xp
         return xp.concat([xp.reshape(layer, (-1,)) for layer in self.layers])
 
-    def with_weights(self, weights: Any) -> "MLP":
-        """The same network with another flat vector of parameters."""
+    def with_weights(self, weights: ArrayLike[A]) -> "MLP[A]":
+        """Make a network of the same form with other parameters.
+
+        Parameters
+        ----------
+        weights
+            A vector of shape ``(d,)``, in the order of the property `weights`.
+
+        Returns
+        -------
+        The new network.
+        """
         call, (weights,) = accept(weights=weights, like=self.layers[0])
         spans = spans_of([math.prod(layer.shape) for layer in self.layers])
         weights = same_shape(call.xp, "weights", weights, "the network", (spans[-1].stop,))
@@ -99,7 +140,8 @@ class MLP:
         layers = tuple(call.xp.reshape(weights[span], layer.shape) for span, layer in pairs)
         return MLP(layers, self.activation)
 
-    def _run(self, x: Any) -> tuple[Array, list[Array], list[Array]]:
+    def _run(self, x: ArrayLike[A]) -> tuple[A, list[A], list[A]]:
+        """The outputs, each layer's inputs with their column of ones, and the slopes."""
         _, (x,) = accept(x=x, like=self.layers[0])
         width = self.layers[0].shape[1] - 1
         x = x[:, None] if x.ndim == 1 and width == 1 else x
@@ -112,11 +154,22 @@ class MLP:
             slopes.append(slope)
         return project(inputs[-1], transpose(self.layers[-1])), inputs, slopes
 
-    def __call__(self, x: Any) -> Array:
-        """The outputs ``(n, c)`` for `x` ``(n, in)``."""
+    def __call__(self, x: ArrayLike[A]) -> A:
+        """Run the network.
+
+        Parameters
+        ----------
+        x
+            Inputs of shape ``(n, in)``, or ``(n,)`` if the network has one input.
+
+        Returns
+        -------
+        The outputs, of shape ``(n, c)``.
+        """
         return self._run(x)[0]
 
-    def _backward(self, x: Any) -> tuple[Array, list[tuple[Array, Array]]]:
+    def _backward(self, x: ArrayLike[A]) -> tuple[A, list[tuple[A, A]]]:
+        """The outputs, and for each layer its inputs and the gradients in its outputs."""
         outputs, inputs, slopes = self._run(x)
         n, c = outputs.shape
         gradients = [backend_of(outputs).xp.broadcast_to(identity(c, outputs), (n, c, c))]
@@ -124,19 +177,40 @@ class MLP:
             gradients.insert(0, project(gradients[0], layer[:, :-1]) * slope[:, None, :])
         return outputs, list(zip(inputs, gradients, strict=True))
 
-    def linearize(self, x: Any) -> tuple[Array, dict[str, LayerJacobian]]:
-        """The outputs, and each layer's factored Jacobian under ``"0"``, ``"1"``, ..."""
+    def linearize(self, x: ArrayLike[A]) -> tuple[A, dict[str, LayerJacobian]]:
+        """Compute the outputs, and each layer's Jacobian in factored form.
+
+        Parameters
+        ----------
+        x
+            Inputs of shape ``(n, in)``, or ``(n,)`` if the network has one input.
+
+        Returns
+        -------
+        The outputs of shape ``(n, c)``, and a `LayerJacobian` for each layer under the names
+        ``"0"``, ``"1"`` and so on.
+        """
         outputs, pairs = self._backward(x)
         return outputs, {str(k): LayerJacobian(a, g) for k, (a, g) in enumerate(pairs)}
 
-    def jacobian(self, x: Any) -> Array:
-        """The Jacobian of the outputs in `weights`, ``(n, c, d)``."""
-        outputs, whole = factored(self, x)
-        reserve("The Jacobian", whole.shape, outputs, "Use linearize, or fewer rows")
-        return whole.dense()
+    def jacobian(self, x: ArrayLike[A]) -> A:
+        """Compute the dense Jacobian of the outputs in `weights`.
+
+        Parameters
+        ----------
+        x
+            Inputs of shape ``(n, in)``, or ``(n,)`` if the network has one input.
+
+        Returns
+        -------
+        An array of shape ``(n, c, d)``.
+        """
+        outputs, jacobian = factored(self, x)
+        reserve("The Jacobian", jacobian.shape, outputs, "Use linearize, or fewer rows")
+        return cast("A", jacobian.dense())
 
 
-def factored(network: MLP, x: Any) -> tuple[Array, JoinedJacobian]:
+def factored(network: MLP[A], x: ArrayLike[A]) -> tuple[A, JoinedJacobian]:
     """A network's outputs, and its Jacobian in the form that curvature takes."""
     outputs, pairs = network._backward(x)
     return outputs, JoinedJacobian(

@@ -1,8 +1,9 @@
-"""Records as a JSON tree beside a table of arrays. The tree names types; it holds no code."""
+"""Records as a JSON tree beside a table of arrays. The tree names types, but holds no code."""
 
 import dataclasses
 import typing
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 from bnncore.backend.hooks import EXTENSION_HOOKS
 from bnncore.backend.records import BUILT_IN, RECORDS, TAGS, Setting
@@ -10,18 +11,21 @@ from bnncore.backend.registry import offers
 from bnncore.errors import FormatError, InvalidValueError
 from bnncore.typing import Array
 
+Tree: TypeAlias = "str | list[Tree] | dict[str, Any] | None"
+"""The name of an array, a tuple, a record or dict, or None, in a form that JSON can hold."""
 
-def encode(obj: Any) -> tuple[Any, dict[str, Array]]:
-    """The tree, and the arrays that it names. An array that appears twice is stored once."""
+
+def encode(obj: object) -> tuple[Tree, dict[str, Array]]:
+    """Split an object into a tree and the arrays that it names. A shared array is stored once."""
     arrays: dict[str, Array] = {}
     names: dict[int, str] = {}
 
-    def visit(value: Any, path: str) -> Any:
+    def visit(value: Any, path: str) -> Tree:
         if value is None:
             return None
         if type(value) in RECORDS:
-            tag, own, static, _ = RECORDS[type(value)]
-            fields = [(name, getattr(value, name)) for name in own]
+            tag, field_names, static, _ = RECORDS[type(value)]
+            fields = [(name, getattr(value, name)) for name in field_names]
             return {
                 "type": tag,
                 "settings": {k: v for k, v in fields if k in static},
@@ -46,11 +50,12 @@ def encode(obj: Any) -> tuple[Any, dict[str, Array]]:
     return visit(obj, "root"), arrays
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> object:
+    """A setting with its lists turned back into tuples, so that it is hashable."""
     return tuple(_frozen(item) for item in value) if isinstance(value, list | tuple) else value
 
 
-def _tagged(tag: str) -> type:
+def _class_with_tag(tag: str) -> type:
     """The record with this tag. A file never decides what is imported; only plugins do."""
     tag = tag if "." in tag else BUILT_IN + tag  # version 1 has the bare names
     if tag not in TAGS:
@@ -64,7 +69,7 @@ def _tagged(tag: str) -> type:
     return TAGS[tag]
 
 
-def decode(tree: Any, arrays: dict[str, Array]) -> Any:
+def decode(tree: Tree, arrays: Mapping[str, Array]) -> Any:
     """Undo `encode`. A tree that does not fit its types or arrays raises a built-in error."""
     if tree is None:
         return None
@@ -74,7 +79,7 @@ def decode(tree: Any, arrays: dict[str, Array]) -> Any:
         return tuple(decode(item, arrays) for item in tree)
     if "items" in tree:
         return {key: decode(item, arrays) for key, item in tree["items"]}
-    cls = _tagged(tree["type"])
+    cls = _class_with_tag(tree["type"])
     fields = {name: decode(item, arrays) for name, item in tree["fields"].items()}
     obj = cls(**fields, **{name: _frozen(value) for name, value in tree["settings"].items()})
     _check_fields(obj)
@@ -95,10 +100,10 @@ def _required_class(annotation: object) -> type | None:
     return annotation
 
 
-def _check_fields(obj: Any) -> None:
-    """Hold a record to the types and the named axes that its class declares."""
+def _check_fields(obj: object) -> None:
+    """Check a record against the types and the shapes that its class declares."""
     cls, sizes = type(obj), dict[str, int]()
-    for field in dataclasses.fields(obj):
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
         value, kind = getattr(obj, field.name), field.type
         items = (value,)
         if typing.get_origin(kind) is tuple:

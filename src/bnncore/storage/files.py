@@ -14,16 +14,16 @@ from bnncore.backend import backend_of, get_backend
 from bnncore.backend.records import RECORDS
 from bnncore.backend.registry import numpy
 from bnncore.errors import FormatError, InvalidValueError
-from bnncore.models.tables import FittedState, TableModel
+from bnncore.models.tables.model import FittedState, TableModel
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.storage.encoding import decode, encode
-from bnncore.typing import Array
+from bnncore.typing import Array, Device, HostArray
 
 FORMAT_VERSION = 2
 _INCONSISTENT = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-def _digest(tree: str, arrays: dict[str, Array]) -> str:
+def _digest(tree: str, arrays: dict[str, HostArray]) -> str:
     digest = hashlib.sha256(tree.encode())
     for name, x in sorted(arrays.items()):
         digest.update(json.dumps([name, x.dtype.name, x.shape]).encode())
@@ -31,22 +31,22 @@ def _digest(tree: str, arrays: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def _migrated(node: dict[str, Any]) -> dict[str, Any]:
+def _migrated(node: dict[str, Any]) -> dict[str, object]:
     """A classifier of version 1 names no link, and keeps the formula that it had."""
     if node.get("type") == "Categorical":
         return node | {"settings": {"link": "probit"} | node["settings"]}
     return node
 
 
-def _rebuilt(tree: str, arrays: dict[str, Array]) -> Any:
+def _rebuilt(tree: str, arrays: dict[str, Array]) -> object:
     """The object that a file stands for. Parts that do not fit raise one of `_INCONSISTENT`."""
     obj = decode(json.loads(tree, object_hook=_migrated), arrays)
     if type(obj) not in RECORDS:
-        raise TypeError("its root is no record")
+        raise TypeError("its root is not a record")
     return obj.estimator() if isinstance(obj, FittedState) else obj
 
 
-def _on_host(x: Array) -> Array:
+def _on_host(x: Array) -> HostArray:
     ops = backend_of(x)
     if not ops.readable(ops.constant(x)):
         raise InvalidValueError(
@@ -56,9 +56,9 @@ def _on_host(x: Array) -> Array:
     return numpy().asarray(ops.to_host(x), order="C")
 
 
-def _write(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+def _write(path: Path, arrays: dict[str, HostArray], metadata: dict[str, str]) -> None:
     from safetensors import SafetensorError
-    from safetensors.numpy import save_file  # it imports NumPy
+    from safetensors.numpy import save_file  # imported late, because it imports NumPy
 
     try:
         save_file(arrays, path, metadata)
@@ -69,11 +69,28 @@ def _write(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> No
         raise OSError(int(found[1]), os.strerror(int(found[1])), str(path.parent)) from error
 
 
-def save(path: str | os.PathLike[str], obj: Any) -> None:
-    """Write a posterior, summary, curvature or fitted estimator, from any backend.
+def save(path: str | os.PathLike[str], obj: object) -> None:
+    """Write a posterior, summary, curvature or fitted estimator to a file.
 
-    The write is atomic: after a failure or a kill, `path` holds what it held before. What
-    `load` would refuse is not written.
+    The write is atomic: if it fails or the process is killed, `path` holds what it held before. An
+    object that `load` would refuse is not written.
+
+    Parameters
+    ----------
+    path
+        The file to write. It is in the safetensors format, and contains no pickle.
+    obj
+        The object, on any backend. Its arrays must be all float32 or all float64. A network's
+        posterior is saved without the network.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from bnncore import CholeskyFactor
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/factor.safetensors", CholeskyFactor.of([[4.0]]))
+    ...     load(f"{folder}/factor.safetensors").lower.tolist()
+    [[2.0]]
     """
     if isinstance(obj, TableModel):
         obj = obj.state
@@ -118,7 +135,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> tuple[str, dict[str, Array]]:
+def _read(path: Path) -> tuple[str, dict[str, HostArray]]:
     from safetensors import SafetensorError, safe_open
 
     path.open("rb").close()  # a missing or unreadable file is the system's error, not a FormatError
@@ -154,10 +171,22 @@ def _read(path: Path) -> tuple[str, dict[str, Array]]:
     return tree, arrays
 
 
-def load(path: str | os.PathLike[str], *, backend: str = "numpy", device: Any = None) -> Any:
-    """Read what `save` wrote, onto any backend and device, in the dtype that it had.
+def load(path: str | os.PathLike[str], *, backend: str = "numpy", device: Device = None) -> Any:
+    """Read what `save` wrote, onto any backend and device.
 
-    A network's posterior comes back as a `DetachedLaplace`, for the adapter's ``attach``.
+    Parameters
+    ----------
+    path
+        The file to read. One that is damaged, or from a newer version, raises a `FormatError`.
+    backend
+        ``"numpy"``, ``"torch"``, ``"jax"``, ``"cupy"``, or the name of a plugin.
+    device
+        A device of that backend, or its name. The default is the backend's default device.
+
+    Returns
+    -------
+    The saved object, in the dtype that it had. A network's posterior comes back as a
+    `DetachedLaplace`, which the adapter's ``attach`` joins to the network again.
     """
     ops = get_backend(backend)
     target = ops.find_device(device)

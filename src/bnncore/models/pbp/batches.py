@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.models.pbp.step import Belief, update
-from bnncore.typing import Array
+from bnncore.typing import Array, HostArray
 
 # These set the cost of a fit. Its stability rests on the bounds in `update`, at any size.
 _SMALLEST_BATCH = 4
@@ -16,20 +16,20 @@ _STEPS_PER_RUN = 32
 
 
 def _power_of_four(most: int) -> int:
-    """Batches come in few sizes, since each size is compiled apart."""
+    """Round down to a power of four. Batches have few sizes, as each is compiled separately."""
     return int(4 ** ((max(1, most).bit_length() - 1) // 2))
 
 
 def default_batch(rows: int) -> int:
-    """The largest size that leaves a pass 16 steps, and at least 4 rows."""
+    """The largest batch size that leaves at least 16 steps in a pass, within the limits above."""
     return min(_LARGEST_BATCH, max(_SMALLEST_BATCH, _power_of_four(rows // 16)))
 
 
 def schedule(seen: int, rows: int, largest: int) -> Iterator[tuple[int, int, int]]:
-    """``(start, stop, batch size)`` for the stretches of one pass.
+    """Yield ``(start, stop, batch size)`` for each stretch of rows in one pass.
 
     Overshoot grows with the size and with the variances, which fall as one over the rows seen. So
-    the size that is worth trying grows in proportion to them.
+    the size that is worth trying grows in proportion to the rows seen.
     """
     start = 0
     while start < rows:
@@ -41,13 +41,13 @@ def schedule(seen: int, rows: int, largest: int) -> Iterator[tuple[int, int, int
         start = stop
 
 
-def _take(tables: tuple[Array, ...], index: Array) -> tuple[Array, ...]:
+def _take_rows(tables: tuple[Array, ...], index: Array) -> tuple[Array, ...]:
     xp = backend_of(index).xp
     taken = (xp.take(table, xp.reshape(index, (-1,)), axis=0) for table in tables)
     return tuple(xp.reshape(rows, (*index.shape, rows.shape[1])) for rows in taken)
 
 
-def _batched(x: Array, y: Array, order: Array, size: int) -> tuple[Array, Array, Array]:
+def _batched(x: Array, y: Array, order: HostArray, size: int) -> tuple[Array, Array, Array]:
     """The rows in `order` as ``(steps, size, columns)``, and a mask that is 0 for padding."""
     ops, host, rows = backend_of(x), numpy(), order.shape[0]
     steps, device = math.ceil(rows / size), ops.device(x)
@@ -55,11 +55,11 @@ def _batched(x: Array, y: Array, order: Array, size: int) -> tuple[Array, Array,
     slots = host.arange(steps * size).reshape(size, steps).T
     index = ops.from_host(order[slots % rows], ops.xp.int32, device)
     mask = ops.from_host((slots < rows)[..., None].astype(float), x.dtype, device)
-    x, y = ops.fused(_take, (x, y), index)
+    x, y = ops.fused(_take_rows, (x, y), index)
     return x, y, mask
 
 
-def learn(belief: Belief, x: Array, y: Array, order: Array, size: int) -> Belief:
+def learn(belief: Belief, x: Array, y: Array, order: HostArray, size: int) -> Belief:
     """The belief after the rows in the host array `order`, at most `size` of them in a step.
 
     A shortened step is safe, but learns less than its rows would one by one. So a run of steps
@@ -67,8 +67,7 @@ def learn(belief: Belief, x: Array, y: Array, order: Array, size: int) -> Belief
     """
     ops = backend_of(x)
     if size <= _SMALLEST_BATCH:
-        learnt: Belief = ops.scan(update, belief, _batched(x, y, order, size))[0]
-        return learnt
+        return ops.scan(update, belief, _batched(x, y, order, size))[0]
     for start in range(0, order.shape[0], size * _STEPS_PER_RUN):
         run = order[start : start + size * _STEPS_PER_RUN]
         tried, (overshoot,) = ops.scan(update, belief, _batched(x, y, run, size))

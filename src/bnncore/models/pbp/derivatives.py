@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
-from bnncore.maths.linalg import transpose
+from bnncore.maths.linalg import transpose, with_ones
 from bnncore.maths.moments import propagate_linear, unit_relu
 from bnncore.models.pbp.network import Moments, layer_scale, with_bias
 from bnncore.typing import Array
@@ -19,14 +19,23 @@ class Slopes(NamedTuple):
     variance_in_variance: Array
 
 
-class Visit(NamedTuple):
-    """A layer's weights ``(m, v)``, its inputs' mean `a` and variance `av`, and the slopes of the
-    ReLU that gave them. The first layer's `av` and `slopes` are None."""
+class LayerTrace(NamedTuple):
+    """What the derivatives need to know of one layer's forward pass.
+
+    Attributes
+    ----------
+    m, v
+        The means and variances of the weights.
+    a, a_var
+        The means and variances of the inputs. The first layer's `a_var` is None.
+    slopes
+        The slopes of the ReLU that gave those inputs, or None for the first layer.
+    """
 
     m: Array
     v: Array
     a: Array
-    av: Array
+    a_var: Array | None
     slopes: Slopes | None
 
 
@@ -38,66 +47,69 @@ class Gradients(NamedTuple):
     variance: Array
 
 
-def forward(layers: Sequence[Moments], x: Array) -> tuple[list[Visit], Array, Array]:
-    """What the derivatives need of each layer, and the outputs' mean and variance."""
-    xp, tape = backend_of(x).xp, list[Visit]()
-    mean, variance, slopes = x, None, None
-    for m, v in layers:
-        if variance is not None:
-            deviation = xp.sqrt(variance)
-            cdf, pdf, unit_mean, unit_variance = unit_relu(mean / deviation)
-            mean, variance = deviation * unit_mean, variance * unit_variance
-            slopes = Slopes(cdf, 0.5 * pdf / deviation, 2 * mean * (1 - cdf), cdf - unit_mean * pdf)
-        a, av = with_bias(mean, variance)
-        tape.append(Visit(m, v, a, av, slopes))
-        mean, variance = propagate_linear(a, av, m, v, layer_scale(m))
+def forward(layers: Sequence[Moments[Array]], x: Array) -> tuple[list[LayerTrace], Array, Array]:
+    """Run the network, and return each layer's trace with the outputs' mean and variance."""
+    xp, ((m, v), *later) = backend_of(x).xp, layers
+    tape = [LayerTrace(m, v, with_ones(x), None, None)]
+    mean, variance = propagate_linear(tape[0].a, None, m, v, layer_scale(m))
+    for m, v in later:
+        deviation = xp.sqrt(variance)
+        cdf, pdf, unit_mean, unit_variance = unit_relu(mean / deviation)
+        mean, variance = deviation * unit_mean, variance * unit_variance
+        slopes = Slopes(cdf, 0.5 * pdf / deviation, 2 * mean * (1 - cdf), cdf - unit_mean * pdf)
+        a, a_var = with_bias(mean, variance)
+        tape.append(LayerTrace(m, v, a, a_var, slopes))
+        mean, variance = propagate_linear(a, a_var, m, v, layer_scale(m))
     return tape, mean, variance
 
 
-def gradients(tape: Sequence[Visit], d_mean: Array, d_variance: Array) -> list[Gradients]:
+def gradients(tape: Sequence[LayerTrace], d_mean: Array, d_variance: Array) -> list[Gradients]:
     """Each layer's gradients of ``log Z``, from those in the outputs' moments ``(rows, out)``."""
     ops, result = backend_of(d_mean), []
-    for m, v, a, av, slopes in reversed(tape):
+    for m, v, a, a_var, slopes in reversed(tape):
         scale, square = layer_scale(m), a * a
         dm, dv = scale * d_mean, (scale * scale) * d_variance
-        # A row's gradient in the weight means is dm a' + 2 m * (dv av').
+        # A row's gradient in the weight means is dm a' + 2 m * (dv a_var').
         total, squared = ops.matmul(transpose(dm), a), ops.matmul(transpose(dm * dm), square)
-        if slopes is None:
+        if slopes is None or a_var is None:  # the first layer
             result.append(Gradients(total, squared, ops.matmul(transpose(dv), square)))
             break
-        cross = ops.matmul(transpose(dm * dv), a * av) + m * ops.matmul(transpose(dv * dv), av * av)
-        total = total + 2 * m * ops.matmul(transpose(dv), av)
+        cross = ops.matmul(transpose(dm * dv), a * a_var) + m * ops.matmul(
+            transpose(dv * dv), a_var * a_var
+        )
+        total = total + 2 * m * ops.matmul(transpose(dv), a_var)
         result.append(
-            Gradients(total, squared + 4 * m * cross, ops.matmul(transpose(dv), square + av))
+            Gradients(total, squared + 4 * m * cross, ops.matmul(transpose(dv), square + a_var))
         )
         m, v = m[:, :-1], v[:, :-1]
         d_a = ops.matmul(dm, m) + a[:, :-1] * ops.matmul(2 * dv, v)
-        d_av = ops.matmul(dv, m * m + v)
-        d_mean = d_a * slopes.mean_in_mean + d_av * slopes.variance_in_mean
-        d_variance = d_a * slopes.mean_in_variance + d_av * slopes.variance_in_variance
+        d_a_var = ops.matmul(dv, m * m + v)
+        d_mean = d_a * slopes.mean_in_mean + d_a_var * slopes.variance_in_mean
+        d_variance = d_a * slopes.mean_in_variance + d_a_var * slopes.variance_in_variance
     return result[::-1]
 
 
-def output_change(tape: Sequence[Visit], moves: Sequence[Array]) -> Array:
-    """To first order, how far the outputs' means go when each layer's `m` goes by its move."""
-    ops, d_mean, d_variance = backend_of(moves[0]), None, None
-    for depth, ((m, v, a, av, slopes), move) in enumerate(zip(tape, moves, strict=True), 1):
+def output_change(tape: Sequence[LayerTrace], moves: Sequence[Array]) -> Array:
+    """To first order, how the outputs' means change when each layer's `m` makes its move."""
+    ops = backend_of(moves[0])
+    # The first layer's variance does not depend on its means, so it does not change.
+    d_mean, d_variance = ops.matmul(tape[0].a, layer_scale(tape[0].m) * transpose(moves[0])), None
+    later = zip(tape[1:], moves[1:], strict=True)
+    for depth, ((m, v, a, a_var, slopes), move) in enumerate(later, start=2):
+        assert a_var is not None and slopes is not None  # only the first layer lacks them
         scale = layer_scale(m)
         direct = ops.matmul(a, scale * transpose(move))
-        if slopes is None:  # the first layer's variance does not depend on its means
-            d_mean = direct
-            continue
         d_a = slopes.mean_in_mean * d_mean
         if d_variance is not None:
             d_a = d_a + slopes.mean_in_variance * d_variance
         if depth < len(tape):  # a variance matters only to the ReLU above it
-            d_av = slopes.variance_in_mean * d_mean
+            d_a_var = slopes.variance_in_mean * d_mean
             if d_variance is not None:
-                d_av = d_av + slopes.variance_in_variance * d_variance
+                d_a_var = d_a_var + slopes.variance_in_variance * d_variance
             d_variance = (scale * scale) * (
-                ops.matmul(av, 2 * transpose(m * move))
+                ops.matmul(a_var, 2 * transpose(m * move))
                 + ops.matmul(a[:, :-1] * d_a, 2 * transpose(v[:, :-1]))
-                + ops.matmul(d_av, transpose((m * m + v)[:, :-1]))
+                + ops.matmul(d_a_var, transpose((m * m + v)[:, :-1]))
             )
         d_mean = direct + ops.matmul(d_a, scale * transpose(m[:, :-1]))
     return d_mean

@@ -10,17 +10,26 @@ from bnncore.models.pbp.network import GAMMA_PRIOR, PRIOR_VARIANCE
 from bnncore.models.pbp.step import Belief, gamma_change
 from bnncore.typing import Array
 
-_INFORMED = 1e-6  # a smaller precision from the data says nothing about the prior
+_LEAST_PRECISION = 1e-6  # a smaller precision from the data says nothing about the prior
 
 Gamma = tuple[Array, Array]
 Weights = tuple[Array, ...]
-"""Some weights' mean, variance, site precision, site shape and site rate."""
+"""The mean, variance, site precision, site shape and site rate of some weights."""
+_SHAPE, _RATE = 3, 4  # the positions of the last two in that tuple
 
 
 @record(shape="", rate="", site_precision="w", site_shape="w", site_rate="w")
 class WeightPrior:
-    """The Gamma over the weights' precision, and what each weight's prior factor puts into the
-    posterior: a precision about zero, a shape and a rate."""
+    """The state of expectation propagation on the prior.
+
+    Attributes
+    ----------
+    shape, rate
+        The Gamma distribution over the precision that all weights share.
+    site_precision, site_shape, site_rate
+        What each weight's prior factor (its site) contributes to the posterior: a precision about
+        zero for that weight, and a shape and a rate for the Gamma.
+    """
 
     shape: Array
     rate: Array
@@ -31,12 +40,13 @@ class WeightPrior:
     @classmethod
     def initial(cls, belief: Belief) -> "WeightPrior":
         xp = backend_of(belief.skipped).xp
-        zeros = xp.zeros_like(_flat(belief, 0))
+        zeros = xp.zeros_like(_flattened(belief, 0))
         gamma = xp.full_like(belief.skipped, GAMMA_PRIOR)
         return cls(gamma, gamma, zeros + 1 / PRIOR_VARIANCE, zeros, zeros)
 
 
-def _flat(belief: Belief, moment: int) -> Array:
+def _flattened(belief: Belief, moment: int) -> Array:
+    """All the weights' means (moment 0) or variances (moment 1) as one vector."""
     xp = backend_of(belief.skipped).xp
     return xp.concat([xp.reshape(layer[moment], (-1,)) for layer in belief.layers])
 
@@ -45,51 +55,58 @@ def _match_sites(gamma: Gamma, weights: Weights) -> Weights:
     """Take some weights' prior factors out of the posterior, and match them again."""
     m, v, site_precision, site_shape, site_rate = weights
     xp, (shape, rate) = backend_of(m).xp, gamma
-    precision, own_shape, own_rate = 1 / v - site_precision, shape - site_shape, rate - site_rate
-    valid = (precision > _INFORMED) & (own_shape > 1) & (own_rate > 0)
-    precision, own_shape, own_rate = (
-        xp.where(valid, x, xp.full_like(x, 2.0)) for x in (precision, own_shape, own_rate)
+    precision, cavity_shape, cavity_rate = (
+        1 / v - site_precision,
+        shape - site_shape,
+        rate - site_rate,
     )
-    changes = gamma_change(own_shape, own_rate, m / (v * precision), 1 / precision)
-    prior_precision = (own_shape - 1) / own_rate
+    valid = (precision > _LEAST_PRECISION) & (cavity_shape > 1) & (cavity_rate > 0)
+    precision, cavity_shape, cavity_rate = (
+        xp.where(valid, x, xp.full_like(x, 2.0)) for x in (precision, cavity_shape, cavity_rate)
+    )
+    changes = gamma_change(cavity_shape, cavity_rate, m / (v * precision), 1 / precision)
+    prior_precision = (cavity_shape - 1) / cavity_rate
     new_v = 1 / (precision + prior_precision)
     new = (m * new_v / v, new_v, prior_precision, *changes)
     return tuple(xp.where(valid, x, old) for x, old in zip(new, weights, strict=True))
 
 
 def _refine_one(gamma: Gamma, weight: Weights) -> tuple[Gamma, Weights]:
-    """The paper's step. It is skipped if it would leave no valid Gamma."""
+    """The paper's step for one weight. It is skipped if it would leave no valid Gamma."""
     xp, (shape, rate), new = backend_of(gamma[0]).xp, gamma, _match_sites(gamma, weight)
-    new_shape, new_rate = shape + (new[3] - weight[3]), rate + (new[4] - weight[4])
+    new_shape, new_rate = (
+        shape + (new[_SHAPE] - weight[_SHAPE]),
+        rate + (new[_RATE] - weight[_RATE]),
+    )
     valid = (new_shape > 1) & (new_rate > 0)
     gamma = xp.where(valid, new_shape, shape), xp.where(valid, new_rate, rate)
     return gamma, tuple(xp.where(valid, x, old) for x, old in zip(new, weight, strict=True))
 
 
 def _refine_all(gamma: Gamma, weights: Weights) -> tuple[Gamma, Weights]:
-    """Every weight's step at once, damped. Damping leaves the fixed points where they are.
+    """Take every weight's step at once, with damping that leaves the fixed points where they are.
 
     Each weight corrects the Gamma as if no other did, so their sum can overshoot. Only so much of
     it is taken that the prior variance ``rate / (shape - 1)`` at most doubles or halves, and that
     ``shape - 1`` at most halves. The Gamma then stays valid.
     """
     xp, (shape, rate), new = backend_of(gamma[0]).xp, gamma, _match_sites(gamma, weights)
-    d_shape, d_rate = new[3] - weights[3], new[4] - weights[4]
+    d_shape, d_rate = new[_SHAPE] - weights[_SHAPE], new[_RATE] - weights[_RATE]
     shape_growth, rate_growth = xp.sum(d_shape) / (shape - 1), xp.sum(d_rate) / rate
     doubling, halving = rate_growth - 2 * shape_growth, shape_growth - 2 * rate_growth
     fraction = 1 / xp.max(xp.stack([xp.ones_like(shape), doubling, halving, -2 * shape_growth]))
     d_shape, d_rate = fraction * d_shape, fraction * d_rate
     gamma = shape + xp.sum(d_shape), rate + xp.sum(d_rate)
-    return gamma, (*new[:3], weights[3] + d_shape, weights[4] + d_rate)
+    return gamma, (*new[:_SHAPE], weights[_SHAPE] + d_shape, weights[_RATE] + d_rate)
 
 
 def refine(belief: Belief, prior: WeightPrior, sequential: bool) -> tuple[Belief, WeightPrior]:
-    """One sweep over the weights: one at a time, as in the paper, or all at once."""
+    """Sweep over the weights, either one at a time as in the paper, or all at once."""
     ops = backend_of(belief.skipped)
     xp, gamma = ops.xp, (prior.shape, prior.rate)
     weights = (
-        _flat(belief, 0),
-        _flat(belief, 1),
+        _flattened(belief, 0),
+        _flattened(belief, 1),
         prior.site_precision,
         prior.site_shape,
         prior.site_rate,

@@ -1,22 +1,33 @@
-"""One assumed-density update from some rows (sections 3.1 to 3.4), and a batch's bounds."""
+"""One assumed-density update (sections 3.1 to 3.4), with bounds that keep a batch stable."""
 
 from collections.abc import Sequence
 
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.models.pbp.derivatives import Gradients, Visit, forward, gradients, output_change
+from bnncore.maths.linalg import add_up
+from bnncore.models.pbp.derivatives import Gradients, LayerTrace, forward, gradients, output_change
 from bnncore.models.pbp.network import Moments
 from bnncore.typing import Array
 
-_REACH = 2.0  # how many of its own deviations a row of a batch may move its prediction
+# A row of a batch may move its own prediction by this many of that prediction's deviations.
+_LARGEST_MOVE = 2.0
 
 
 @record(noise_shape="c", noise_rate="c", skipped="")
 class Belief:
-    """Each layer's ``(m, v)``, each output's Gamma over its noise precision, and a count of the
-    weight updates that were skipped as invalid."""
+    """The approximate posterior that training updates.
 
-    layers: tuple[Moments, ...]
+    Attributes
+    ----------
+    layers
+        The means and variances ``(m, v)`` of each layer's weights.
+    noise_shape, noise_rate
+        The Gamma distribution over each output's noise precision.
+    skipped
+        The number of weight updates that were skipped because they were invalid.
+    """
+
+    layers: tuple[Moments[Array], ...]
     noise_shape: Array
     noise_rate: Array
     skipped: Array
@@ -31,7 +42,7 @@ def gamma_change(
 ) -> tuple[Array, Array]:
     """What matching moments adds to a Gamma over a precision ``p``, after ``N(r; 0, v + 1 / p)``.
 
-    The paper's ratios ``Z_1 / Z`` and ``Z Z_2 / Z_1^2`` near 1 as the shape grows, so their
+    The paper's ratios ``Z_1 / Z`` and ``Z Z_2 / Z_1^2`` approach 1 as the shape grows, so their
     logarithms are worked out as differences. An update that would leave no valid Gamma is 0.
     """
     xp = backend_of(residual).xp
@@ -55,8 +66,8 @@ def gamma_change(
     )
 
 
-def _pool(v: Array, gradient: Gradients, count: Array) -> tuple[Array, Array, Array]:
-    """A layer's move of its means, its new variances, and where the update is valid.
+def _combine_rows(v: Array, gradient: Gradients, count: Array) -> tuple[Array, Array, Array]:
+    """The move of a layer's means, its new variances, and where the update is valid.
 
     For one row these are the paper's ``v dm`` and ``v - v^2 (dm^2 - 2 dv)``. Rows that narrow a
     weight add their precisions, each taken as that of the mean row. Rows that widen it add their
@@ -72,7 +83,10 @@ def _pool(v: Array, gradient: Gradients, count: Array) -> tuple[Array, Array, Ar
 
 
 def _overshoot(
-    tape: Sequence[Visit], by_layer: Sequence[Gradients], moves: Sequence[Array], precision: Array
+    tape: Sequence[LayerTrace],
+    by_layer: Sequence[Gradients],
+    moves: Sequence[Array],
+    precision: Array,
 ) -> Array:
     """The length of the `moves`, in units of the length that suits their batch best.
 
@@ -80,7 +94,7 @@ def _overshoot(
     ``t slope - t^2 curvature / 2`` to ``log Z``, which is greatest at ``slope / curvature``.
     """
     xp = backend_of(precision).xp
-    slope = sum(xp.sum(g.mean * move) for g, move in zip(by_layer, moves, strict=True))
+    slope = add_up(xp.sum(g.mean * move) for g, move in zip(by_layer, moves, strict=True))
     change = output_change(tape, moves)
     return xp.sum(precision * change * change) / xp.where(slope > 0, slope, xp.ones_like(slope))
 
@@ -108,20 +122,20 @@ def update(belief: Belief, rows: tuple[Array, ...]) -> tuple[Belief, tuple[Array
     d_mean = residual * precision
     if batched:
         # A row moves its own prediction by variance * d_mean, and the slopes on the tape are
-        # averages over the belief: they say nothing about weights far outside it.
-        limit = _REACH / xp.sqrt(variance)
+        # averages over the belief, so they say nothing about weights far outside it.
+        limit = _LARGEST_MOVE / xp.sqrt(variance)
         d_mean = xp.maximum(-limit, xp.minimum(d_mean, limit))
     by_layer, count = gradients(tape, d_mean, 0.5 * (d_mean * d_mean - precision)), xp.sum(mask)
-    pooled = (_pool(visit.v, g, count) for visit, g in zip(tape, by_layer, strict=True))
-    moves, variances, valid = zip(*pooled, strict=True)
+    combined = (_combine_rows(layer.v, g, count) for layer, g in zip(tape, by_layer, strict=True))
+    moves, variances, valid = zip(*combined, strict=True)
 
     report: tuple[Array, ...] = ()
     if batched:
-        # Similar rows each correct the same error, and together they can pass it many times over.
+        # Similar rows each correct the same error, and together they can overshoot it many times.
         overshoot = _overshoot(tape, by_layer, moves, precision)
         fraction = 1 / xp.maximum(overshoot, xp.ones_like(overshoot))
         moves, report = tuple(fraction * move for move in moves), (overshoot,)
-    means = (visit.m + move for visit, move in zip(tape, moves, strict=True))
-    skipped = sum((xp.sum(xp.astype(~own, x.dtype)) for own in valid), belief.skipped)
+    means = (layer.m + move for layer, move in zip(tape, moves, strict=True))
+    skipped = sum((xp.sum(xp.astype(~flags, x.dtype)) for flags in valid), belief.skipped)
     shape, rate = _update_noise(belief, residual, variance, mask)
     return Belief(tuple(zip(means, variances, strict=True)), shape, rate, skipped), report

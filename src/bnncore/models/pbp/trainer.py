@@ -21,13 +21,14 @@ from bnncore.models.pbp.batches import default_batch, learn, schedule
 from bnncore.models.pbp.prior import WeightPrior, refine
 from bnncore.models.pbp.step import Belief
 from bnncore.models.pbp.verdict import baseline_error, check_fit
-from bnncore.models.tables import FittedState, Scaling, TableModel, host_generator
-from bnncore.typing import Array
+from bnncore.models.tables.model import FittedState, TableModel, host_generator
+from bnncore.models.tables.scaling import Scaling
+from bnncore.typing import A, Array, ArrayLike, Device, DType, Rng
 
 
 @record(static=("layer_sizes", "seed", "rows_seen", "passes"))
 class PBPState(FittedState):
-    """All of a fitted `ProbabilisticBackpropagation`."""
+    """Everything that a fitted `ProbabilisticBackpropagation` holds."""
 
     layer_sizes: tuple[int, ...]
     seed: int
@@ -68,95 +69,157 @@ def _one_pass(state: PBPState, x: Array, y: Array, largest: int) -> PBPState:
 class ProbabilisticBackpropagation(TableModel[PBPState]):
     """A Bayesian ReLU network for regression, trained without autodiff or a learning rate.
 
-    It standardises inputs and targets itself, and runs on the backend of the data.
+    This is the method of Hernández-Lobato and Adams (2015). The estimator standardises inputs and
+    targets itself, and runs on the backend of the data.
 
     Parameters
     ----------
     layer_sizes
         The widths from the input to the output, such as ``[8, 50, 1]``.
     seed
-        Fixes the first weights and the order of the rows, alike on every backend.
+        Fixes the initial weights and the order of the rows, in the same way on every backend.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.linspace(-1, 1, 100)
+    >>> model = ProbabilisticBackpropagation([1, 10, 1]).fit(x, 2 * x, epochs=10)
+    >>> model.predict([-0.5, 0.5]).mean.round().tolist()
+    [-1.0, 1.0]
     """
 
     def __init__(self, layer_sizes: Sequence[int], *, seed: int = 0) -> None:
         self.layer_sizes = network.check_sizes(layer_sizes)
         self.seed = check_integer("seed", seed, 0)
 
-    def _fresh(self, scaling: Scaling) -> PBPState:
+    def _initial_state(self, scaling: Scaling) -> PBPState:
         like, rng = scaling.y_mean, host_generator(self.seed, 0)
-        xp, blank = backend_of(like).xp, numpy().zeros(())
+        xp, host_zero = backend_of(like).xp, numpy().zeros(())
         layers = []
         for inputs, outputs in itertools.pairwise(self.layer_sizes):
-            m, v = network.initial_moments(inputs, outputs, blank, rng)
+            m, v = network.initial_moments(inputs, outputs, host_zero, rng)
             layers.append((move_like(m, like), move_like(v, like)))
         gamma = xp.full_like(like, network.GAMMA_PRIOR)
         belief = Belief(tuple(layers), gamma, gamma, xp.zeros_like(like[0]))
         return PBPState(self.layer_sizes, self.seed, scaling, belief, WeightPrior.initial(belief))
 
-    def _start(self, x: Any, y: Any) -> PBPState:
-        return self._fresh(Scaling.of(x, y, (self.layer_sizes[0], self.layer_sizes[-1])))
+    def _state_for_data(self, x: ArrayLike[A], y: ArrayLike[A]) -> PBPState:
+        return self._initial_state(Scaling.of(x, y, (self.layer_sizes[0], self.layer_sizes[-1])))
 
     def _train(
-        self, state: PBPState, x: Any, y: Any, epochs: int, batch_size: int | None, progress: bool
+        self,
+        state: PBPState,
+        x: ArrayLike[A],
+        y: ArrayLike[A],
+        epochs: int,
+        batch_size: int | None,
+        progress: bool,
     ) -> Self:
         state = replace(state, scaling=state.scaling.revised(x, y))
-        x, y = state.scaling.data(x, y)
+        inputs, targets = state.scaling.data(x, y)
         largest = (
-            default_batch(x.shape[0])
+            default_batch(inputs.shape[0])
             if batch_size is None
             else check_integer("batch_size", batch_size)
         )
-        baseline = baseline_error(state.belief, x, y)
+        baseline = baseline_error(state.belief, inputs, targets)
         for _ in progress_bar(range(check_integer("epochs", epochs)), "PBP", progress):
-            state = _one_pass(state, x, y, min(largest, x.shape[0]))
-        check_fit(state.belief, x, y, baseline)
+            state = _one_pass(state, inputs, targets, min(largest, inputs.shape[0]))
+        check_fit(state.belief, inputs, targets, baseline)
         self._state = state
         return self
 
     def fit(
         self,
-        x: Any,
-        y: Any,
+        x: ArrayLike[A],
+        y: ArrayLike[A],
         epochs: int = 40,
         batch_size: int | None = None,
         *,
         progress: bool = True,
     ) -> Self:
-        """Train afresh on `x` ``(n, in)`` and `y` ``(n,)`` or ``(n, out)``.
+        """Train from the beginning, and forget any earlier fit.
 
-        `batch_size` is the most rows in a step: 1 is the paper's method, and the default is from 4
-        to 256, by the size of the data. A fit that ends far worse on these rows than their mean
-        warns, and raises `InvalidValueError` if most rows are lost; the model then stays as it was.
-        A progress bar appears after two seconds, unless `progress` is false.
+        A fit that predicts these rows far worse than their mean does gives a `BnnWarning`. If it
+        misses most of the rows by far, it raises an `InvalidValueError`, and the model stays as it
+        was.
+
+        Parameters
+        ----------
+        x
+            The inputs, of shape ``(n, in)``, as an array of any backend or a data frame.
+        y
+            The targets, of shape ``(n,)`` or ``(n, out)``.
+        epochs
+            The number of passes over the rows.
+        batch_size
+            The largest number of rows in a step. 1 is the paper's method. The default is from 4 to
+            256, depending on the number of rows.
+        progress
+            Whether to show a progress bar on a terminal after two seconds.
+
+        Returns
+        -------
+        This estimator.
         """
-        return self._train(self._start(x, y), x, y, epochs, batch_size, progress)
+        return self._train(self._state_for_data(x, y), x, y, epochs, batch_size, progress)
 
     def partial_fit(
         self,
-        x: Any,
-        y: Any,
+        x: ArrayLike[A],
+        y: ArrayLike[A],
         epochs: int = 1,
         batch_size: int | None = None,
         *,
         progress: bool = True,
     ) -> Self:
-        """Go on training with these rows, standardised as the first ones were."""
-        return self._train(self._state or self._start(x, y), x, y, epochs, batch_size, progress)
+        """Continue training on these rows, which are standardised as the first ones were.
 
-    def predict(self, x: Any) -> Prediction:
-        """The predictive distribution, in the targets' units. A flat ``y`` gives flat results."""
+        Parameters
+        ----------
+        x
+            The inputs, of shape ``(n, in)``, as an array of any backend or a data frame.
+        y
+            The targets, of shape ``(n,)`` or ``(n, out)``.
+        epochs
+            The number of passes over these rows.
+        batch_size
+            The largest number of rows in a step, as in `fit`.
+        progress
+            Whether to show a progress bar on a terminal after two seconds.
+
+        Returns
+        -------
+        This estimator.
+        """
+        return self._train(
+            self._state or self._state_for_data(x, y), x, y, epochs, batch_size, progress
+        )
+
+    def predict(self, x: ArrayLike[A]) -> Prediction:
+        """Compute the predictive distribution, in the units of the targets.
+
+        Parameters
+        ----------
+        x
+            Inputs of shape ``(n, in)``, on the backend of the training data.
+
+        Returns
+        -------
+        A `Prediction` whose mean has shape ``(n, out)``, or ``(n,)`` if ``y`` was a vector.
+        """
         scaling, belief = self.state.scaling, self.state.belief
-        x = scaling.inputs(x)
-        xp = backend_of(x).xp
-        runs = chunks(x.shape[0], max(self.layer_sizes), 2**16)
-        parts = [backend_of(x).fused(network.propagate, belief.layers, x[rows, :]) for rows in runs]
+        inputs = scaling.inputs(x)
+        ops = backend_of(inputs)
+        xp, runs = ops.xp, chunks(inputs.shape[0], max(self.layer_sizes), 2**16)
+        parts = [ops.fused(network.propagate, belief.layers, inputs[rows, :]) for rows in runs]
         mean, variance = (xp.concat(column, axis=0) for column in zip(*parts, strict=True))
         restored = scaling.restore(mean, variance, belief.noise_variance)
         return replace(Prediction(*restored), columns=scaling.y_columns)
 
     @property
-    def noise_variance(self) -> Array:
-        """The expected noise variance of each output, in the targets' units."""
+    def noise_variance(self) -> Any:
+        """The expected noise variance of each output, as an array in the targets' units."""
         noise = self.state.belief.noise_variance
         return self.scaling.restore(noise, noise)[1]
 
@@ -165,8 +228,20 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
         """How many updates of a single weight were left out because they were invalid."""
         return int(self.state.belief.skipped)
 
-    def sample(self, count: int, *, rng: Any) -> list[MLP]:
-        """Draw networks from the posterior. Each maps raw inputs to ``(n, out)`` raw targets."""
+    def sample(self, count: int, *, rng: Rng) -> list[MLP]:
+        """Draw networks from the posterior.
+
+        Parameters
+        ----------
+        count
+            The number of networks.
+        rng
+            An integer seed, or the backend's own generator or key.
+
+        Returns
+        -------
+        A list of `MLP` networks. Each maps raw inputs ``(n, in)`` to raw targets ``(n, out)``.
+        """
         scaling, layers = self.scaling, self.state.belief.layers
         ops, count = backend_of(scaling.x_mean), check_integer("count", count, 0)
         xp, drawn = ops.xp, []
@@ -183,10 +258,22 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
         drawn[-1] = xp.concat([last[..., :-1], last[..., -1:] + scaling.y_mean[:, None]], axis=-1)
         return [MLP(tuple(layer[k, ...] for layer in drawn)) for k in range(count)]
 
-    def to_net(self, backend: str | None = None, *, dtype: Any = None, device: Any = None) -> Any:
-        """A `PBPNet` of that backend (by default the data's) with the trained weights.
+    def to_net(
+        self, backend: str | None = None, *, dtype: DType = None, device: Device = None
+    ) -> Any:
+        """Copy the trained weights into a ``PBPNet`` of any backend.
 
-        It works in the standardised units of `scaling`.
+        Parameters
+        ----------
+        backend
+            The name of the backend. The default is that of the training data.
+        dtype, device
+            Those of the new network. They follow the training data if no `backend` is named, and
+            are otherwise the defaults of that backend's ``PBPNet``.
+
+        Returns
+        -------
+        The network, which works in the standardised units of `scaling`.
         """
         layers = self.state.belief.layers
         if backend is None:
@@ -199,15 +286,27 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
         net.set_moments(layers)
         return net
 
-    def load_net(self, net: Any) -> Self:
-        """Take the weights of any backend's `PBPNet`. Before a fit, the data are not scaled."""
+    def load_net(self, net: network.MomentNet) -> Self:
+        """Take the weights of a ``PBPNet`` of any backend.
+
+        An estimator that has not been fitted has no standardisation, and will use data as they are.
+
+        Parameters
+        ----------
+        net
+            A network with the same `layer_sizes`.
+
+        Returns
+        -------
+        This estimator.
+        """
         if tuple(net.layer_sizes) != self.layer_sizes:
             raise ShapeError(f"net has layer_sizes {net.layer_sizes}, not {self.layer_sizes}.")
         state = self._state
         if state is None:
             call, (first, last) = accept(first=net.layers[0].m, last=net.layers[-1].m)
             x, y = call.xp.zeros_like(first[0, :-1]), call.xp.zeros_like(last[:, 0])
-            state = self._fresh(Scaling(x, x + 1, y, y + 1))
+            state = self._initial_state(Scaling(x, x + 1, y, y + 1))
         layers, like = [], state.scaling.x_mean
         for layer in net.layers:
             call, (m, v) = accept(m=move_like(layer.m, like), v=move_like(layer.v, like), like=like)

@@ -11,12 +11,13 @@ from bnncore.models.pbp.network import Moments
 from bnncore.models.pbp.step import Belief
 from bnncore.typing import Array
 
-_SUSPECT = 3.0  # times the baseline's error
-_UNUSABLE = 10.0
-_FEWEST_ROWS = 10  # fewer may all be outliers, and say little about the network
+# These two are multiples of the baseline's error.
+_WARNING_RATIO = 3.0
+_DIVERGED_RATIO = 10.0
+_FEWEST_ROWS = 10  # fewer rows might all be outliers, and would say little about the network
 
 
-def _absolute_errors(layers: Sequence[Moments], x: Array, y: Array) -> Array:
+def _absolute_errors(layers: Sequence[Moments[Array]], x: Array, y: Array) -> Array:
     return backend_of(x).xp.abs(y - forward(layers, x)[1])
 
 
@@ -30,14 +31,14 @@ def _errors(belief: Belief, x: Array, y: Array) -> Array:
 
 
 def _root_mean_square(x: Array) -> Array:
-    """Of each column. The square of a diverged error could overflow, so it is scaled first."""
+    """The root mean square of each column, scaled first so that the squares cannot overflow."""
     xp = backend_of(x).xp
     scale = 1 + xp.max(xp.abs(x), axis=0)
     return scale * xp.sqrt(xp.mean((x / scale) ** 2, axis=0))
 
 
 def baseline_error(belief: Belief, x: Array, y: Array) -> Array:
-    """For each output, an RMSE on the standardised `x` and `y` that takes no training.
+    """For each output, an RMSE on the standardised `x` and `y` that is reached with no training.
 
     It is the largest of the targets' deviation, the RMSE of predicting their mean, and that of
     `belief`. So pure noise, a short fit and rows unlike the first ones all come near it.
@@ -55,14 +56,14 @@ def check_fit(belief: Belief, x: Array, y: Array, baseline: Array) -> None:
         call.positive("After training, the weight variances", v)
     errors = call.finite("After training, the predictions", _errors(belief, x, y)) / baseline
     xp, ratios = call.xp, call.ops.fused(_root_mean_square, errors)
-    if float(xp.max(ratios)) <= _SUSPECT:
+    if float(xp.max(ratios)) <= _WARNING_RATIO:
         return
     finding = (
         f"on its own training rows, the RMSE of output {int(xp.argmax(ratios))} is at least "
         f"{float(xp.max(ratios)):.3g} times that of predicting the mean. Look for outliers and "
         "long tails in x and y, and remove or transform them."
     )
-    lost = float(xp.max(xp.sum(xp.astype(errors > _UNUSABLE, x.dtype), axis=0)))
-    if lost > x.shape[0] / 2 and lost >= _FEWEST_ROWS:
+    diverged_rows = float(xp.max(xp.sum(xp.astype(errors > _DIVERGED_RATIO, x.dtype), axis=0)))
+    if diverged_rows > x.shape[0] / 2 and diverged_rows >= _FEWEST_ROWS:
         raise InvalidValueError(f"Training diverged, and the model is left as it was: {finding}")
     warn(f"Training may have gone wrong: {finding}")

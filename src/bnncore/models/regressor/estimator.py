@@ -1,7 +1,7 @@
 """The estimator: a mixture of the linearised posteriors of a few networks."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,15 +12,20 @@ from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.errors import ShapeError
 from bnncore.likelihoods.prediction import MixturePrediction
+from bnncore.maths.linalg import add_up
 from bnncore.models.mlp import MLP
 from bnncore.models.regressor.member import Member, Trainer, initial_network
-from bnncore.models.tables import FittedState, Scaling, TableModel, host_generator
-from bnncore.typing import Array
+from bnncore.models.tables.model import FittedState, TableModel, host_generator
+from bnncore.models.tables.scaling import Scaling
+from bnncore.typing import A, Array, ArrayLike, Namespace
 
 
 @record(static=("hidden", "steps", "seed"), relevance="d")
 class RegressorState(FittedState):
-    """All of a fitted `LaplaceRegressor`. `members` has the first output's, then the second's."""
+    """Everything that a fitted `LaplaceRegressor` holds.
+
+    `members` has all the members of the first output, then those of the second, and so on.
+    """
 
     hidden: tuple[int, ...]
     steps: int
@@ -49,19 +54,27 @@ class LaplaceRegressor(TableModel[RegressorState]):
     """A Bayesian network for regression on tables, with nothing to tune.
 
     Each member takes damped Gauss-Newton steps, while the marginal likelihood sets its noise and a
-    prior for each input and layer. It standardises inputs and targets itself, and runs on the
-    backend of the data.
+    prior for each input and layer (MacKay, 1992). The estimator standardises inputs and targets
+    itself, and runs on the backend of the data.
 
     Parameters
     ----------
     hidden
         The widths of the hidden layers.
     members
-        The networks in the mixture. Each output gets its own.
+        The number of networks in the mixture. Each output gets that many of its own.
     steps
-        The Gauss-Newton steps of each.
+        The number of Gauss-Newton steps that each member takes.
     seed
-        Fixes the first weights, alike on every backend.
+        Fixes the initial weights, in the same way on every backend.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.linspace(-2, 2, 50)
+    >>> model = LaplaceRegressor(hidden=5, members=1).fit(x, x**2)
+    >>> model.predict([-1.0, 1.0]).mean.round(1).tolist()
+    [1.0, 1.0]
     """
 
     def __init__(
@@ -72,8 +85,8 @@ class LaplaceRegressor(TableModel[RegressorState]):
         steps: int = 60,
         seed: int = 0,
     ) -> None:
-        widths = hidden if hasattr(hidden, "__len__") else (hidden,)
-        self.hidden = tuple(check_integer("Each of hidden", width) for width in widths)  # type: ignore[union-attr]
+        widths = hidden if isinstance(hidden, Sized) else (hidden,)
+        self.hidden = tuple(check_integer("Each of hidden", width) for width in widths)
         if not self.hidden:
             raise ShapeError(
                 "hidden needs at least one layer. For a linear model, use LaplaceApproximation."
@@ -88,18 +101,29 @@ class LaplaceRegressor(TableModel[RegressorState]):
         kept = 2 * networks * min(size, x.shape[0])
         reserve("The members' curvatures and factors", (kept, size), x, advice, 0)
 
-    def fit(self, x: Any, y: Any, *, progress: bool = True) -> Self:
-        """Train afresh on `x` ``(n, in)`` and `y` ``(n,)`` or ``(n, out)``.
+    def fit(self, x: ArrayLike[A], y: ArrayLike[A], *, progress: bool = True) -> Self:
+        """Train from the beginning, and forget any earlier fit.
 
-        A progress bar appears after two seconds, unless `progress` is false.
+        Parameters
+        ----------
+        x
+            The inputs, of shape ``(n, in)``, as an array of any backend or a data frame.
+        y
+            The targets, of shape ``(n,)`` or ``(n, out)``.
+        progress
+            Whether to show a progress bar on a terminal after two seconds.
+
+        Returns
+        -------
+        This estimator.
         """
         scaling = Scaling.of(x, y)
         x, y = scaling.data(x, y)
         sizes, networks = (x.shape[1], *self.hidden, 1), self.members * y.shape[1]
         self._reserve(sizes, x, networks)
         members = []
-        for turn in progress_bar(range(networks * self.steps), "LaplaceRegressor", progress):
-            index, step = divmod(turn, self.steps)
+        for tick in progress_bar(range(networks * self.steps), "LaplaceRegressor", progress):
+            index, step = divmod(tick, self.steps)
             if step == 0:
                 network = initial_network(sizes, host_generator(self.seed, index), x)
                 trainer = Trainer(network, x, y[:, index // self.members][:, None])
@@ -107,20 +131,32 @@ class LaplaceRegressor(TableModel[RegressorState]):
             if step == self.steps - 1:
                 members.append(trainer.member())
         xp = backend_of(x).xp
-        slopes = xp.sqrt(sum(member.squared_slopes(x) for member in members) / networks)
-        relevance = slopes * xp.astype(xp.any(x != 0, axis=0), x.dtype)
+        slopes = xp.sqrt(add_up(member.squared_slopes(x) for member in members) / networks)
+        relevance = slopes * xp.astype(xp.any(xp.abs(x) > 0, axis=0), x.dtype)
         self._state = RegressorState(
             self.hidden, self.steps, self.seed, scaling, tuple(members), relevance
         )
         return self
 
-    def predict(self, x: Any) -> MixturePrediction:
-        """The predictive mixture, in the targets' units. A flat ``y`` gives flat results."""
+    def predict(self, x: ArrayLike[A]) -> MixturePrediction:
+        """Compute the predictive distribution, in the units of the targets.
+
+        Parameters
+        ----------
+        x
+            Inputs of shape ``(n, in)``, on the backend of the training data.
+
+        Returns
+        -------
+        The equal mixture of the members' predictions. Its mean has shape ``(n, out)``, or ``(n,)``
+        if ``y`` was a vector.
+        """
         scaling, members = self.state.scaling, self.state.members
-        x = scaling.inputs(x)
-        xp, outputs = backend_of(x).xp, scaling.y_mean.shape[0]
-        means, variances = zip(*(member.predict(x) for member in members), strict=True)
-        noise = [xp.reshape(member.posterior.noise_variance, (1,)) for member in members]
+        inputs = scaling.inputs(x)
+        xp: Namespace[Array] = backend_of(inputs).xp
+        outputs = scaling.y_mean.shape[0]
+        means, variances = zip(*(member.predict(inputs) for member in members), strict=True)
+        noise = [xp.reshape(member.posterior.noise_variance, (1,)) for member in members]  # type: ignore[arg-type]  # a regression has one
 
         def by_member(columns: Sequence[Array]) -> Array:
             shape = (outputs, len(members) // outputs, columns[0].shape[0])
@@ -130,11 +166,12 @@ class LaplaceRegressor(TableModel[RegressorState]):
         return replace(mixture, columns=scaling.y_columns)
 
     @property
-    def relevance(self) -> Array:
+    def relevance(self) -> Any:
         """Each input's root-mean-square slope over the training rows and the members.
 
-        The unit is deviations of the target for one deviation of the input. An input that the
-        prior has switched off is near 0, and a constant one is 0.
+        It has shape ``(in,)``, and is in standard deviations of the target per standard deviation
+        of the input. It is near 0 for an input that the prior has switched off, and 0 for a
+        constant one.
         """
         return self.state.relevance
 

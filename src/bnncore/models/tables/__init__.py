@@ -1,0 +1,1 @@
+"""What the estimators for tables share: reading the data, standardising it, and their state."""

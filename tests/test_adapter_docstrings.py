@@ -1,0 +1,12 @@
+"""The examples in the docstrings of the adapters' layers run, and print what they show."""
+
+import doctest
+import importlib
+
+import pytest
+
+
+@pytest.mark.parametrize("name", ["torch.layers", "torch.models", "torch.pbp", "jax.layers"])
+def test_examples(name):
+    result = doctest.testmod(importlib.import_module(f"bnn_adapters.{name}"))
+    assert result.attempted and not result.failed
