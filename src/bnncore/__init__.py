@@ -39,9 +39,12 @@ from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.batch import LayerJacobian
 from bnncore.posterior.summary import Summary
+from bnncore.released import serve_old_modules as _serve_old_modules
 from bnncore.storage.files import load, save
 
 __version__ = "0.1.0"
+
+_serve_old_modules()
 
 __all__ = [
     "MLP",
