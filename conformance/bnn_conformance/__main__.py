@@ -9,9 +9,16 @@ from bnn_conformance.runner import run
 
 
 def main() -> int:
+    """Run the suite on each backend that the command line names.
+
+    Returns
+    -------
+    The exit status, which is 0 only if every backend passed.
+    """
     parser = argparse.ArgumentParser(
         prog="python -m bnn_conformance",
-        description="Hold backends to the same answers. Other arguments go to pytest.",
+        description="Check that backends give the same answers. "
+        "Other arguments are passed to pytest.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -19,14 +26,14 @@ def main() -> int:
         action="append",
         required=True,
         metavar="NAME[@DEVICE]",
-        help="numpy, torch, jax, cupy, strict or a plugin's name; may be repeated",
+        help="numpy, torch, jax, cupy, strict or a plugin's name (this may be repeated)",
     )
     parser.add_argument("--device", help="the device of each backend that names none, such as cuda")
     parser.add_argument(
         "--report",
         type=Path,
         metavar="FILE",
-        help="print the errors, and write FILE as .json and .html",
+        help="print the worst errors, and write them to FILE.json and FILE.html",
     )
     arguments, rest = parser.parse_known_args()
     if arguments.report and not arguments.report.resolve().parent.is_dir():

@@ -13,14 +13,14 @@ from typing import Any
 import jinja2
 from tabulate import tabulate
 
-from bnn_conformance.runner import Run, within
+from bnn_conformance.runner import Run, is_within_tolerance
 
 _DECADES = (-18, 0)
 
 
 def _rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     rows = [
-        {**row, "backend": run.backend, "run": index, "ok": within(row)}
+        {**row, "backend": run.backend, "run": index, "ok": is_within_tolerance(row)}
         for index, run in enumerate(runs)
         for row in run.worst
     ]
@@ -32,7 +32,17 @@ def _number(value: float | None) -> str:
 
 
 def verdict(run: Run) -> str:
-    """One line: what passed, what failed, and what was not run and why."""
+    """Say how a backend did.
+
+    Parameters
+    ----------
+    run
+        Its results.
+
+    Returns
+    -------
+    One line that counts what passed, what failed, and what was not run and why.
+    """
     if run.problem and not run.passed:
         return f"{run.backend}: NOT RUN. {run.problem}"
     reasons = "".join(f"; {count} not run: {reason}" for reason, count in run.not_run.items())
@@ -42,7 +52,17 @@ def verdict(run: Run) -> str:
 
 
 def table(runs: Sequence[Run]) -> str:
-    """The worst error of each function, dtype and backend."""
+    """Lay the errors out for the terminal.
+
+    Parameters
+    ----------
+    runs
+        The results of each backend.
+
+    Returns
+    -------
+    A table with the worst error for each function, dtype and backend.
+    """
     cells = [
         [
             r["function"],
@@ -72,7 +92,19 @@ def _position(error: float | None) -> float:
 
 
 def write(runs: Sequence[Run], path: Path) -> list[Path]:
-    """Write `path` with the suffixes ``.json`` and ``.html``."""
+    """Write the results as JSON and as a web page that needs no other file.
+
+    Parameters
+    ----------
+    runs
+        The results of each backend.
+    path
+        Where to write. The files get the suffixes ``.json`` and ``.html``.
+
+    Returns
+    -------
+    The paths of the two files.
+    """
     names = ("bnncore", "numpy", "scipy", "array-api-compat", "mpmath")
     environment = {"python": platform.python_version(), "platform": platform.platform()}
     environment |= {name: importlib.metadata.version(name) for name in names}

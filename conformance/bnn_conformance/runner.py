@@ -18,7 +18,27 @@ from bnncore import BackendError
 
 @dataclass
 class Run:
-    """One backend's results. It is the pytest plugin that collects them, too."""
+    """One backend's results. It is also the pytest plugin that collects them.
+
+    Parameters
+    ----------
+    backend, device
+        What was checked.
+    versions
+        The versions of the distributions that provide its arrays.
+    lacks
+        What its adapter says that it lacks.
+    problem
+        Why the suite could not start or finish, if it could not.
+    passed
+        The number of checks that passed.
+    failures
+        The name and the message of each check that failed.
+    not_run
+        For each reason to skip a check, the number of checks that were skipped.
+    worst
+        The largest error for each function and dtype, with its tolerance and its input.
+    """
 
     backend: str
     device: str = ""
@@ -34,9 +54,17 @@ class Run:
 
     @property
     def ok(self) -> bool:
+        """Whether the suite finished, ran at least one check, and found no failure."""
         return bool(self.passed) and not self.problem and not self.failures
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Count one phase of one check. pytest calls this.
+
+        Parameters
+        ----------
+        report
+            pytest's account of the phase.
+        """
         if report.skipped and isinstance(report.longrepr, tuple):
             self.not_run = dict(
                 Counter(self.not_run) + Counter([report.longrepr[2].removeprefix("Skipped: ")])
@@ -49,27 +77,51 @@ class Run:
             self.passed += 1
         properties: dict[str, Any] = dict(report.user_properties)
         if report.when == "call" and "error" in properties:
-            self._keep({**properties["error"], "dtype": properties["dtype"]})
+            self._keep_worst({**properties["error"], "dtype": properties["dtype"]})
 
-    def _keep(self, new: dict[str, Any]) -> None:
-        """Keep, for each function and dtype, the largest error; a failing one comes first."""
+    def _keep_worst(self, new: dict[str, Any]) -> None:
+        """Keep the largest error for each function and dtype, preferring one that fails."""
         new["error"] = new["error"] if math.isfinite(new["error"]) else None  # JSON has no infinity
         for index, old in enumerate(self.worst):
             if (old["function"], old["dtype"]) == (new["function"], new["dtype"]):
                 self.worst[index] = max(
-                    old, new, key=lambda row: (not within(row), row["error"] or 0)
+                    old, new, key=lambda row: (not is_within_tolerance(row), row["error"] or 0)
                 )
                 return
         self.worst.append(new)
 
 
-def within(row: dict[str, Any]) -> bool:
-    """Whether an error is finite and within its tolerance."""
+def is_within_tolerance(row: dict[str, Any]) -> bool:
+    """Judge one measured error.
+
+    Parameters
+    ----------
+    row
+        A measurement with the keys ``"error"`` and ``"tolerance"``.
+
+    Returns
+    -------
+    Whether the error is finite and within its tolerance.
+    """
     return row["error"] is not None and bool(row["error"] <= row["tolerance"])
 
 
 def run(backend: str, device: str | None, pytest_arguments: Sequence[str]) -> Run:
-    """Run all checks. A backend that is not usable gives a run with the reason as its `problem`."""
+    """Run the suite on one backend.
+
+    Parameters
+    ----------
+    backend
+        Its name.
+    device
+        The name of a device, or None for the backend's default.
+    pytest_arguments
+        Further arguments for pytest, such as ``["-k", "relu"]``.
+
+    Returns
+    -------
+    The results. If the backend is not usable, their `problem` gives the reason.
+    """
     result = Run(backend, device or "")
     try:
         opened = open_backend(backend, device)

@@ -4,4 +4,4 @@ from bnn_conformance import suite
 
 
 class TestConformance(suite.Suite):
-    pass
+    """The runner sets `backend` and `device` before each run."""

@@ -3,18 +3,37 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pytest
+from numpy.typing import NDArray
 
 from bnncore import BackendError
-from bnncore.backend import Array, Primitives, Transforms, ask, backend_of, get_backend
+from bnncore.backend import Primitives, Transforms, ask, backend_of, get_backend
+
+Floats: TypeAlias = NDArray[np.float64]
+BackendArray: TypeAlias = Any
+"""An array of the library under test, whose class is known only when the suite runs."""
 
 
 @dataclass(frozen=True)
-class Opened:
-    """A backend that has been shown to work on a device."""
+class UsableBackend:
+    """A backend that has been shown to work on a device.
+
+    Parameters
+    ----------
+    ops
+        Its primitives and its namespace.
+    device
+        The library's own object for the device.
+    transforms
+        Its ``grad``, ``jit`` and ``vmap``, where it has them.
+    lacks
+        What its adapter says that it lacks.
+    package
+        The package that defines its arrays.
+    """
 
     ops: Primitives
     device: Any
@@ -24,10 +43,23 @@ class Opened:
 
 
 @functools.cache
-def open_backend(name: str, device: str | None) -> Opened:
-    """Load a backend and make an array on the device, or raise `BackendError` with the reason."""
+def open_backend(name: str, device: str | None) -> UsableBackend:
+    """Load a backend, and make an array on the device to show that it works.
+
+    Parameters
+    ----------
+    name
+        The name of a backend, or ``"strict"`` for array-api-strict.
+    device
+        The name of a device, or None for the backend's default.
+
+    Returns
+    -------
+    The backend. If it is not usable, a `BackendError` gives the reason.
+    """
     try:
-        if name == "strict":  # it has no adapter, and its second device catches a missing device=
+        if name == "strict":
+            # It has no adapter. Its second device shows where an argument device= is missing.
             import array_api_strict
 
             ops, device = backend_of(array_api_strict.asarray(0.0)), device or "device1"
@@ -47,53 +79,99 @@ def open_backend(name: str, device: str | None) -> Opened:
         ) from error
     if backend_of(probe) is not ops:
         raise BackendError(
-            f"The arrays of {name!r} are served by {backend_of(probe).name!r}, which comes first."
+            f"The arrays of {name!r} are served by {backend_of(probe).name!r} instead. Give the "
+            f"adapter of {name!r} a higher priority."
         )
     adapter = ask(ops.name, "bnncore_adapter")
     package = type(probe).__module__.partition(".")[0]
-    return Opened(ops, found, transforms, adapter.lacks if adapter else ("autodiff",), package)
+    lacks = adapter.lacks if adapter else ("autodiff",)
+    return UsableBackend(ops, found, transforms, lacks, package)
 
 
 @dataclass
 class Target:
-    """What the fixture ``on`` gives a check."""
+    """One backend, device and dtype. Each check gets one from the fixture ``on``.
 
-    opened: Opened
+    Parameters
+    ----------
+    opened
+        The backend and its device.
+    dtype_name
+        ``"float32"`` or ``"float64"``.
+    record
+        A function that keeps a named measurement for the report.
+    """
+
+    opened: UsableBackend
     dtype_name: str
     record: Callable[[str, object], None] = field(repr=False)
 
     @property
     def ops(self) -> Primitives:
+        """The backend's primitives and its namespace."""
         return self.opened.ops
 
     @property
     def dtype(self) -> Any:
+        """The library's own object for the dtype."""
         return getattr(self.ops.xp, self.dtype_name)
 
     @property
     def epsilon(self) -> float:
+        """The distance from 1 to the next number of the dtype."""
         return float(np.finfo(self.dtype_name).eps)
 
-    def array(self, x: Any) -> Array:
-        """`x` on the backend and device, in the dtype."""
+    def array(self, x: object) -> BackendArray:
+        """Make an input for the code under test.
+
+        Parameters
+        ----------
+        x
+            A number, a nested list or a NumPy array.
+
+        Returns
+        -------
+        A copy of `x` on the backend and the device, rounded to the dtype.
+        """
         return self.ops.from_host(
             np.array(x, dtype=self.dtype_name), self.dtype, self.opened.device
         )
 
-    def host(self, x: Array) -> Any:
-        """A result as float64 NumPy, once its backend, dtype and device are seen to be right."""
-        like = self.array(0.0)
-        assert backend_of(x) is self.ops, f"A result is a {type(x)}: return this backend's arrays."
-        assert x.dtype == self.dtype, (
-            f"A result is {x.dtype}, not {self.dtype}: keep the inputs' dtype."
+    def host(self, x: BackendArray) -> Floats:
+        """Check that a result has the right backend, dtype and device, and read its values.
+
+        Parameters
+        ----------
+        x
+            A result of the code under test.
+
+        Returns
+        -------
+        Its values as a NumPy array of float64, in the same shape.
+        """
+        assert x is not None and backend_of(x) is self.ops, (
+            f"A result is a {type(x)}, but must be an array of this backend."
         )
-        assert self.ops.device(x) == self.ops.device(like), (
-            "A result left the inputs' device: pass device=."
+        assert x.dtype == self.dtype, (
+            f"A result has the dtype {x.dtype}, but must keep that of the inputs, {self.dtype}."
+        )
+        assert self.ops.device(x) == self.ops.device(self.array(0.0)), (
+            "A result is not on the device of the inputs. Pass device= wherever an array is made."
         )
         return np.array(self.ops.to_host(x), dtype=np.float64)
 
     def transform(self, name: str) -> Callable[..., Any]:
-        """The backend's ``grad``, ``jit`` or ``vmap``. Without it, the check is not run."""
+        """Find one of the backend's transforms, or skip the check if it has none.
+
+        Parameters
+        ----------
+        name
+            ``"grad"``, ``"jit"`` or ``"vmap"``.
+
+        Returns
+        -------
+        The transform, which maps a function to a function.
+        """
         transform: Callable[..., Any] | None = getattr(self.opened.transforms, name)
         if name == "grad" and "autodiff" in self.opened.lacks:
             pytest.skip("the backend lacks autodiff")
@@ -102,14 +180,38 @@ class Target:
             pytest.skip(f"the backend has no {name}")
         return transform
 
-    def close(self, found: Array, expected: Any, condition: float = 1.0) -> None:
-        """Hold a result to its expected value, relative to the largest entry."""
-        found, expected = self.host(found), np.asarray(expected, dtype=np.float64)
-        assert found.shape == expected.shape, f"The shape is {found.shape}, not {expected.shape}."
-        slack = tolerance(self.epsilon, condition) * np.abs(expected).max()
-        np.testing.assert_allclose(found, expected, rtol=0, atol=slack, equal_nan=False)
+    def assert_close(self, found: BackendArray, expected: object, condition: float = 1.0) -> None:
+        """Fail unless a result has the expected values, relative to the largest of them.
+
+        Parameters
+        ----------
+        found
+            A result of the code under test.
+        expected
+            The right values, in the same shape.
+        condition
+            How much the problem magnifies rounding errors.
+        """
+        values, wanted = self.host(found), np.asarray(expected, dtype=np.float64)
+        assert values.shape == wanted.shape, f"The shape is {values.shape}, not {wanted.shape}."
+        allowed = tolerance(self.epsilon, condition) * np.abs(wanted).max()
+        np.testing.assert_allclose(values, wanted, rtol=0, atol=allowed, equal_nan=False)
+
+    close = assert_close  # its name in version 0.1.0, which a subclass of the suite may call
 
 
 def tolerance(epsilon: float, condition: float) -> float:
-    """The relative error that any backend is allowed."""
+    """Find the relative error that every backend is allowed.
+
+    Parameters
+    ----------
+    epsilon
+        The machine epsilon of the dtype.
+    condition
+        How much the problem magnifies rounding errors.
+
+    Returns
+    -------
+    Sixteen times their product.
+    """
     return 16 * epsilon * condition

@@ -1,4 +1,4 @@
-"""The pure functions."""
+"""Cases for the public functions that keep no state."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _MATRICES = {
     "dense 8 x 8, condition 1e3": (positive_definite(1, 8, 1e3), 1e3),
     "a stack of 3": (np.stack([positive_definite(seed, 5) for seed in range(3)]), 10),
 }
-_NEAR = np.array([1e-6, -1e-5, 1e-4, -1e-2, 0.2, -0.24, 0.26, -0.9, 30])
+_SMALL_CHANGES = np.array([1e-6, -1e-5, 1e-4, -1e-2, 0.2, -0.24, 0.26, -0.9, 30])
 
 
 def _relu_grid(ratios: Any, condition: float) -> Case:
@@ -28,7 +28,7 @@ def _relu_grid(ratios: Any, condition: float) -> Case:
         inputs,
         condition,
         elementwise=True,
-        smooth=False,
+        differentiable=False,
         traceable=False,
     )
 
@@ -128,7 +128,7 @@ CASES = [
         "nearly equal",
         _kl,
         exact.kl,
-        [np.full(9, 2), 0.7 * (1 + _NEAR), np.full(9, 2), np.full(9, 0.7)],
+        [np.full(9, 2), 0.7 * (1 + _SMALL_CHANGES), np.full(9, 2), np.full(9, 0.7)],
         4,
         elementwise=True,
         traceable=False,
@@ -154,7 +154,7 @@ CASES = [
         ],
         10,
         traceable=False,
-        smooth=False,
+        differentiable=False,
     ),
     Case(
         "gaussian_nll",

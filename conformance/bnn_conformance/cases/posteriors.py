@@ -24,7 +24,7 @@ def _results(posterior: LaplaceApproximation, jacobian: Any, mean: Any) -> tuple
 
 
 def _regression(label: str, rows: tuple[int, ...], size: int, solver: str, varied: bool) -> Case:
-    """With `varied`, a prior by parameter, a noise by output and a weight by row."""
+    """With `varied`, each parameter has its own prior, each output its noise, each row a weight."""
 
     def call(w: Any, j: Any, r: Any, test: Any, prior: Any, noise: Any, *weight: Any) -> Any:
         posterior = LaplaceApproximation.fit(
@@ -58,7 +58,7 @@ def _regression(label: str, rows: tuple[int, ...], size: int, solver: str, varie
     return Case(f"LaplaceApproximation ({solver})", label, call, reference, inputs, 30)
 
 
-def _strong_data() -> Case:
+def _weak_prior() -> Case:
     """At the training rows of a wide problem, the variance is a millionth of the prior's."""
 
     def call(j: Any) -> Any:
@@ -81,7 +81,7 @@ def _strong_data() -> Case:
         reference,
         [normal(1, 4, 9)],
         10,
-        smooth=False,
+        differentiable=False,
         traceable=False,
     )
 
@@ -120,28 +120,60 @@ def _layer_call(
     return _results(posterior, layer, outputs)
 
 
+def _gauss_newton(a: Any, g: Any, hessians: Any) -> tuple[Any, Any]:
+    """The Jacobian and the exact curvature, for rows with the inputs `a` and the gradients `g`."""
+    jacobian = (g[..., None] * a[:, None, :, None, :]).sum(axis=2).reshape(len(a), 3, -1)
+    return jacobian, (jacobian.transpose(0, 2, 1) @ hessians @ jacobian).sum(axis=0)
+
+
+def _averaged_over_pairings(a: Any, g: Any, hessians: Any) -> Any:
+    """The curvature if inputs and gradients were independent, which is what "kron" assumes.
+
+    Each position becomes a row of its own. The exact curvature is then averaged over the data sets
+    in which all rows share one of the inputs, so that no Kronecker product is ever formed.
+    """
+    inputs = a.reshape(-1, 1, 1, a.shape[-1])
+    gradients = g.transpose(0, 2, 1, 3).reshape(-1, 3, 1, g.shape[-1])
+    hessians = np.repeat(hessians, a.shape[1], axis=0)
+    curvatures = [
+        _gauss_newton(np.repeat(one, len(inputs), axis=0), gradients, hessians)[1] for one in inputs
+    ]
+    return sum(curvatures) / len(inputs)
+
+
 def _layer_reference(
     structure: str, likelihood: str, w: Any, outputs: Any, a: Any, g: Any = None
 ) -> Any:
     if g is None:
         a, g = a[:, None], np.broadcast_to(np.eye(3, dtype=object)[None, :, None], (6, 3, 1, 3))
     a = np.concatenate([a, np.ones((*a.shape[:2], 1), dtype=object)], axis=-1)
-    hessians, fit = _output_terms(likelihood, outputs)
-    jacobian = (g[..., None] * a[:, None, :, None, :]).sum(axis=2).reshape(6, 3, -1)
-    curvature = (jacobian.transpose(0, 2, 1) @ hessians @ jacobian).sum(axis=0)
+    hessians, log_likelihood = _output_terms(likelihood, outputs)
+    jacobian, curvature = _gauss_newton(a, g, hessians)
     if structure == "diag":
         curvature = np.diag(np.diag(curvature))
     if structure == "kron":
-        rows, by_position = a.reshape(-1, a.shape[-1]), g.transpose(0, 2, 1, 3)
-        outer = (by_position.transpose(0, 1, 3, 2) @ hessians[:, None] @ by_position).sum(
-            axis=(0, 1)
-        )
-        curvature = np.kron(outer, rows.T @ rows / len(rows))
-    return exact.posterior(curvature, exact.lift(0.75), w, fit, jacobian)
+        curvature = _averaged_over_pairings(a, g, hessians)
+    return exact.posterior(curvature, exact.lift(0.75), w, log_likelihood, jacobian)
+
+
+def _crossed_design(likelihood: str) -> Case:
+    """Each of two inputs meets each of three gradients, so "kron" must give the exact posterior."""
+    of_input, of_gradient = [0, 0, 0, 1, 1, 1], [0, 1, 2, 0, 1, 2]
+    outputs, gradients = normal(2, 3, 3)[of_gradient], normal(4, 3, 3, 1, 3)[of_gradient]
+    return Case(
+        "Summary (kron)",
+        f"{likelihood}, every input with every gradient",
+        functools.partial(_layer_call, "kron", likelihood),
+        functools.partial(_layer_reference, "full", likelihood),
+        [normal(1, 9), outputs, normal(3, 2, 1, 2)[of_input], gradients],
+        30,
+        differentiable=False,
+        traceable=False,
+    )
 
 
 def _layer(structure: str, likelihood: str, positions: int) -> Case:
-    """A layer from 2 inputs and a bias to 3 units. No positions is the model's last layer."""
+    """A layer from 2 inputs and a bias to 3 units. With 0 positions, it is the last layer."""
     factors = (
         [normal(3, 6, positions, 2), normal(4, 6, 3, positions, 3)]
         if positions
@@ -154,7 +186,7 @@ def _layer(structure: str, likelihood: str, positions: int) -> Case:
         functools.partial(_layer_reference, structure, likelihood),
         [normal(1, 9), normal(2, 6, 3), *factors],
         30,
-        smooth=structure != "lowrank" and positions == 1 and likelihood == "classification",
+        differentiable=structure != "lowrank" and positions == 1 and likelihood == "classification",
         traceable=False,
     )
 
@@ -170,7 +202,8 @@ CASES = [
             ("wide, two outputs, weighted", (3, 2), 9),
         )
     ),
-    _strong_data(),
+    _weak_prior(),
+    *map(_crossed_design, _LABELS),
     *(
         _layer(structure, likelihood, positions)
         for structure in ("full", "diag", "kron", "lowrank")

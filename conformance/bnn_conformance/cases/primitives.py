@@ -1,4 +1,4 @@
-"""The primitives one by one, so that a failure names the one to mend."""
+"""Cases for each primitive alone, so that a failure names the one to mend."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from bnn_conformance import exact
 from bnn_conformance.case import Case, normal, positive_definite
 from bnncore.backend import backend_of
 
-_A = positive_definite(1, 6)
-_LOWER = np.linalg.cholesky(_A)
-_STACK = np.stack([_A, positive_definite(2, 6)])
+_MATRIX = positive_definite(1, 6)
+_LOWER = np.linalg.cholesky(_MATRIX)
+_STACK = np.stack([_MATRIX, positive_definite(2, 6)])
 _PRECISION = "and compute in the full precision of the inputs' dtype."
 
 
@@ -38,7 +38,7 @@ def _case(
     )
 
 
-def _triangle(x: Any) -> Any:
+def _positive_qr_triangle(x: Any) -> Any:
     upper = backend_of(x).qr_triangle(x)
     xp = backend_of(x).xp
     return upper * xp.sign(xp.linalg.diagonal(upper))[:, None]
@@ -47,21 +47,21 @@ def _triangle(x: Any) -> Any:
 def _from_eigenpairs(a: Any) -> Any:
     ops = backend_of(a)
     values, vectors = ops.eigh(a)
-    return values, ops.matmul(vectors * values, vectors.mT)
+    return values, ops.matmul(vectors * values, ops.transpose(vectors))
 
 
 def _from_singular_pairs(x: Any) -> Any:
     ops = backend_of(x)
     values, vectors = ops.svd(x)
-    return values, ops.matmul(vectors.mT * values**2, vectors)
+    return values, ops.matmul(ops.transpose(vectors) * values**2, vectors)
 
 
-def _band(x: Any) -> Any:
+def _sampled_gram(x: Any) -> Any:
     product = backend_of(x).gram(x)
     return product[::97, :], product[:, ::97]
 
 
-def _exact_band(x: Any) -> Any:
+def _exact_sampled_gram(x: Any) -> Any:
     band = x[:, ::97].T @ x
     return band, band.T
 
@@ -72,12 +72,27 @@ _GRAM = "return x'x + plus with both halves filled"
 
 CASES = [
     _case(
+        "transpose",
+        "2 x 3 x 4",
+        lambda x: x.transpose(0, 2, 1),
+        [normal(1, 2, 3, 4)],
+        "swap the last two axes only",
+    ),
+    _case(
         "matmul", "7 x 5 by 5 x 3", np.matmul, [normal(1, 7, 5), normal(2, 5, 3)], "return a @ b"
     ),
     _case("gram", "9 x 4", lambda x: x.T @ x, [normal(1, 9, 4)], _GRAM),
     _case("gram", "one column", lambda x: x.T @ x, [normal(1, 9, 1)], _GRAM),
-    _case("gram", "onto a matrix", lambda x, p: x.T @ x + p, [normal(1, 3, 6), _A], _GRAM),
-    _case("gram", "6 x 300", _exact_band, [normal(1, 6, 300)], _GRAM, call=_band, smooth=False),
+    _case("gram", "onto a matrix", lambda x, p: x.T @ x + p, [normal(1, 3, 6), _MATRIX], _GRAM),
+    _case(
+        "gram",
+        "6 x 300",
+        _exact_sampled_gram,
+        [normal(1, 6, 300)],
+        _GRAM,
+        call=_sampled_gram,
+        differentiable=False,
+    ),
     _case(
         "sum_squares",
         "2 x 3 x 5",
@@ -85,13 +100,13 @@ CASES = [
         [normal(1, 2, 3, 5)],
         "sum the squares of the last axis",
     ),
-    _case("cholesky", "dense 6 x 6", exact.cholesky, [_A], _LOWER_FACTOR, 10),
+    _case("cholesky", "dense 6 x 6", exact.cholesky, [_MATRIX], _LOWER_FACTOR, 10),
     _case("cholesky", "a stack", exact.cholesky, [_STACK], _LOWER_FACTOR, 10),
     _case(
         "cholesky",
         "shifted",
         lambda a, s: exact.cholesky(a + np.diag(s)),
-        [_A, np.arange(1, 7)],
+        [_MATRIX, np.arange(1, 7)],
         _LOWER_FACTOR,
         10,
     ),
@@ -110,7 +125,7 @@ CASES = [
         [_LOWER, normal(3, 4, 6)],
         _SOLVE,
         4,
-        call=lambda a, b: backend_of(a).solve_triangular(a, b.mT, True),
+        call=lambda a, b: backend_of(a).solve_triangular(a, backend_of(b).transpose(b), True),
     ),
     _case(
         "solve_triangular",
@@ -135,19 +150,27 @@ CASES = [
         [normal(4, 9, 4)],
         "return the square upper R",
         4,
-        call=_triangle,
+        call=_positive_qr_triangle,
     ),
     _case(
         "eigh",
         "dense",
         lambda a: (exact.eigenvalues(a), a),
-        [_A],
+        [_MATRIX],
         "return ascending values, with vectors in columns",
         4,
         call=_from_eigenpairs,
-        smooth=False,
+        differentiable=False,
     ),
-    _case("eigvalsh", "dense", exact.eigenvalues, [_A], "return ascending values", 4, smooth=False),
+    _case(
+        "eigvalsh",
+        "dense",
+        exact.eigenvalues,
+        [_MATRIX],
+        "return ascending values",
+        4,
+        differentiable=False,
+    ),
     _case(
         "svd",
         "3 x 7",
@@ -156,7 +179,7 @@ CASES = [
         "return descending values, with right vectors in rows",
         4,
         call=_from_singular_pairs,
-        smooth=False,
+        differentiable=False,
     ),
     _case(
         "erfc",
@@ -177,7 +200,7 @@ CASES = [
             "keep its relative accuracy in the tail, which 1 - erf loses",
             high**2 / 4,
             elementwise=True,
-            smooth=False,
+            differentiable=False,
         )
         for low, high in ((2, 10), (10, 27))
     ),

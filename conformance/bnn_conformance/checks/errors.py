@@ -1,4 +1,4 @@
-"""The same errors on every backend, and NaN where none can be raised."""
+"""Checks of the errors that bad input raises, and of NaN where nothing can be raised."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,18 +11,18 @@ from bnn_conformance.case import normal, positive_definite
 from bnn_conformance.target import Target
 
 _fit = bnn.LaplaceApproximation.fit
-_J, _W, _R = normal(1, 6, 3), normal(2, 3), normal(3, 6)
+_JACOBIAN, _WEIGHTS, _RESIDUALS = normal(1, 6, 3), normal(2, 3), normal(3, 6)
 _INDEFINITE = [[1, 2], [2, 1]]
 
 
-def _with(x: Any, position: Any, value: float) -> Any:
+def _with_entry(x: Any, position: Any, value: float) -> Any:
     x = np.array(x, dtype=float)
     x[position] = value
     return x
 
 
-_BAD: dict[str, tuple[Callable[..., Any], list[Any], type[Exception], str]] = {
-    "not square": (bnn.cholesky, [_J], bnn.ShapeError, r"a must be a square.*\(6, 3\)"),
+_BAD_INPUTS: dict[str, tuple[Callable[..., Any], list[Any], type[Exception], str]] = {
+    "not square": (bnn.cholesky, [_JACOBIAN], bnn.ShapeError, r"a must be a square.*\(6, 3\)"),
     "a matrix of NaN": (
         bnn.cholesky,
         [np.full((2, 2), np.nan)],
@@ -43,7 +43,12 @@ _BAD: dict[str, tuple[Callable[..., Any], list[Any], type[Exception], str]] = {
         bnn.ShapeError,
         "at least one row",
     ),
-    "KFAC rows differ": (bnn.kfac_factors, [_J, _J[:5]], bnn.ShapeError, "same number"),
+    "KFAC rows differ": (
+        bnn.kfac_factors,
+        [_JACOBIAN, _JACOBIAN[:5]],
+        bnn.ShapeError,
+        "same number",
+    ),
     "a negative variance": (
         bnn.relu_moments,
         [[0, 0], [1, -1]],
@@ -52,7 +57,7 @@ _BAD: dict[str, tuple[Callable[..., Any], list[Any], type[Exception], str]] = {
     ),
     "a wrong width": (
         bnn.linear_moments,
-        [_J, _J**2, _J.T, _J.T**2],
+        [_JACOBIAN, _JACOBIAN**2, _JACOBIAN.T, _JACOBIAN.T**2],
         bnn.ShapeError,
         "needs 6 columns",
     ),
@@ -64,81 +69,91 @@ _BAD: dict[str, tuple[Callable[..., Any], list[Any], type[Exception], str]] = {
     ),
     "other targets": (
         lambda m, t: bnn.gaussian_nll(m, t, std=1),
-        [_R, _R[None]],
+        [_RESIDUALS, _RESIDUALS[None]],
         bnn.ShapeError,
         "target has shape",
     ),
-    "no parameters": (_fit, [_W[:0], _J[:, :0], _R], bnn.ShapeError, "at least one parameter"),
+    "no parameters": (
+        _fit,
+        [_WEIGHTS[:0], _JACOBIAN[:, :0], _RESIDUALS],
+        bnn.ShapeError,
+        "at least one parameter",
+    ),
     "too few weights": (
         _fit,
-        [_W[:2], _J, _R],
+        [_WEIGHTS[:2], _JACOBIAN, _RESIDUALS],
         bnn.ShapeError,
         "3 columns, but there are 2 weights",
     ),
-    "too few residuals": (_fit, [_W, _J, _R[:5]], bnn.ShapeError, "residuals has shape"),
+    "too few residuals": (
+        _fit,
+        [_WEIGHTS, _JACOBIAN, _RESIDUALS[:5]],
+        bnn.ShapeError,
+        "residuals has shape",
+    ),
     "NaN in the Jacobian": (
         _fit,
-        [_W, _with(_J, (4, 1), np.nan), _R],
+        [_WEIGHTS, _with_entry(_JACOBIAN, (4, 1), np.nan), _RESIDUALS],
         bnn.InvalidValueError,
         r"jacobian.*NaN at \(4, 1\)",
     ),
     "infinity in a wide Jacobian": (
         _fit,
-        [_R, _with(_J.T, (2, 5), np.inf), _W],
+        [_RESIDUALS, _with_entry(_JACOBIAN.T, (2, 5), np.inf), _WEIGHTS],
         bnn.InvalidValueError,
         r"jacobian.*infinity at \(2, 5\)",
     ),
     "NaN in the residuals": (
         _fit,
-        [_W, _J, _with(_R, 2, np.nan)],
+        [_WEIGHTS, _JACOBIAN, _with_entry(_RESIDUALS, 2, np.nan)],
         bnn.InvalidValueError,
         "residuals.*index 2",
     ),
     "NaN in the weights": (
         _fit,
-        [_with(_W, 1, np.nan), _J, _R],
+        [_with_entry(_WEIGHTS, 1, np.nan), _JACOBIAN, _RESIDUALS],
         bnn.InvalidValueError,
         "weights.*index 1",
     ),
     "a negative prior": (
         lambda *a: _fit(*a, prior_precision=-1),
-        [_W, _J, _R],
+        [_WEIGHTS, _JACOBIAN, _RESIDUALS],
         bnn.InvalidValueError,
         "prior_precision",
     ),
     "no noise": (
         lambda *a: _fit(*a, noise_variance=0),
-        [_W, _J, _R],
+        [_WEIGHTS, _JACOBIAN, _RESIDUALS],
         bnn.InvalidValueError,
         "noise_variance",
     ),
     "evidence at prior 0": (
         lambda *a: _fit(*a, prior_precision=0).log_marginal_likelihood(),
-        [_W, _J, _R],
+        [_WEIGHTS, _JACOBIAN, _RESIDUALS],
         bnn.InvalidValueError,
         "normalized=False",
     ),
     "tuning at zero weights": (
         lambda *a: _fit(*a).tune(),
-        [0 * _W, _J, _R],
+        [0 * _WEIGHTS, _JACOBIAN, _RESIDUALS],
         bnn.NoOptimumError,
         "no finite optimum",
     ),
     "tuning without residuals": (
         lambda *a: _fit(*a).tune(),
-        [_W, _J, 0 * _R],
+        [_WEIGHTS, _JACOBIAN, 0 * _RESIDUALS],
         bnn.NoOptimumError,
         "residuals are all zero",
     ),
     "a label out of range": (
         lambda a, out, y: bnn.Summary.of(bnn.LayerJacobian(a), out, y, likelihood="classification"),
-        [_J, _J, [0, 1, 2, 3, 0, 0]],
+        [_JACOBIAN, _JACOBIAN, [0, 1, 2, 3, 0, 0]],
         bnn.InvalidValueError,
         "0 to 2, but has 3 at index 3",
     ),
     "a rng of the wrong kind": (
         lambda *a: _fit(*a).sample(1, rng="seed"),
-        [_W, _J, _R],
+        [_WEIGHTS, _JACOBIAN, _RESIDUALS],
         bnn.BackendError,
         "rng must be",
     ),
@@ -146,9 +161,11 @@ _BAD: dict[str, tuple[Callable[..., Any], list[Any], type[Exception], str]] = {
 
 
 class ErrorChecks:
-    @pytest.mark.parametrize("name", _BAD)
+    """Bad input raises the same error on every backend, or gives NaN under a tracer."""
+
+    @pytest.mark.parametrize("name", _BAD_INPUTS)
     def test_bad_input(self, on: Target, name: str) -> None:
-        call, inputs, error, words = _BAD[name]
+        call, inputs, error, words = _BAD_INPUTS[name]
         with pytest.raises(error, match=words):
             call(*(on.array(x) for x in inputs))
 
@@ -165,7 +182,7 @@ class ErrorChecks:
             (_INDEFINITE, 1),
             ([[1, 1], [1, 1]], 1),
             ([[-1]], 0),
-            (_with(positive_definite(1, 9), (5, 5), -1), 5),
+            (_with_entry(positive_definite(1, 9), (5, 5), -1), 5),
             ([np.eye(2), _INDEFINITE, -np.eye(2)], 1),
         ],
     )
@@ -182,7 +199,7 @@ class ErrorChecks:
                 bnn.NotPositiveDefiniteError, match="float64 or a larger prior"
             ) as caught:
                 _fit(
-                    on.array(_W),
+                    on.array(_WEIGHTS),
                     on.array(j),
                     on.array(j[:, 0]),
                     prior_precision=on.epsilon**2,
@@ -202,7 +219,7 @@ class ErrorChecks:
                 posterior.covariance(),
             )
 
-        inputs = [np.array(_INDEFINITE), _J[:, [0, 0]]]
+        inputs = [np.array(_INDEFINITE), _JACOBIAN[:, [0, 0]]]
         function = on.transform(transform)(failures) if check else failures
         for result in function(*(on.array(x[None] if transform == "vmap" else x) for x in inputs)):
             assert np.isnan(on.host(result)).all()

@@ -1,4 +1,4 @@
-"""The backend's layer classes, and the two estimators."""
+"""Checks of the backend's layer classes, and of the two estimators for tables."""
 
 from typing import Any
 
@@ -11,64 +11,68 @@ from bnn_conformance.case import normal
 from bnn_conformance.target import Target
 from bnncore.maths import variational
 
-_NAMES = ("w_mu", "w_rho", "b_mu", "b_rho")
+_PARAMETER_NAMES = ("w_mu", "w_rho", "b_mu", "b_rho")
 _PARAMETERS = normal(1, 3, 4), normal(2, 3, 4) - 2, normal(3, 3), normal(4, 3) - 2
 
 
-def _make(on: Target, name: str, *args: Any, **settings: Any) -> Any:
+def _new_layer(on: Target, name: str, *args: Any, **settings: Any) -> Any:
     return bnn.layer_classes(on.ops.name)[name](
         *args, dtype=on.dtype, device=on.opened.device, **settings
     )
 
 
 def _linear(on: Target, parameters: Any) -> Any:
-    layer = _make(on, "BayesianLinear", 4, 3, prior_sigma=0.5)
-    for name, value in zip(_NAMES, parameters, strict=True):
+    layer = _new_layer(on, "BayesianLinear", 4, 3, prior_sigma=0.5)
+    for name, value in zip(_PARAMETER_NAMES, parameters, strict=True):
         delattr(layer, name)  # a framework may refuse a plain array in a parameter's place
         setattr(layer, name, value)
     return layer
 
 
-def _exact(on: Target, *arrays: Any) -> list[Any]:
+def _rounded_exact(on: Target, *arrays: Any) -> list[Any]:
     return [exact.lift(on.host(on.array(x))) for x in arrays]
 
 
 class LayerChecks:
+    """The backend's layer classes compute the right values, and the estimators learn."""
+
     def test_new_layer(self, on: Target) -> None:
-        layer = _make(on, "BayesianLinear", 4, 3)
+        layer = _new_layer(on, "BayesianLinear", 4, 3)
         assert (layer.in_features, layer.out_features, layer.prior_sigma, layer.sampling) == (
             4,
             3,
             1,
             True,
         )
-        on.close(layer.w_rho, np.full((3, 4), -3))
-        on.close(layer.b_rho, np.full(3, -3))
+        on.assert_close(layer.w_rho, np.full((3, 4), -3))
+        on.assert_close(layer.b_rho, np.full(3, -3))
         x = on.array(normal(1, 5, 4))
         first, again, other = (on.host(layer(x, rng=seed)) for seed in (1, 1, 2))
         assert np.array_equal(first, again) and not np.array_equal(first, other)
-        assert _make(on, "BayesianLinear", 4, 3, bias=False).b_mu is None
+        assert _new_layer(on, "BayesianLinear", 4, 3, bias=False).b_mu is None
 
     @pytest.mark.parametrize("shift", [0, -30])
     def test_linear_layer(self, on: Target, shift: float) -> None:
-        """With tiny deviations and no means, an epsilon in the variance would show."""
+        """The shift makes the deviations tiny, which exposes any epsilon added to a variance."""
         w_mu, w_rho, b_mu, b_rho = _PARAMETERS
         values = w_mu * (not shift), w_rho + shift, b_mu * (not shift), b_rho + shift
         layer = _linear(on, map(on.array, values))
         inputs = normal(5, 2, 5, 4), normal(6, 2, 5, 3)
-        w_mu, w_rho, b_mu, b_rho, x, noise = _exact(on, *values, *inputs)
+        w_mu, w_rho, b_mu, b_rho, x, noise = _rounded_exact(on, *values, *inputs)
         mean = x @ w_mu.T + b_mu
         deviation = exact.sqrt(
             (x * x) @ (exact.softplus(w_rho) ** 2).T + exact.softplus(b_rho) ** 2
         )
-        on.close(layer(on.array(inputs[0]), noise=on.array(inputs[1])), mean + deviation * noise, 4)
+        on.assert_close(
+            layer(on.array(inputs[0]), noise=on.array(inputs[1])), mean + deviation * noise, 4
+        )
         kl = sum(
             exact.kl(mu, exact.softplus(rho), 0, exact.lift(0.5)).sum()
             for mu, rho in ((w_mu, w_rho), (b_mu, b_rho))
         )
-        on.close(layer.kl_divergence(), kl, 4)
+        on.assert_close(layer.kl_divergence(), kl, 4)
         layer.sampling = False
-        on.close(layer(on.array(inputs[0])), mean, 4)
+        on.assert_close(layer(on.array(inputs[0])), mean, 4)
 
     @pytest.mark.parametrize("rho", [None, -1e30, -200, -50, 0, 200, 1e6])
     @pytest.mark.parametrize("scale", [0, 1])
@@ -92,7 +96,7 @@ class LayerChecks:
         ]
         closed = [
             on.host(d_x),
-            *(on.host(named[name] + own) for name, own in zip(_NAMES, kl, strict=True)),
+            *(on.host(named[name] + own) for name, own in zip(_PARAMETER_NAMES, kl, strict=True)),
         ]
 
         def loss(x: Any, *parameters: Any) -> Any:
@@ -101,27 +105,27 @@ class LayerChecks:
 
         assert all(np.isfinite(g).all() for g in (*closed, on.host(loss(x, *parameters))))
         for found, wanted in zip(on.transform("grad")(loss)(x, *parameters), closed, strict=True):
-            on.close(found, wanted, 10)
+            on.assert_close(found, wanted, 10)
 
     @pytest.mark.parametrize("full", [False, True])
     def test_likelihood(self, on: Target, full: bool) -> None:
         likelihood, (preds, target) = (
-            _make(on, "GaussianLikelihood", -0.5, full=full),
+            _new_layer(on, "GaussianLikelihood", -0.5, full=full),
             (normal(1, 5, 1), normal(2, 5)),
         )
         wanted = np.sum((target - preds[:, 0]) ** 2 * np.e / 2 - 0.5 + full * np.log(2 * np.pi) / 2)
-        on.close(likelihood(on.array(preds), on.array(target)), wanted, 4)
+        on.assert_close(likelihood(on.array(preds), on.array(target)), wanted, 4)
         assert likelihood.get_noise_sigma() == pytest.approx(np.exp(-0.5))
 
     def test_pbp_net(self, on: Target) -> None:
-        net = _make(on, "PBPNet", [3, 4, 2])
+        net = _new_layer(on, "PBPNet", [3, 4, 2])
         moments = [(normal(1, 4, 4), normal(2, 4, 4) ** 2), (normal(3, 2, 5), normal(4, 2, 5) ** 2)]
         net.set_moments(moments)
-        (mean,) = _exact(on, normal(5, 6, 3))
+        (mean,) = _rounded_exact(on, normal(5, 6, 3))
         variance, ones = 0 * mean, np.ones((6, 1), dtype=object)
         for index, pair in enumerate(moments):
             mean, variance = exact.relu_moments(mean, variance) if index else (mean, variance)
-            m, v = _exact(on, *pair)
+            m, v = _rounded_exact(on, *pair)
             scale = 1 / exact.mp.sqrt(m.shape[1])
             mean, variance = exact.linear_moments(
                 np.hstack([mean, ones]), np.hstack([variance, 0 * ones]), m, v, scale
@@ -129,18 +133,18 @@ class LayerChecks:
         for found, wanted in zip(
             net.forward_moments(normal(5, 6, 3).tolist()), (mean, variance), strict=True
         ):
-            on.close(found, wanted, 4)
+            on.assert_close(found, wanted, 4)
 
     def test_bad_layers(self, on: Target) -> None:
         with pytest.raises(bnn.InvalidValueError, match="prior_sigma"):
-            _make(on, "BayesianLinear", 4, 3, prior_sigma=0)
+            _new_layer(on, "BayesianLinear", 4, 3, prior_sigma=0)
         with pytest.raises(bnn.ShapeError, match="in_features=4"):
-            _make(on, "BayesianLinear", 4, 3)(on.array(np.ones((2, 5))), rng=0)
+            _new_layer(on, "BayesianLinear", 4, 3)(on.array(np.ones((2, 5))), rng=0)
         with pytest.raises(ValueError, match="layer_sizes"):
-            _make(on, "PBPNet", [3])
+            _new_layer(on, "PBPNet", [3])
         for shape in ((3,), (0, 3)):
             with pytest.raises(AssertionError) as caught:
-                _make(on, "PBPNet", [3, 1]).forward_moments(on.array(np.ones(shape)))
+                _new_layer(on, "PBPNet", [3, 1]).forward_moments(on.array(np.ones(shape)))
             assert isinstance(caught.value, bnn.ShapeError)
 
     @pytest.mark.parametrize("estimator", ["pbp", "regressor"])

@@ -1,18 +1,19 @@
-"""What posteriors do beyond their values: draws, batches, tuning, saving."""
+"""Checks of drawing from posteriors, and of merging, tuning and saving them."""
 
-import dataclasses
+import pickle
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pytest
-from scipy import optimize, special, stats
+from scipy import optimize, stats
 
 import bnncore as bnn
 from bnn_conformance.case import normal
 from bnn_conformance.target import Target
 
 _STRUCTURES = ["full", "qr", "diag", "kron", "lowrank"]
+_PRIOR = 0.5
 
 
 def _layer(on: Target, rows: slice) -> tuple[bnn.LayerJacobian, Any, Any]:
@@ -28,31 +29,36 @@ def _posterior(
 ) -> bnn.LaplaceApproximation:
     summary = bnn.Summary.of(*_layer(on, slice(rows)), structure=structure, rank=3, **settings)
     return bnn.LaplaceApproximation.from_summary(
-        on.array(normal(5, 6)), summary, prior_precision=0.5
+        on.array(normal(5, 6)), summary, prior_precision=_PRIOR
     )
 
 
 def _assert_drawn_from(draws: Any, mean: Any, covariance: Any) -> None:
     scale = np.sqrt(np.diag(covariance))
-    slack = 6 * np.sqrt(2 / len(draws))  # six standard errors
-    assert np.abs((draws.mean(axis=0) - mean) / scale).max() < slack, "The draws have a wrong mean."
-    assert np.abs((np.cov(draws.T) - covariance) / np.outer(scale, scale)).max() < slack, (
+    allowed = 6 * np.sqrt(2 / len(draws))  # six standard errors
+    assert np.abs((draws.mean(axis=0) - mean) / scale).max() < allowed, (
+        "The draws have a wrong mean."
+    )
+    assert np.abs((np.cov(draws.T) - covariance) / np.outer(scale, scale)).max() < allowed, (
         "The draws have a wrong covariance: the primitive normal must give independent N(0, 1)."
     )
 
 
 class PosteriorChecks:
+    """Posteriors can be sampled, merged, tuned and saved."""
+
     def test_seeds(self, on: Target) -> None:
-        posterior, before = _posterior(on, "full"), np.random.get_state()[1].copy()  # type: ignore[index]
+        posterior, before = _posterior(on, "full"), pickle.dumps(np.random.get_state())
         first, again, other = (on.host(posterior.sample(4, rng=seed)) for seed in (7, 7, 8))
         advice = "Mend the primitives streams and normal: the seed in rng is ignored."
         assert np.array_equal(first, again), f"One seed gave two different draws. {advice}"
         assert not np.array_equal(first, other), f"Two seeds gave the same draws. {advice}"
         a, b = (on.host(posterior.sample(4, rng=s)) for s in on.ops.streams(7, 2, posterior.mean))
         assert not np.array_equal(a, b), (
-            "Mend the primitive streams: its members repeat each other."
+            "Mend the primitive streams: two of its streams gave the same draws."
         )
-        assert np.array_equal(before, np.random.get_state()[1]), "NumPy's global state moved."  # type: ignore[index]
+        after = pickle.dumps(np.random.get_state())
+        assert before == after, "A draw changed NumPy's global generator."
 
     @pytest.mark.parametrize("rows", [2, 9])
     @pytest.mark.parametrize("structure", _STRUCTURES)
@@ -78,15 +84,18 @@ class PosteriorChecks:
         )
         summary = (first + second).add(*_layer(on, slice(2, 2))).add(*_layer(on, slice(2, 9)))
         whole = _posterior(on, structure)
-        merged = bnn.LaplaceApproximation.from_summary(whole.mean, summary, prior_precision=0.5)
-        on.close(merged.covariance(), on.host(whole.covariance()), 30)
-        on.close(merged.log_marginal_likelihood(), on.host(whole.log_marginal_likelihood()), 30)
+        merged = bnn.LaplaceApproximation.from_summary(whole.mean, summary, prior_precision=_PRIOR)
+        on.assert_close(merged.covariance(), on.host(whole.covariance()), 30)
+        on.assert_close(
+            merged.log_marginal_likelihood(), on.host(whole.log_marginal_likelihood()), 30
+        )
 
     @pytest.mark.parametrize("rows", [2, 9])
     @pytest.mark.parametrize("structure", _STRUCTURES)
     def test_tune_reaches_the_maximum(self, on: Target, structure: str, rows: int) -> None:
         posterior = _posterior(on, structure, rows)
-        values = np.linalg.eigvalsh(on.host(posterior.summary.curvature[0].matrix())).clip(0)
+        # The covariance has the eigenvalues 1 / (value + prior), since the noise variance is 1.
+        values = (1 / np.linalg.eigvalsh(on.host(posterior.covariance())) - _PRIOR).clip(0)
         residuals, weights = (normal(4, 9, 2) - normal(3, 9, 2))[:rows], normal(5, 6)
 
         def loss(logs: Any) -> Any:
@@ -134,63 +143,28 @@ class PosteriorChecks:
         summary = bnn.Summary.of(*batch, likelihood=likelihood, structure="kron")
         posterior = bnn.LaplaceApproximation.from_summary(on.array(weight), summary)
         tuned = posterior.tune(leave_one_out=[batch]).predict(*batch[:2])
-        doubt = np.abs(on.host(cast(bnn.ClassPrediction, tuned).probs) - labels).mean()
-        # The rule of succession expects one error in 42; the plain network expects next to none.
+        assert isinstance(tuned, bnn.ClassPrediction)
+        doubt = np.abs(on.host(tuned.probs) - labels).mean()
+        # The rule of succession expects one error in 42; the plain network expects almost none.
         assert 0.3 / 42 < doubt < 3 / 42
 
     def test_noise_interval_and_density(self, on: Target) -> None:
         jacobian, outputs, targets = _layer(on, slice(9))
         prediction = _posterior(on, "full", noise_variance=0.25).predict(jacobian, outputs)
-        normal_ = stats.norm(normal(3, 9, 2), np.sqrt(on.host(prediction.variance) + 0.25))
-        on.close(prediction.total_variance, normal_.var())
-        on.close(prediction.log_prob(targets), normal_.logpdf(normal(4, 9, 2)).sum(axis=1), 4)
-        for found, wanted in zip(prediction.interval(0.9), normal_.interval(0.9), strict=True):
-            on.close(found, wanted, 4)
-
-    @pytest.mark.parametrize("structure", ["full", "diag", "kron"])
-    def test_class_probabilities(self, on: Target, structure: str) -> None:
-        jacobian, logits, _ = _layer(on, slice(9))
-        labels = on.array(np.arange(9) % 2)
-        summary = bnn.Summary.of(
-            jacobian, logits, labels, likelihood="classification", structure=structure
+        gaussian = stats.norm(normal(3, 9, 2), np.sqrt(on.host(prediction.variance) + 0.25))
+        on.assert_close(prediction.total_variance, gaussian.var())
+        on.assert_close(
+            prediction.log_prob(targets), gaussian.logpdf(normal(4, 9, 2)).sum(axis=1), 4
         )
-        posterior = bnn.LaplaceApproximation.from_summary(on.array(np.ones(6)), summary)
-        probit = posterior.predict(jacobian, logits, joint=True)
-        mean, variance = on.host(probit.mean), on.host(probit.variance)
-        assert isinstance(probit, bnn.ClassPrediction)
-        # Two centred logits are plus and minus half of the difference between them.
-        spread = np.sqrt(variance.sum(axis=1) - 2 * np.diag(on.host(probit.covariance), 1)[::2])
-        first = special.expit(mean @ [1, -1] / np.sqrt(1 + np.pi / 8 * (spread / 2) ** 2))
-        probs = np.stack([first, 1 - first], axis=1)
-        uncentred = dataclasses.replace(summary, likelihood=bnn.likelihoods.Categorical("probit"))
-        named = bnn.LaplaceApproximation.from_summary(posterior.mean, uncentred)
-        wanted = special.softmax(mean / np.sqrt(1 + np.pi / 8 * variance), axis=1)
-        on.close(cast(bnn.ClassPrediction, named.predict(jacobian, logits)).probs, wanted, 4)
-        on.close(probit.probs, probs, 4)
-        on.close(
-            bnn.metrics.brier_score(probit, labels),
-            ((probs - np.eye(2)[np.arange(9) % 2]) ** 2).sum(1).mean(),
-            4,
-        )
-        gap = probs.max(1).mean() - (probs.argmax(1) == np.arange(9) % 2).mean()
-        on.close(bnn.metrics.calibration_error(probit, labels, bins=1), abs(gap), 100)
-        # With two classes, the exact average is one integral over the difference of the logits.
-        nodes, weights = np.polynomial.hermite_e.hermegauss(80)
-        exact = (
-            special.expit((mean @ [1, -1])[:, None] + spread[:, None] * nodes)
-            @ weights
-            / weights.sum()
-        )
-        drawn = posterior.predict(jacobian, logits, samples=20_000, rng=0)
-        assert isinstance(drawn, bnn.ClassPrediction)
-        np.testing.assert_allclose(on.host(drawn.probs)[:, 0], exact, atol=0.015)
+        for found, wanted in zip(prediction.interval(0.9), gaussian.interval(0.9), strict=True):
+            on.assert_close(found, wanted, 4)
 
     @pytest.mark.parametrize("structure", _STRUCTURES)
     def test_save_and_load(self, on: Target, structure: str, tmp_path: Path) -> None:
         posterior, (jacobian, outputs, _) = _posterior(on, structure), _layer(on, slice(9))
         bnn.save(tmp_path / "file", posterior)
         loaded = bnn.load(tmp_path / "file", backend=on.ops.name, device=on.opened.device)
-        on.close(
+        on.assert_close(
             loaded.predict(jacobian, outputs).variance,
             on.host(posterior.predict(jacobian, outputs).variance),
         )

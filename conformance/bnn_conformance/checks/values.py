@@ -1,4 +1,4 @@
-"""Every case: its values, dtype, device and inputs, and then under each transform."""
+"""Checks that each case has the right values, dtype and device, and leaves its inputs alone."""
 
 from typing import Any
 
@@ -11,13 +11,13 @@ from bnn_conformance.cases import CASES
 from bnn_conformance.target import Target, tolerance
 
 
-def _cases(flag: str | None = None) -> pytest.MarkDecorator:
+def _for_each_case(flag: str | None = None) -> pytest.MarkDecorator:
     return pytest.mark.parametrize(
         "case", [c for c in CASES if not flag or getattr(c, flag)], ids=str
     )
 
 
-def _judge(on: Target, case: Case, outputs: Any, note: str = "") -> None:
+def _assert_accurate(on: Target, case: Case, outputs: Any, note: str = "") -> None:
     error, cause = worst_error(case, on.dtype_name, outputs)
     allowed = tolerance(on.epsilon, case.condition)
     if not note:
@@ -32,7 +32,9 @@ def _judge(on: Target, case: Case, outputs: Any, note: str = "") -> None:
 
 
 class ValueChecks:
-    @_cases()
+    """Each case matches its reference, both as it is and under each transform."""
+
+    @_for_each_case()
     def test_values(self, on: Target, case: Case) -> None:
         inputs = [on.array(x) for x in case.inputs]
         outputs = [on.host(x) for x in as_tuple(case.call(*inputs))]
@@ -40,12 +42,12 @@ class ValueChecks:
             zip(inputs, case.rounded(on.dtype_name), strict=True)
         ):
             assert np.array_equal(on.host(after), before), (
-                f"{case.function} changed its input {index}: copy it, and do not let LAPACK "
-                "overwrite it."
+                f"{case.function} changed its input {index}. Copy the array before LAPACK or "
+                "anything else overwrites it."
             )
-        _judge(on, case, outputs)
+        _assert_accurate(on, case, outputs)
 
-    @_cases("smooth")
+    @_for_each_case("differentiable")
     def test_gradient(self, on: Target, case: Case) -> None:
         grad = on.transform("grad")
         weights, directions, slope = expected_slope(case, on.dtype_name)
@@ -61,16 +63,16 @@ class ValueChecks:
         allowed = tolerance(on.epsilon, 10 * case.condition) * np.abs(terms).sum()
         assert abs(terms.sum() - slope) <= allowed, f"The gradient of {case} is wrong."
 
-    @_cases("traceable")
+    @_for_each_case("traceable")
     def test_jit(self, on: Target, case: Case) -> None:
         outputs = on.transform("jit")(case.call)(*(on.array(x) for x in case.inputs))
-        _judge(on, case, [on.host(x) for x in as_tuple(outputs)], " under jit")
+        _assert_accurate(on, case, [on.host(x) for x in as_tuple(outputs)], " under jit")
 
-    @_cases("traceable")
+    @_for_each_case("traceable")
     def test_vmap(self, on: Target, case: Case) -> None:
         stacks = (on.array(np.stack([2 * np.asarray(x), x])) for x in case.inputs)
         outputs = on.transform("vmap")(case.call)(*stacks)
-        _judge(on, case, [on.host(x)[1] for x in as_tuple(outputs)], " under vmap")
+        _assert_accurate(on, case, [on.host(x)[1] for x in as_tuple(outputs)], " under vmap")
 
     def test_relu_without_variance(self, on: Target) -> None:
         mean, variance = bnncore.relu_moments(on.array([-2, 0, 3]), on.array([0, 0, 0]))
@@ -92,15 +94,15 @@ class ValueChecks:
             posterior = bnncore.LaplaceApproximation.fit(j[0, :], j, j[:, 0], noise_variance=0.25)
             return posterior, posterior.predict(j, j[:, 0])
 
-        def lift(x: Any) -> Any:
+        def stacked(x: Any) -> Any:
             return x[None] if transform == "vmap" else x
 
         j = normal(1, 6, 3)
-        posterior, prediction = on.transform(transform)(fit)(on.array(lift(j)))
-        on.close(posterior.mean, lift(j[0]))
-        on.close(
+        posterior, prediction = on.transform(transform)(fit)(on.array(stacked(j)))
+        on.assert_close(posterior.mean, stacked(j[0]))
+        on.assert_close(
             prediction.variance,
-            lift(np.diag(j @ np.linalg.solve(4 * j.T @ j + np.eye(3), j.T))),
+            stacked(np.diag(j @ np.linalg.solve(4 * j.T @ j + np.eye(3), j.T))),
             30,
         )
 
@@ -113,7 +115,7 @@ class ValueChecks:
             prior_precision=np.float64(1),
             noise_variance=np.int64(1),
         )
-        on.close(posterior.covariance(), [[1 / 15]])
+        on.assert_close(posterior.covariance(), [[1 / 15]])
         assert bnncore.kfac_factors(jacobian, jacobian)[0].dtype == on.ops.default_float()
 
     def test_half_precision_is_summed_in_float32(self, on: Target) -> None:
