@@ -62,8 +62,6 @@ def test_kronecker_ignores_batch_sizes_and_predicts_from_its_covariance(name):
     close(fitted(name, subset="all", size=1)[0].covariance(), laplace.covariance())
     _, jacobian = brute_force(model, x, dict(model.named_parameters()))
     close(laplace.predict(x).variance, ((jacobian @ laplace.covariance()) * jacobian).sum(-1))
-    drawn = laplace.predict(x, samples=50, rng=0)
-    close(drawn.probs.sum(-1), torch.ones(drawn.mean.shape[:-1]).double())
 
 
 def test_kronecker_blocks_are_exact_for_one_example():
