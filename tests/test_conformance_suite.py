@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -57,7 +60,8 @@ def install(folder, method, name="own", lacks=("autodiff",)):
 
 
 def module(folder, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(folder)}
+    folders = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     return subprocess.run(
         [sys.executable, "-m", *arguments],
         cwd=folder,
@@ -106,6 +110,19 @@ def test_what_was_asked_for_and_did_not_run_is_a_failure(tmp_path, arguments, wo
     result = module(tmp_path, "bnn_conformance", "--backend", *arguments)
     assert result.returncode == 1
     assert words in result.stderr
+
+
+def test_an_adapter_serves_arrays_that_lack_methods(tmp_path):
+    """Dask's arrays have no ``.mT``. All of the suite takes minutes on them, so this is a part."""
+    assert not hasattr(pytest.importorskip("dask.array").ones((2, 2)), "mT")
+    install(tmp_path, "pass", "dask")
+    shutil.copy(Path(__file__).with_name("dask_adapter.py"), tmp_path / "own.py")
+    chosen = "test_values and (transpose or eigh or (tall and weighted) or (inner and binary))"
+    result = module(
+        tmp_path, "bnn_conformance", "--backend", "dask", "-k", f"float64 and ({chosen})"
+    )
+    assert result.returncode == 0, result.stdout
+    assert int(re.search(r"passed \((\d+) passed", result.stdout)[1]) >= 9
 
 
 def test_the_report(tmp_path):

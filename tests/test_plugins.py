@@ -4,18 +4,22 @@ import os
 import subprocess
 import sys
 import textwrap
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
+import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 
 import bnncore
 from bnncore import backend
 from bnncore.backend import Adapter, Primitives, hookimpl
+from bnncore.extend import record
 
 
 def python(code, path=None):
-    environment = os.environ | ({"PYTHONPATH": str(path)} if path else {})
+    folders = filter(None, [path and str(path), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
         env=environment,
@@ -139,3 +143,119 @@ def test_priority_and_then_the_name_decide(register):
         backend.register("zeta", plugin())
     with pytest.raises(bnncore.BackendError, match="no backend 'nope'"):
         backend.get_backend("nope")
+
+
+DECLARE = """
+    import bnncore
+
+    def declare(name):
+        fields = {"values": bnncore.extend.Array, "label": str}
+        return bnncore.extend.record(type(name, (), {"__annotations__": fields}))
+
+    def assert_traced(cls):
+        doubled = jax.jit(lambda r: cls(2 * r.values, r.label))(cls(jax.numpy.ones(1), "kept"))
+        assert (doubled.values.tolist(), doubled.label) == ([2], "kept"), cls
+        summed = torch.vmap(lambda r: cls(r.values.sum(), r.label))(cls(torch.ones(1, 3), "kept"))
+        assert (summed.values.tolist(), summed.label) == ([3], "kept"), cls
+
+    def assert_ours_are_pytrees():
+        assert jax.tree.leaves(bnncore.CholeskyFactor(1.5)) == [1.5]
+        assert torch.utils._pytree.tree_leaves(bnncore.CholeskyFactor(1.5)) == [1.5]
+"""
+
+
+def test_a_record_is_a_pytree_whenever_it_is_declared():
+    """jax is imported before bnncore and torch after it, and neither is used before the checks."""
+    steps = """
+    before_import = declare("BeforeImport")
+    import torch
+    assert type(torch.__spec__.loader) is type(torch.__loader__) is type(jax.__loader__)
+    assert_ours_are_pytrees()
+    assert_traced(before_import)
+    assert_traced(declare("BeforeUse"))
+    bnncore.cholesky(jax.numpy.eye(1)), bnncore.cholesky(torch.eye(1))
+    assert_traced(declare("AfterUse"))
+    print("done")
+    """
+    assert python(f"\n    import jax{DECLARE}{steps}") == "done\n"
+
+
+def test_records_reach_jax_when_it_is_imported_last():
+    steps = """
+    cls = declare("First")
+    import jax
+    print(jax.tree.leaves([cls(1.5, "label"), bnncore.CholeskyFactor(2.5)]))
+    """
+    assert python(DECLARE + steps) == "[1.5, 2.5]\n"
+
+
+def test_a_plugin_module_can_be_what_first_imports_bnncore():
+    printed = python("""
+        import jax, bnn_adapters.plugins.jax, bnncore
+        print(bnncore.backend.get_backend("jax").name, jax.tree.leaves(bnncore.CholeskyFactor(1.5)))
+    """)
+    assert printed == "jax [1.5]\n"
+
+
+def test_a_record_reaches_the_tracer_of_an_outside_plugin(register):
+    seen = []
+    hooks = plugin(priority=-1)
+    hooks.bnncore_register_record = hookimpl(lambda cls: seen.append(cls))
+    early = record(type("Early", (), {"__module__": __name__}))
+    register("mine", hooks)
+    backend.get_backend("mine")
+    late = record(type("Late", (), {"__module__": __name__}))
+    assert {early, late, bnncore.Summary} <= set(seen)
+
+
+def test_a_plugin_need_not_claim_an_array_library(register):
+    register("mine", SimpleNamespace(bnncore_likelihoods=hookimpl(dict)))
+    assert backend.backend_of(np.ones(1)).name == "numpy"
+    with pytest.raises(bnncore.BackendError, match="no backend 'mine'"):
+        backend.get_backend("mine")
+    assert "mine" not in bnncore.backends()
+
+
+class Foreign:
+    """An array of a library that has no plugin. NumPy could read it."""
+
+    shape, ndim, dtype = (2, 2), 2, np.dtype(float)
+
+    def __array__(self, dtype=None, copy=None):
+        raise AssertionError("The array was converted.")
+
+
+FOREIGN = {
+    "dask": lambda: da.eye(2),
+    "dlpack": type("OnDevice", (Foreign,), {"__dlpack__": lambda self: None}),
+    "cuda": type("OnGpu", (Foreign,), {"__cuda_array_interface__": {}}),
+    "dispatching": type("Lazy", (Foreign,), {"__array_function__": lambda *arguments: None}),
+}
+CALLS = {
+    "a function": bnncore.cholesky,
+    "beside NumPy": lambda x: bnncore.cholesky_solve(np.eye(2), x),
+    "a posterior": lambda x: bnncore.LaplaceApproximation.fit(np.ones(2), x, np.ones(2)),
+    "an estimator": lambda x: bnncore.LaplaceRegressor().fit(x, np.arange(2.0)),
+    "a transfer": lambda x: bnncore.to_backend(x, "numpy"),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_arrays_that_no_backend_serves_are_refused(kind, call):
+    with pytest.raises(bnncore.BackendError):
+        CALLS[call](FOREIGN[kind]())
+
+
+def test_the_refusal_says_what_to_do():
+    with pytest.raises(bnncore.BackendError, match=r"numpy\.asarray.*bnn_adapters\.dask"):
+        bnncore.cholesky(da.eye(2))
+    namespace = ModuleType("partial")
+    partial = type("Partial", (Foreign,), {"__array_namespace__": lambda self, **_: namespace})
+    with pytest.raises(bnncore.BackendError, match="lacks the Array API's linalg extension"):
+        bnncore.cholesky(partial())
+
+
+@pytest.mark.parametrize("host_data", [[[4, 0], [0, 9]], pd.DataFrame([[4, 0], [0, 9]])])
+def test_lists_and_data_frames_still_count_as_numpy(host_data):
+    assert bnncore.cholesky(host_data).tolist() == [[2, 0], [0, 3]]

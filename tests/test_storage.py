@@ -13,6 +13,7 @@ from saved_objects import OBJECTS, X, observe, torch_model
 
 import bnncore
 from bnn_adapters.torch import attach
+from bnncore.extend import Array, record
 from bnncore.storage import files
 
 BACKENDS = ["numpy", "torch", "jax"]
@@ -47,6 +48,64 @@ def test_version_1_opens_for_ever(name):
     np.testing.assert_allclose(
         found, np.load(VERSION_1 / "expected.npz")[name], rtol=1e-10, atol=1e-12
     )
+
+
+def tree_of(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["tree"])
+
+
+def declare(module, name, **options):
+    """A record with one array, as the package `module` would declare it."""
+    body = {"__module__": module, "__annotations__": {"values": Array}}
+    return record(**options)(type(name, (), body))
+
+
+def test_outside_records_with_our_names_harm_no_file(tmp_path):
+    classes = [declare(package, "Gaussian") for package in ("first.models", "second.models")]
+    bnncore.save(tmp_path / "ours", OBJECTS["full"](to("numpy")))
+    assert tree_of(VERSION_1 / "full.safetensors")["type"] == "LaplaceApproximation"
+    assert tree_of(tmp_path / "ours")["type"] == "bnncore.LaplaceApproximation"
+    for path in (VERSION_1 / "full.safetensors", tmp_path / "ours"):
+        loaded = bnncore.load(path)
+        assert type(loaded.summary.likelihood) is bnncore.likelihoods.Gaussian
+        assert loaded.noise_variance.tolist() == [1, 2, 3]
+    for cls in classes:
+        bnncore.save(tmp_path / "theirs", cls(np.arange(3.0)))
+        loaded = bnncore.load(tmp_path / "theirs")
+        assert (type(loaded), loaded.values.tolist()) == (cls, [0, 1, 2])
+
+
+@pytest.mark.parametrize("tag", ["Gaussian", "bnncore.Gaussian", "bnncore.New", "owner.Taken"])
+def test_a_tag_that_is_bare_ours_or_taken_is_refused(tag):
+    declare("owner", "Taken")
+    for options in ({"tag": tag}, {"aliases": (tag,)}):
+        with pytest.raises(bnncore.InvalidValueError, match=rf"other\.Late cannot.*'{tag}'"):
+            declare("other", "Late", **options)
+    assert bnncore.load(VERSION_1 / "full.safetensors").noise_variance.tolist() == [1, 2, 3]
+
+
+def test_a_record_that_has_moved_opens_its_old_files_by_an_alias(tmp_path):
+    code = (
+        "import sys, numpy, bnncore\n"
+        "@bnncore.extend.record(tag='moving.Before')\n"
+        "class Before: values: bnncore.extend.Array\n"
+        "bnncore.save(sys.argv[1], Before(numpy.ones(2)))"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path / "old"], check=True)
+    with pytest.raises(bnncore.FormatError, match=r"'moving\.Before'.*Install and import"):
+        bnncore.load(tmp_path / "old")
+    after = declare("moving", "After", aliases=("moving.Before",))
+    loaded = bnncore.load(tmp_path / "old")
+    assert (type(loaded), loaded.values.tolist()) == (after, [1, 1])
+    bnncore.save(tmp_path / "new", loaded)
+    assert tree_of(tmp_path / "new")["type"] == "moving.After"
+
+
+def test_a_record_that_is_declared_again_replaces_itself(tmp_path):
+    bnncore.save(tmp_path / "file", declare("notebook", "Cell")(np.ones(1)))
+    again = declare("notebook", "Cell")
+    assert type(bnncore.load(tmp_path / "file")) is again
 
 
 def test_a_version_1_network_attaches_only_to_its_model():

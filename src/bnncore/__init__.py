@@ -4,6 +4,7 @@ from bnncore import extend, likelihoods, metrics
 from bnncore.arrays.memory import set_memory_limit
 from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backends
+from bnncore.backend.imports import watch_frameworks as _watch_frameworks
 from bnncore.curvature.lowrank import LowRankCurvature
 from bnncore.errors import (
     BackendError,
@@ -45,6 +46,7 @@ from bnncore.storage.files import load, save
 __version__ = "0.1.0"
 
 _serve_old_modules()
+_watch_frameworks()
 
 __all__ = [
     "MLP",

@@ -11,7 +11,7 @@ import array_api_compat
 
 from bnncore.backend.plugin import Plugin
 from bnncore.backend.primitives import Primitives
-from bnncore.backend.records import BUILT_IN, WATCHERS
+from bnncore.backend.records import BUILT_IN, RECORDS, WATCHERS
 from bnncore.errors import BackendError
 from bnncore.typing import A, ArrayLike
 
@@ -76,6 +76,20 @@ def _announce(cls: type) -> None:
 
 
 WATCHERS.append(_announce)
+
+
+def announce_records(name: str) -> None:
+    """Register every record with the tracer of a plugin whose array library is imported."""
+    # The caller may hold an import lock that the holder of ours is waiting for. If it cannot be
+    # done now, or fails, the backend's first use does it and reports any fault.
+    if _lock.acquire(blocking=False):
+        try:
+            with contextlib.suppress(Exception):
+                _discover(lambda entry: entry.name == name and entry.module not in sys.modules)
+                for cls in list(RECORDS):
+                    _plugins[name].announce(cls)
+        finally:
+            _lock.release()
 
 
 def _add(name: str, plugin: object) -> None:
