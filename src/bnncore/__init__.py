@@ -4,6 +4,7 @@ from bnncore import extend, likelihoods, metrics
 from bnncore.arrays.memory import set_memory_limit
 from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backends
+from bnncore.backend.imports import watch_frameworks as _watch_frameworks
 from bnncore.curvature.lowrank import LowRankCurvature
 from bnncore.errors import (
     BackendError,
@@ -39,9 +40,13 @@ from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.batch import LayerJacobian
 from bnncore.posterior.summary import Summary
+from bnncore.released import serve_old_modules as _serve_old_modules
 from bnncore.storage.files import load, save
 
 __version__ = "0.1.0"
+
+_serve_old_modules()
+_watch_frameworks()
 
 __all__ = [
     "MLP",
