@@ -7,5 +7,6 @@ default_role = "code"
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 2
 napoleon_use_ivar = True
+napoleon_custom_sections = ["Returns"]  # as prose: by default, each line is taken for a type
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"

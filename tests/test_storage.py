@@ -188,3 +188,14 @@ def test_a_dtype_that_numpy_lacks_is_a_format_error(jax, path, dtype):
     safetensors.torch.save_file(tensors, path.with_name("narrow"), metadata)
     with pytest.raises(bnncore.FormatError, match="all float32 or all float64"):
         bnncore.load(path.with_name("narrow"))
+
+
+def test_a_field_must_hold_its_generic_record(tmp_path):
+    @bnncore.extend.record(tag="tests.FactorHolder")
+    class FactorHolder:
+        factor: bnncore.CholeskyFactor[np.ndarray]
+
+    bnncore.save(tmp_path / "file", FactorHolder(bnncore.CholeskyFactor.of([[4.0]])))
+    assert bnncore.load(tmp_path / "file").factor.lower.tolist() == [[2.0]]
+    with pytest.raises(bnncore.InvalidValueError, match=r"FactorHolder\.factor holds a ndarray"):
+        bnncore.save(tmp_path / "file", FactorHolder(np.eye(2)))

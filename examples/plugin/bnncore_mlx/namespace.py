@@ -17,9 +17,11 @@ def _creation(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
     return lambda *args, device=None, **kwargs: function(*args, **kwargs)
 
 
-asarray, arange, eye, ones, zeros = map(
-    _creation, (mx.asarray, mx.arange, mx.eye, mx.ones, mx.zeros)
-)
+asarray = _creation(mx.asarray)
+arange = _creation(mx.arange)
+eye = _creation(mx.eye)
+ones = _creation(mx.ones)
+zeros = _creation(mx.zeros)
 
 
 def clip(x: mx.array, min: float | None = None, max: float | None = None) -> mx.array:

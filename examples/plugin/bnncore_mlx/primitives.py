@@ -52,7 +52,8 @@ class MlxPrimitives(Primitives[mx.array]):
         return values, (basis @ vectors).mT
 
     def streams(self, rng: Rng, count: int, like: mx.array) -> Sequence[Rng]:
-        return [None] * count if rng is None else list(mx.random.split(_key(rng), count))
+        key = _key(rng)
+        return [None] * count if key is None else list(mx.random.split(key, count))
 
     def normal(self, rng: Rng, shape: tuple[int, ...], like: mx.array) -> mx.array:
         return mx.random.normal(shape, like.dtype, key=_key(rng))
