@@ -4,20 +4,37 @@ The built-in ones are written with these names alone. The manual's page on exten
 one of each.
 """
 
-from bnncore.arrays.inputs import copy
+from bnncore.arrays.inputs import Call, accept, check_integer, check_option, copy, same_shape
+from bnncore.arrays.memory import capacity, reserve
 from bnncore.backend import backend_of, hookimpl, register, unregister
 from bnncore.backend.records import record
+from bnncore.curvature.base import Curvature, Structure
+from bnncore.curvature.choice import StructureLike
+from bnncore.curvature.diagonal import Diagonal, DiagonalCurvature
+from bnncore.curvature.full import Full, FullCurvature
+from bnncore.curvature.kronecker import Kronecker, KroneckerCurvature
+from bnncore.curvature.lowrank import LowRank
+from bnncore.curvature.qr import QR
 from bnncore.errors import warn
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.convolution import patches
-from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian, stack_rows
+from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian, WeightJacobian, stack_rows
+from bnncore.jacobians.root import Root
 from bnncore.jacobians.rulebook import RuleBook, RuleMatch, Rules
 from bnncore.jacobians.rules import LayerCall, LayerRule, WeightKind, WeightLayout
-from bnncore.likelihoods.base import Likelihood
-from bnncore.maths.linalg import nan_unless, project, transpose, with_ones
+from bnncore.likelihoods.base import Likelihood, Moments, weighted_sum
+from bnncore.likelihoods.choice import LikelihoodLike
+from bnncore.likelihoods.prediction import noise_for_rows, sum_by_row
+from bnncore.likelihoods.roots import DiagonalRoot, SoftmaxRoot
+from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
+from bnncore.maths.decompositions import orthonormal_basis, triangular_root
+from bnncore.maths.gaussian import log_density
+from bnncore.maths.linalg import epsilon, nan_unless, project, transpose, with_ones
+from bnncore.maths.nystrom import first_test_vectors, nystrom
+from bnncore.maths.special import log_mean_exp, log_sigmoid, log_softmax
 from bnncore.networks.checks import GradientCheck, require_independent, require_repeatable
 from bnncore.networks.fitting import Settings, summarize_model
-from bnncore.networks.laplace import require_detached
+from bnncore.networks.laplace import fit_tap, require_detached
 from bnncore.networks.tap import (
     Linearization,
     Part,
@@ -28,33 +45,92 @@ from bnncore.networks.tap import (
     with_row_axis,
 )
 from bnncore.networks.uses import LayerUses
+from bnncore.operators.base import USE_DIAGONAL, DenseOperator, Operator
+from bnncore.operators.basis import Basis, Spectrum
+from bnncore.operators.blocks import BlockOperator
+from bnncore.operators.diagonal import DiagonalOperator
+from bnncore.operators.factor import Factor
+from bnncore.operators.kronecker import KroneckerOperator
+from bnncore.operators.lowrank import LowRankOperator, RowOperator
+from bnncore.operators.qr import QROperator
+from bnncore.posterior.prior import PriorLike
 from bnncore.typing import Array
 
 __all__ = [
+    "QR",
+    "USE_DIAGONAL",
     "Array",
+    "Basis",
+    "BlockOperator",
+    "Call",
+    "Curvature",
     "DenseJacobian",
+    "DenseOperator",
+    "Diagonal",
+    "DiagonalCurvature",
+    "DiagonalOperator",
+    "DiagonalRoot",
     "DirectJacobian",
+    "Factor",
     "FactoredJacobian",
+    "Full",
+    "FullCurvature",
     "GradientCheck",
     "Jacobian",
+    "Kronecker",
+    "KroneckerCurvature",
+    "KroneckerOperator",
     "LayerCall",
     "LayerRule",
     "LayerUses",
     "Likelihood",
+    "LikelihoodLike",
     "Linearization",
+    "LowRank",
+    "LowRankOperator",
+    "Moments",
+    "Operator",
     "Part",
+    "PriorLike",
+    "QROperator",
+    "Ranking",
+    "Root",
+    "RowOperator",
     "RuleBook",
     "RuleMatch",
     "Rules",
+    "ScoredRows",
+    "Search",
     "Settings",
+    "SoftmaxRoot",
+    "Spectrum",
+    "Structure",
+    "StructureLike",
     "Tap",
+    "WeightJacobian",
     "WeightKind",
     "WeightLayout",
+    "accept",
     "backend_of",
+    "candidate_sums",
+    "capacity",
+    "check_integer",
+    "check_option",
     "copy",
     "count_rows",
+    "epsilon",
+    "finite_losses",
+    "first_test_vectors",
+    "fit_tap",
     "hookimpl",
+    "log_density",
+    "log_mean_exp",
+    "log_sigmoid",
+    "log_softmax",
     "nan_unless",
+    "noise_for_rows",
+    "nystrom",
+    "orthonormal_basis",
     "patches",
     "project",
     "record",
@@ -63,12 +139,17 @@ __all__ = [
     "require_detached",
     "require_independent",
     "require_repeatable",
+    "reserve",
+    "same_shape",
     "select",
     "stack_rows",
+    "sum_by_row",
     "summarize_model",
     "transpose",
+    "triangular_root",
     "unregister",
     "warn",
+    "weighted_sum",
     "with_ones",
     "with_row_axis",
 ]

@@ -2,9 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TypeAlias
 
 import dask.array as da
 from dask.delayed import delayed
@@ -18,14 +18,20 @@ from bnncore import (
     Summary,
 )
 from bnncore.arrays.inputs import check_option
+from bnncore.curvature.choice import StructureLike, find_structure, require_additive
 from bnncore.errors import located
-from bnncore.likelihoods.base import Likelihood
-from bnncore.posterior.regression import SOLVERS, takes_solver
+from bnncore.likelihoods.choice import LikelihoodLike, find_likelihood
+from bnncore.posterior.batch import JacobianLike
+from bnncore.posterior.prior import PriorLike
+from bnncore.posterior.regression import SOLVERS, Solver, takes_solver
+from bnncore.typing import A, ArrayLike
 
+Lazy: TypeAlias = da.Array | ArrayLike
+"""A Dask array, or what Dask can make one of."""
 _FAN_IN = 4
 
 
-def _arrays(jacobian: Any) -> list[Any]:
+def _arrays(jacobian: JacobianLike) -> list[Lazy]:
     if isinstance(jacobian, Mapping):
         return [x for part in jacobian.values() for x in _arrays(part)]
     if isinstance(jacobian, LayerJacobian):
@@ -33,7 +39,7 @@ def _arrays(jacobian: Any) -> list[Any]:
     return [jacobian]
 
 
-def _filled(jacobian: Any, arrays: Any) -> Any:
+def _filled(jacobian: JacobianLike, arrays: Iterator[ArrayLike]) -> JacobianLike:
     """The same layout around other arrays, which are taken from an iterator."""
     if isinstance(jacobian, Mapping):
         return {name: _filled(part, arrays) for name, part in jacobian.items()}
@@ -45,12 +51,12 @@ def _filled(jacobian: Any, arrays: Any) -> Any:
     return next(arrays)
 
 
-def _summarize_chunk(layout: Any, settings: dict[str, Any], start: int, *chunks: Any) -> Summary:
+def _summarize_chunk(
+    summarize: Callable[..., Summary], layout: JacobianLike, start: int, *chunks: ArrayLike
+) -> Summary:
     outputs, targets, weight, *arrays = chunks
     try:
-        return Summary.of(
-            _filled(layout, iter(arrays)), outputs, targets, sample_weight=weight, **settings
-        )
+        return summarize(_filled(layout, iter(arrays)), outputs, targets, sample_weight=weight)
     except BnnError as error:
         raise located(error, f"the chunk that starts at row {start}") from None
 
@@ -60,21 +66,33 @@ def _total(*summaries: Summary) -> Summary:
 
 
 def summarize(
-    jacobian: Any,
-    outputs: Any,
-    targets: Any,
+    jacobian: JacobianLike,
+    outputs: Lazy,
+    targets: Lazy,
     *,
-    likelihood: str | Likelihood = "regression",
-    structure: str = "full",
-    noise_variance: Any = 1.0,
-    sample_weight: Any = None,
+    likelihood: LikelihoodLike = "regression",
+    structure: StructureLike = "full",
+    noise_variance: ArrayLike = 1.0,
+    sample_weight: Lazy | None = None,
 ) -> Summary:
-    """`bnncore.Summary.of` for Dask arrays, computed on the current client or scheduler.
+    """Summarise Dask arrays on the current client or scheduler.
 
-    All arguments are cut into the row chunks of the first Jacobian array. A worker holds a chunk
-    and a few summaries at a time, and only the total comes back.
+    A worker holds a chunk and a few summaries at a time, and only the total comes back.
+
+    Parameters
+    ----------
+    jacobian, outputs, targets, sample_weight
+        As for `bnncore.Summary.of`. All are cut into the row chunks of the first Jacobian array.
+    likelihood, structure, noise_variance
+        As for `bnncore.Summary.of`. The structure must need only one pass.
+
+    Returns
+    -------
+    The summary of all rows, in the arrays that the chunks hold.
     """
-    check_option("structure", structure, ("full", "qr", "diag", "kron"))
+    # Names are resolved here, since a worker may lack the plugin that offers them.
+    likelihood, structure = find_likelihood(likelihood), find_structure(structure)
+    require_additive([structure])
     arrays = [da.asarray(x) for x in _arrays(jacobian)]
     heights = arrays[0].chunks[0]
     if any(height != height for height in heights):
@@ -84,10 +102,10 @@ def summarize(
     if sum(heights) == 0:
         raise ShapeError("jacobian has no rows.")
 
-    def blocks(name: str, x: Any) -> list[Any]:
-        if x is None:
+    def blocks(name: str, given: Lazy | None) -> list[object]:
+        if given is None:
             return [None] * len(heights)
-        x = da.asarray(x)
+        x = da.asarray(given)
         if x.shape[:1] != (sum(heights),):
             raise ShapeError(
                 f"{name} has shape {x.shape}, but the jacobian has {sum(heights)} rows."
@@ -100,9 +118,11 @@ def summarize(
         blocks("sample_weight", sample_weight),
     ]
     columns += [blocks("A part of jacobian", x) for x in arrays]
-    settings = {"likelihood": likelihood, "structure": structure, "noise_variance": noise_variance}
+    of = functools.partial(
+        Summary.of, likelihood=likelihood, structure=structure, noise_variance=noise_variance
+    )
     layout = _filled(jacobian, iter([0] * len(arrays)))
-    task = delayed(functools.partial(_summarize_chunk, layout, settings), name="summarize")
+    task = delayed(functools.partial(_summarize_chunk, of, layout), name="summarize")
     level, start = [], 0
     for height, chunks in zip(heights, zip(*columns, strict=True), strict=True):
         if height:
@@ -114,18 +134,32 @@ def summarize(
     return total
 
 
-@takes_solver
+@takes_solver  # type: ignore[arg-type]  # mypy cannot match a generic signature with Any in it
 def fit_laplace(
-    weights: Any,
-    jacobian: Any,
-    residuals: Any,
+    weights: ArrayLike[A],
+    jacobian: JacobianLike,
+    residuals: Lazy,
     *,
-    prior_precision: Any = 1.0,
-    noise_variance: Any = 1.0,
-    solver: str = "cholesky",
-    sample_weight: Any = None,
-) -> LaplaceApproximation:
-    """`bnncore.LaplaceApproximation.fit` for a Dask `jacobian`. `weights` is a plain array."""
+    prior_precision: PriorLike[A] = 1.0,
+    noise_variance: ArrayLike[A] = 1.0,
+    solver: Solver = "cholesky",
+    sample_weight: Lazy | None = None,
+) -> LaplaceApproximation[A]:
+    """Fit the posterior of a regression whose Jacobian is a Dask array.
+
+    Parameters
+    ----------
+    weights
+        ``(d,)``, as a plain array.
+    jacobian, residuals, sample_weight
+        ``(n, d)`` or ``(n, c, d)``, ``(n,)`` or ``(n, c)``, and ``(n,)``.
+    prior_precision, noise_variance, solver
+        As for `bnncore.LaplaceApproximation.fit`.
+
+    Returns
+    -------
+    The posterior, in the arrays that the chunks hold.
+    """
     residuals = da.asarray(residuals)
     summary = summarize(
         jacobian,

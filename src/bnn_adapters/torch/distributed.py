@@ -2,30 +2,35 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from bnncore import InvalidValueError, ShapeError, Summary
 from bnncore.arrays.transfer import map_arrays
-from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.extend import Array, Settings, Tap, summarize_model
 from bnncore.networks.laplace import fingerprint
-from bnncore.networks.tap import Tap
-from bnncore.posterior.summary import Summary
 from bnncore.storage.encoding import decode, encode
 
+T = TypeVar("T")
+Group: TypeAlias = "dist.ProcessGroup | None"
 _SUMMED = ("root.curvature", "root.totals")
 
 
-def _from_all(value: Any, group: Any) -> list[Any]:
-    values = [None] * dist.get_world_size(group)
+def _own_copy(x: Array) -> Array:
+    """A copy that the reduction may overwrite."""
+    return cast("torch.Tensor", x).detach().clone(memory_format=torch.contiguous_format)
+
+
+def _from_all(value: T, group: Group) -> list[T]:
+    values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
 
 
-def _agreed(value: Any, what: str, group: Any) -> Any:
+def _agreed(value: T | None, what: str, group: Group) -> T:
     """The value that all ranks with rows have. Every rank raises alike if they differ."""
     values = {rank: own for rank, own in enumerate(_from_all(value, group)) if own is not None}
     if not values:
@@ -37,12 +42,26 @@ def _agreed(value: Any, what: str, group: Any) -> Any:
     return values[first]
 
 
-def all_reduce(summary: Summary | None, *, group: Any = None, device: Any = "cpu") -> Summary:
-    """The sum of every rank's `Summary` of tensors, on every rank.
+def all_reduce(
+    summary: Summary | None, *, group: Group = None, device: str | torch.device = "cpu"
+) -> Summary:
+    """Add up the summaries of all ranks.
 
-    A rank with no rows passes None, and gets the result on `device`. Full, diagonal and Kronecker
-    curvature can be reduced. The ranks first agree on the layout, so a mismatch raises on all of
-    them and hangs none.
+    The ranks first agree on the layout, so a mismatch raises on all of them and hangs none.
+
+    Parameters
+    ----------
+    summary
+        This rank's `Summary` of tensors, or None if it has no rows. Its curvature must add array
+        by array, as full, diagonal and Kronecker curvature do.
+    group
+        A ``torch.distributed`` group. The default is all ranks.
+    device
+        Where a rank with no rows gets the result.
+
+    Returns
+    -------
+    The sum, on every rank.
     """
     layout, arrays = None, dict[str, torch.Tensor]()
     if summary is not None:
@@ -50,12 +69,8 @@ def all_reduce(summary: Summary | None, *, group: Any = None, device: Any = "cpu
         blocks = tuple(plain or own for plain, own in zip(sums, summary.curvature, strict=True))
         pairs = zip(sums, summary.block_structures, strict=True)
         refused = sorted({own.name for plain, own in pairs if plain is None or own.passes > 1})
-        # Copies, which the reduction may overwrite.
-        own = map_arrays(
-            lambda x: x.detach().clone(memory_format=torch.contiguous_format),
-            replace(summary, curvature=blocks),
-        )
-        tree, arrays = encode(own)
+        tree, found = encode(map_arrays(_own_copy, replace(summary, curvature=blocks)))
+        arrays = cast("dict[str, torch.Tensor]", found)
         settings = {name: x.tolist() for name, x in arrays.items() if not name.startswith(_SUMMED)}
         shapes = {name: (x.shape, x.dtype) for name, x in arrays.items()}
         layout = tree, shapes, settings, refused
@@ -77,7 +92,7 @@ def all_reduce(summary: Summary | None, *, group: Any = None, device: Any = "cpu
     return total
 
 
-def share_buffers(model: Any) -> None:
+def share_buffers(model: object) -> None:
     """Give each rank the buffers of the first, as ``DistributedDataParallel``'s forward would.
 
     After training, each rank's BatchNorm has seen its own last batch.
@@ -89,7 +104,9 @@ def share_buffers(model: Any) -> None:
                     dist.broadcast(buffer, group=module.process_group, group_src=0)
 
 
-def summarize_shards(tap: Tap, batches: Iterable[Any], settings: Settings, group: Any) -> Summary:
+def summarize_shards(
+    tap: Tap, batches: Iterable[object], settings: Settings, group: Group
+) -> Summary:
     """Summarise this rank's batches, and add those of all the others."""
     summary, failure = None, None
     try:
@@ -104,4 +121,4 @@ def summarize_shards(tap: Tap, batches: Iterable[Any], settings: Settings, group
             raise InvalidValueError(f"The fit failed on rank {rank}. {message}")
     _agreed(fingerprint(tap), "the model's parameters or buffers", group)
     tap.parts = _agreed(tap.parts or None, "how the model uses its parameters", group)
-    return all_reduce(summary, group=group, device=tap.weights().device)
+    return all_reduce(summary, group=group, device=cast("torch.Tensor", tap.weights()).device)

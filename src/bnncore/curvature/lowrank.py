@@ -10,7 +10,7 @@ from bnncore.curvature.base import Curvature, Structure
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.root import Root
-from bnncore.maths.decompositions import span
+from bnncore.maths.decompositions import orthonormal_basis
 from bnncore.maths.nystrom import first_test_vectors, nystrom
 from bnncore.operators.basis import Spectrum
 from bnncore.operators.factor import Factor
@@ -79,7 +79,7 @@ class LowRankCurvature(Curvature):
             _, (image,) = accept(product=product(test), like=weights)  # type: ignore[arg-type]
             image = same_shape(call.xp, "The product", image, "the vectors", test.shape)
             call.finite("The product", image)
-            test = span(image) if index + 1 < passes else test
+            test = orthonormal_basis(image) if index + 1 < passes else test
         return cls(*nystrom(test, image, rank))
 
     def operator(self) -> LowRankOperator:
@@ -158,5 +158,5 @@ class LowRank(Structure):
         call, (image,) = accept(image=total.image)
         call.finite("The curvature's product with the sketch", image)
         if index + 1 < self.passes:
-            return Sketch(span(image))
+            return Sketch(orthonormal_basis(image))
         return LowRankCurvature(*nystrom(total.test, image, check_integer("rank", self.rank)))

@@ -9,7 +9,7 @@ from bnncore.curvature.base import Curvature
 from bnncore.curvature.full import Full
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.root import Root
-from bnncore.maths.decompositions import square_root
+from bnncore.maths.decompositions import triangular_root
 from bnncore.operators.base import USE_DIAGONAL
 from bnncore.operators.qr import QROperator
 from bnncore.typing import Array
@@ -17,7 +17,7 @@ from bnncore.typing import Array
 
 def _reduced(*parts: Array) -> Array:
     rows = backend_of(parts[0]).xp.concat(parts, axis=0)
-    return square_root(rows) if rows.shape[0] > rows.shape[1] else rows
+    return triangular_root(rows) if rows.shape[0] > rows.shape[1] else rows
 
 
 @record(rows="n d")

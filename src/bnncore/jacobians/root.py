@@ -56,7 +56,8 @@ class Root:
     def map(self, function: Callable[[Array], Array]) -> Self:
         """Return the root with a `function` applied to each of its arrays."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{k: function(v) for k, v in values.items() if hasattr(v, "shape")})
+        arrays = {name: function(x) for name, x in values.items() if hasattr(x, "shape")}
+        return replace(self, **arrays)  # type: ignore[arg-type]
 
     def rows(self, rows: slice) -> Self:
         """Return the root of a slice of the `rows`."""

@@ -94,7 +94,7 @@ class Likelihood(Choice, ABC):
     takes_logits: ClassVar[bool] = False
 
     @abstractmethod
-    def log_prob(self, outputs: A, targets: A) -> A:
+    def log_prob(self, outputs: Array, targets: Array) -> Array:
         """Compute the log density of the targets.
 
         Parameters
@@ -110,7 +110,7 @@ class Likelihood(Choice, ABC):
         """
 
     @abstractmethod
-    def fisher_root(self, outputs: A, targets: A) -> A | Root:
+    def fisher_root(self, outputs: Array, targets: Array) -> Array | Root:
         """Compute a root of the curvature of ``-log_prob`` in the outputs.
 
         The curvature is usually the Fisher information. It may also be the Hessian at the given
@@ -139,7 +139,7 @@ class Likelihood(Choice, ABC):
     def _has_no_noise(self) -> InvalidValueError:
         return InvalidValueError(f'noise_variance is for "regression", not for "{self.name}".')
 
-    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+    def check_targets(self, call: Call[A], name: str, targets: A, shape: tuple[int, ...]) -> A:
         """Check the targets, and give them the shape that `log_prob` takes.
 
         Parameters
@@ -189,7 +189,9 @@ class Likelihood(Choice, ABC):
             )
         return accept(log_prob=logs, like=outputs)[1][0]
 
-    def totals(self, call: Call, outputs: Array, targets: Array, weight: Array | None) -> Array:
+    def totals(
+        self, call: Call[Array], outputs: Array, targets: Array, weight: Array | None
+    ) -> Array:
         """Return three sums over some rows, ``(3,)``, from which `log_likelihood` follows.
 
         The first counts the observations, and the second is their misfit. By default the misfit
@@ -236,7 +238,7 @@ class Likelihood(Choice, ABC):
         """
         return None
 
-    def curvature_scale(self, like: Array) -> Array:
+    def curvature_scale(self, like: A) -> A:
         """Return the number ``()`` that the stored curvature is divided by, as an array `like`."""
         ops = backend_of(like)
         return ops.from_host(1.0, like.dtype, ops.device(like))

@@ -1,7 +1,7 @@
 """From the argument ``likelihood=`` to the object that a fit uses."""
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, cast
 
 from bnncore.arrays.inputs import Call, accept, copy
 from bnncore.backend.choices import choose
@@ -11,28 +11,23 @@ from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.bernoulli import Bernoulli
 from bnncore.likelihoods.categorical import Categorical
 from bnncore.likelihoods.gaussian import Gaussian
-from bnncore.typing import Array
+from bnncore.typing import Array, ArrayLike
 
-T = TypeVar("T")
 LikelihoodLike: TypeAlias = Literal["regression", "classification", "binary"] | str | Likelihood
 """A built-in name, a name that a plugin offers, or an object."""
-Convert: TypeAlias = Callable[[object, str], object]
+Convert: TypeAlias = Callable[[object, str], ArrayLike[Array] | None]
 
 _BUILT_IN = {own.name: own for own in (Gaussian(), Categorical(), Bernoulli())}
 
 
-def _beside(value: T, name: str, like: Array, convert: Convert | None) -> T:
-    """A record whose arrays, or the array that, have the backend, device and dtype of `like`."""
-    if type(value) in RECORDS:
-        children, context = flatten(value)
-        pairs = zip(children, context[1], strict=True)
-        return (
-            unflatten(context, [_beside(x, own, like, convert) for x, own in pairs])
-            if children
-            else value
-        )  # type: ignore[no-any-return]
-    _, (array,) = accept(like=like, **{name: convert(value, name) if convert else value})  # type: ignore[arg-type]
-    return copy(array)  # type: ignore[return-value]
+def _beside(value: object, name: str, like: Array, convert: Convert | None) -> object:
+    """An array, or a record's arrays, with the backend, the device and the dtype of `like`."""
+    if type(value) not in RECORDS:
+        given = cast("Array", convert(value, name) if convert else value)
+        return copy(accept(like=like, check=True, **{name: given})[1][0])
+    children, context = flatten(value)
+    pairs = zip(children, context[1], strict=True)
+    return unflatten(context, [_beside(x, own, like, convert) for x, own in pairs])
 
 
 def find_likelihood(given: LikelihoodLike) -> Likelihood:
@@ -48,5 +43,5 @@ def make_likelihood(
         raise InvalidValueError("noise_variance must be a number or an array, not None.")
     likelihood = find_likelihood(given)
     if type(likelihood) in RECORDS:
-        likelihood = _beside(likelihood, "likelihood", noise, convert)
+        likelihood = cast("Likelihood", _beside(likelihood, "likelihood", noise, convert))
     return likelihood.prepared(call, noise)

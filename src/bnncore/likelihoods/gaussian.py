@@ -15,7 +15,6 @@ from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.maths.gaussian import log_density
 from bnncore.maths.linalg import epsilon, nan_unless
-from bnncore.maths.special import LOG_2PI
 from bnncore.typing import A, Array, ArrayLike, HostArray
 
 
@@ -72,7 +71,7 @@ class Gaussian(Likelihood):
                 "sample_weight."
             )
 
-    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+    def check_targets(self, call: Call[A], name: str, targets: A, shape: tuple[int, ...]) -> A:
         self._check_outputs(shape[-1])
         return same_shape(call.xp, name, call.finite(name, targets), "the outputs", shape)
 
@@ -86,7 +85,7 @@ class Gaussian(Likelihood):
         call.require("The second noise_variance", theirs, same, "that of the first summary")
         return self
 
-    def curvature_scale(self, like: Array) -> Array:
+    def curvature_scale(self, like: A) -> A:
         return backend_of(like).xp.mean(self.observation_noise())
 
     def with_noise(self, call: Call, noise: Array) -> Self:
@@ -117,7 +116,9 @@ class Gaussian(Likelihood):
             return Root()
         return DiagonalRoot(call.xp.sqrt(self._precision(outputs, None)))
 
-    def totals(self, call: Call, outputs: Array, targets: Array, weight: Array | None) -> Array:
+    def totals(
+        self, call: Call[Array], outputs: Array, targets: Array, weight: Array | None
+    ) -> Array:
         xp, squares = call.xp, (targets - outputs) ** 2
         if weight is None and self.observation_noise().ndim == 0:  # every precision is 1
             misfit = xp.sum(squares)
@@ -134,7 +135,7 @@ class Gaussian(Likelihood):
         fit = -0.5 * totals[1] / scale
         if not normalized:
             return fit
-        return fit + 0.5 * (totals[2] - totals[0] * (LOG_2PI + backend_of(totals).xp.log(scale)))
+        return fit + 0.5 * (totals[2] - totals[0] * backend_of(totals).xp.log(math.tau * scale))
 
     def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
         mean = moments.mean

@@ -36,23 +36,24 @@ class LogitLikelihood(Likelihood):
     takes_logits: ClassVar[bool] = True
     binary: ClassVar[bool]
 
-    def _label_log_probs(self, outputs: Array, targets: Array) -> Array:
+    def _label_log_probs(self, outputs: A, targets: A) -> A:
         return expected_log(outcomes(targets, self.binary), outcome_log_probs(outputs, self.binary))
 
     def log_prob(self, outputs: A, targets: A) -> A:
         ops = backend_of(outputs)
         if targets.shape != outputs.shape:  # class indices
             call, labels = Call(ops, outputs.dtype, True), ops.xp.astype(targets, outputs.dtype)
-            targets = self.check_targets(call, "targets", labels[None, ...], (1, *outputs.shape))[
-                0, ...
-            ]  # type: ignore[assignment]
+            rows = self.check_targets(call, "targets", labels[None, ...], (1, *outputs.shape))
+            targets = rows[0, ...]
         logs = self._label_log_probs(outputs, targets)
-        return ops.xp.sum(logs, axis=-1) if self.binary else logs  # type: ignore[return-value]
+        return ops.xp.sum(logs, axis=-1) if self.binary else logs
 
-    def check_targets(self, call: Call, name: str, targets: Array, shape: tuple[int, ...]) -> Array:
+    def check_targets(self, call: Call[A], name: str, targets: A, shape: tuple[int, ...]) -> A:
         return indicators(call, name, targets, shape, self.binary)
 
-    def totals(self, call: Call, outputs: Array, targets: Array, weight: Array | None) -> Array:
+    def totals(
+        self, call: Call[Array], outputs: Array, targets: Array, weight: Array | None
+    ) -> Array:
         xp, logs = call.xp, self._label_log_probs(outputs, targets)
         count = weighted_sum(xp.ones_like(logs), weight)  # each binary label is an observation
         return xp.stack([count, -weighted_sum(logs, weight), xp.zeros_like(count)])

@@ -21,7 +21,7 @@ from bnncore.errors import InvalidValueError, ShapeError, warn
 from bnncore.maths.gaussian import log_density
 from bnncore.maths.linalg import diagonal, epsilon, transpose
 from bnncore.maths.special import log_mean_exp, normal_cdf, safe_sqrt
-from bnncore.typing import A, Array, ArrayLike, Rng
+from bnncore.typing import A, ArrayLike, Rng
 
 
 def sum_by_row(x: A) -> A:
@@ -29,13 +29,13 @@ def sum_by_row(x: A) -> A:
     return x if x.ndim < 2 else backend_of(x).xp.sum(x, axis=tuple(range(1, x.ndim)))
 
 
-def covariance_root(covariance: Array) -> Array:
+def covariance_root(covariance: A) -> A:
     """``R`` with ``R R' = covariance``, for matrices that may be singular."""
     ops = backend_of(covariance)
     xp = ops.xp
     # In units of correlation, a point of small variance is not lost beside one of large.
     deviation = safe_sqrt(diagonal(covariance))
-    unit = xp.where(deviation == 0, xp.ones_like(deviation), deviation)
+    unit = xp.where(deviation > 0, deviation, xp.ones_like(deviation))
     values, vectors = ops.eigh(covariance / unit[..., :, None] / unit[..., None, :])
     # The most negative eigenvalue shows how large rounding is. Keeping those of that size would
     # put noise of sqrt(epsilon) between the draws at two identical inputs.
@@ -192,7 +192,8 @@ class Prediction(Generic[A]):
         """
         call, y = read_targets(self, "y", y)
         variance = self.total_variance
-        variance = call.require("total_variance", variance, variance != 0, "above 0 for a density")
+        nonzero = ~(variance <= 0)  # NaN passes through, as in any arithmetic
+        variance = call.require("total_variance", variance, nonzero, "above 0 for a density")
         return sum_by_row(log_density(y - self.mean, variance))
 
     def sample(self, count: int, *, rng: Rng) -> A:
@@ -287,7 +288,8 @@ class MixturePrediction(Prediction[A]):
         xp = backend_of(means).xp
         mean = xp.mean(means, axis=0)
         variance = xp.mean(variances + (means - mean) ** 2, axis=0)
-        return cls(mean, variance, xp.mean(noise, axis=0), None, means, variances + noise)
+        shared, total = xp.mean(noise, axis=0), variances + noise
+        return cls(mean, variance, shared, member_means=means, member_variances=total)
 
     def interval(self, level: float = 0.95) -> tuple[A, A]:
         tail = _tail(level)

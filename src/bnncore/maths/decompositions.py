@@ -212,7 +212,7 @@ def _smooth_square_root(x: A) -> A:
     return triangle + ops.xp.where(dependent, inside, ops.xp.zeros_like(inside))
 
 
-def square_root(x: A) -> A:
+def triangular_root(x: A) -> A:
     """A square ``R`` with ``R'R = x'x``, for a tall `x`. Only ``R'R`` has the right derivatives."""
     ops = backend_of(x)
     smooth: Callable[[A], A] = _smooth_square_root
@@ -224,7 +224,7 @@ def _smooth_span(x: A) -> A:
     return backend_of(x).xp.where(dependent, fixed, moving)
 
 
-def span(x: A) -> A:
+def orthonormal_basis(x: A) -> A:
     """Orthonormal columns that span those of a tall `x`.
 
     If the columns of `x` are dependent, the result is held constant under differentiation.

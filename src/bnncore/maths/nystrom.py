@@ -10,7 +10,7 @@ from bnncore.maths.decompositions import (
     column_scales,
     follow,
     is_graded,
-    span,
+    orthonormal_basis,
     undefined,
     widened,
 )
@@ -94,7 +94,7 @@ def first_test_vectors(size: int, rank: int, like: Array, rng: Rng) -> Array:
     shape = (size, min(size, rank + _OVERSAMPLING))
     advice = f"Use a rank of at most {capacity(like) // size - _OVERSAMPLING}"
     reserve("The low-rank sketch", shape[::-1], like, advice, _OVERSAMPLING + 1)
-    return span(backend_of(like).normal(rng, shape, like))
+    return orthonormal_basis(backend_of(like).normal(rng, shape, like))
 
 
 def nystrom(test: Array, image: Array, rank: int) -> tuple[Array, Array]:

@@ -135,7 +135,7 @@ def _summarize(tap: Tap, stream: Stream, settings: Settings, structure: Structur
     call, (weights,) = accept(weights=tap.weights())
     read_prior(settings.prior_precision, _layers(tap), weights, True)  # before a long pass
 
-    def convert(value: object, name: str) -> object:
+    def convert(value: object, name: str) -> ArrayLike[Array] | None:
         if value is None or isinstance(value, int | float):
             return value
         return call.ops.constant(tap.convert(value, name))

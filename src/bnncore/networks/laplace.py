@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Generator, Iterable, Mapping
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from bnncore.arrays.inputs import accept
 from bnncore.arrays.transfer import to_backend
@@ -158,7 +158,7 @@ class NetworkLaplace(Generic[A]):
                 "The loader is empty: it gave no rows. An iterator can be read only once."
             )
         posterior = LaplaceApproximation.from_summary(
-            tap.weights(), summary, prior_precision=prior_precision
+            cast("A", tap.weights()), summary, prior_precision=prior_precision
         )
         return cls(posterior, tap)
 

@@ -138,12 +138,12 @@ class BlockOperator(Operator):
 
     def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
         xp = backend_of(prior).xp
-        spectra = [block.spectrum(*rest) for block, *rest in self._by_block(prior, factor)]
+        spectra = [block.spectrum(p, f) for block, p, f in self._by_block(prior, factor)]
         priors = [own * xp.ones_like(basis.eigenvalues()) for basis, own in spectra]
         return Spectrum(BlockBasis(tuple(basis for basis, _ in spectra)), concat(priors, axis=0))
 
     def eigenvalues(self, prior: Array, factor: Factor) -> Array:
-        parts = [block.eigenvalues(*rest) for block, *rest in self._by_block(prior, factor)]
+        parts = [block.eigenvalues(p, f) for block, p, f in self._by_block(prior, factor)]
         return concat(parts, axis=0)
 
     def is_refined(self, before: Factor, after: Factor) -> bool:

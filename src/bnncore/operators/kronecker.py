@@ -142,7 +142,8 @@ class KroneckerOperator(Operator):
 
     def matrix(self) -> Array:
         self.reserve_matrix(self.inputs)
-        return xpx.kron(self.outputs, self._mean_inputs(), xp=backend_of(self.inputs).xp)
+        xp = backend_of(self.inputs).xp
+        return xpx.kron(self.outputs, self._mean_inputs(), xp=xp)  # type: ignore[arg-type, return-value]
 
     def diagonal(self) -> Array:
         products = diagonal(self.outputs)[:, None] * diagonal(self._mean_inputs())

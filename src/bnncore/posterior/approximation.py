@@ -3,9 +3,9 @@
 import math
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
-from typing import Generic, Self
+from typing import Generic, Self, cast
 
-from bnncore.arrays.inputs import accept, check_integer
+from bnncore.arrays.inputs import Call, accept, check_integer
 from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
@@ -180,7 +180,7 @@ class LaplaceApproximation(Generic[A]):
         The posterior, on the backend and in the dtype of the summary.
         """
         mean = _flat_weights(weights, summary.layers, summary.totals, check)
-        return cls._factored(mean, prior_precision, summary, None, check)
+        return cls._factored(cast("A", mean), prior_precision, summary, None, check)
 
     @classmethod
     def _factored(
@@ -215,7 +215,7 @@ class LaplaceApproximation(Generic[A]):
     @property
     def noise_variance(self) -> A | None:
         """One number, or one per output. It is None unless the likelihood is a regression."""
-        return self.summary.likelihood.observation_noise()
+        return cast("A | None", self.summary.likelihood.observation_noise())
 
     def predict(
         self,
@@ -258,7 +258,8 @@ class LaplaceApproximation(Generic[A]):
         batch, arrays = self._read(jacobian, check, mean=mean, noise_variance=noise_variance)
         batch.require_finite()
         moments = predictive.moments(self.summary, self.factors, [batch], joint, samples, rng)
-        return self.summary.likelihood.predict(batch.call, moments, arrays["noise_variance"])
+        call = cast("Call[A]", batch.call)
+        return self.summary.likelihood.predict(call, moments, cast("A", arrays["noise_variance"]))
 
     def _read(
         self, jacobian: JacobianLike[Array], check: bool, **named: ArrayLike[Array] | None
@@ -275,7 +276,7 @@ class LaplaceApproximation(Generic[A]):
         """
         size = self.mean.shape[0]
         reserve("The covariance", (size, size), self.mean, "Use predict or sample", 0)
-        return BlockFactor(self.factors).covariance(self.mean)
+        return cast("A", BlockFactor(self.factors).covariance(self.mean))
 
     def marginal_variances(self) -> A:
         """Compute each weight's variance, without forming the covariance.

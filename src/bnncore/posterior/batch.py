@@ -14,14 +14,14 @@ from bnncore.likelihoods.base import Likelihood
 from bnncore.maths.linalg import with_ones
 from bnncore.operators.layout import Layers, layer_spans
 from bnncore.posterior.run import Jacobians, KnownRun, Labelled
-from bnncore.typing import A, Array, ArrayLike
+from bnncore.typing import A, A_co, Array, ArrayLike
 
 T = TypeVar("T")
 ONLY_LAYER = "weights"
 
 
 @record(static=("bias",))
-class LayerJacobian(Generic[A]):
+class LayerJacobian(Generic[A_co]):
     """The Jacobian of a linear or convolutional layer, as its two factors.
 
     Its parameters are the weight ``(out, in)`` row by row, each row followed by its bias.
@@ -46,8 +46,8 @@ class LayerJacobian(Generic[A]):
     [[4.0, 2.0], [2.0, 1.0]]
     """
 
-    activations: A
-    gradients: A | None = None
+    activations: A_co
+    gradients: A_co | None = None
     bias: bool = False
 
 
@@ -61,7 +61,7 @@ JacobianLike: TypeAlias = (
 class Batch(KnownRun):
     """Checked arguments. `outputs` is ``(n, c)``, and `shape` is ``(n,)`` if no ``c`` was given."""
 
-    call: Call
+    call: Call[Array]
     sources: dict[str, Array]
     """The Jacobians' arrays as they were given, by the names that errors use."""
 
@@ -223,7 +223,7 @@ def iterate(batches: Iterable[T]) -> Iterator[T]:
     return iter(batches)
 
 
-def unpack(batch: object, *names: str) -> list[ArrayLike[Array]]:
+def unpack(batch: object, *names: str) -> list[ArrayLike]:
     """The named items of a batch, and its sample weight or None."""
     if not isinstance(batch, tuple | list) or len(batch) - len(names) not in (0, 1):
         raise ShapeError(

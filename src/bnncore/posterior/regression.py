@@ -3,16 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Literal, ParamSpec, TypeAlias, TypeVar, cast
 
 from bnncore.arrays.inputs import accept, check_option
 from bnncore.errors import NotPositiveDefiniteError, ShapeError, TooLargeError
 from bnncore.operators.base import USE_DIAGONAL, USE_QR
 from bnncore.posterior.batch import ONLY_LAYER, JacobianLike, read_batch
 from bnncore.posterior.summary import Summary, summarize
-from bnncore.typing import Array, ArrayLike
+from bnncore.typing import A, Array, ArrayLike
 
-Solver: TypeAlias = Literal["cholesky", "qr"]
+Solver: TypeAlias = Literal["cholesky", "qr"] | str
 SOLVERS = {"cholesky": "full", "qr": "qr"}
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,14 +44,14 @@ is_fitted = _advising(
 
 
 def summarize_first(
-    weights: ArrayLike[Array],
+    weights: ArrayLike[A],
     jacobian: JacobianLike[Array],
     residuals: ArrayLike[Array],
     weight: ArrayLike[Array] | None,
     noise: ArrayLike[Array],
     solver: str,
     check: bool,
-) -> tuple[Array, Summary]:
+) -> tuple[A, Summary]:
     """The weights as an array, and the summary of a regression's first batch."""
     structure = SOLVERS[check_option("solver", solver, SOLVERS)]
     shape = accept(weights=weights)[1][0].shape
@@ -68,7 +68,7 @@ def summarize_first(
         check=check,
     )
     zeros = batch.call.xp.zeros_like(batch.outputs)
-    return arrays["weights"], summarize(
+    return cast("A", arrays["weights"]), summarize(
         batch, "residuals", zeros, weight, "regression", noise, structure
     )
 

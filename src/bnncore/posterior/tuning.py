@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Generator, Iterable
-from typing import Protocol, Self, TypeVar, cast
+from typing import Protocol, Self, TypeVar
 
 from bnncore.arrays.transfer import map_arrays
 from bnncore.backend import backend_of
@@ -19,7 +19,7 @@ from bnncore.posterior.heldout import HeldOutSearch
 from bnncore.posterior.prior import Prior
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
-from bnncore.typing import Array
+from bnncore.typing import Array, ArrayLike
 
 _SEARCHES = 8
 
@@ -36,7 +36,7 @@ class Tunable(Protocol):
     @property
     def factors(self) -> tuple[Factor, ...]: ...
     def with_prior(
-        self, prior_precision: Prior, *, noise_variance: Array | None = None
+        self, prior_precision: Prior, *, noise_variance: ArrayLike | None = None
     ) -> Self: ...
 
 
@@ -157,7 +157,7 @@ def _search(posterior: P, per_layer: bool, noise: bool) -> P:
         work = posterior, prior
         if mean.dtype != backend_of(mean).xp.float64:
             # These steps converge only linearly, so the last is much shorter than the error left.
-            work, tolerance = cast("tuple[P, Prior]", map_arrays(widened, work)), 2e-5
+            work, tolerance = map_arrays(widened, work), 2e-5
         shares = _shares_by_factoring(*work)
     else:
         shares = _shares_by_eigenvalues(posterior, prior, len(energies) > 1)
