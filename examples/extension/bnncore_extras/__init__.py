@@ -1,11 +1,11 @@
 """A plugin that offers a likelihood, a structure and a layer rule by name."""
 
 from bnncore.extend import hookimpl
-from bnncore_extras.bilinear import BilinearRule
+from bnncore_extras.bilinear import Bilinear
 from bnncore_extras.gamma import Gamma
 from bnncore_extras.unitwise import Unitwise
 
-__all__ = ["BilinearRule", "Gamma", "Unitwise"]
+__all__ = ["Bilinear", "Gamma", "Unitwise"]
 
 
 @hookimpl
@@ -20,4 +20,4 @@ def bnncore_structures() -> dict[str, object]:
 
 @hookimpl
 def bnncore_layer_rules() -> dict[str, object]:
-    return {"bilinear": BilinearRule}
+    return {"bilinear": Bilinear}
