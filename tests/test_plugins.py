@@ -209,7 +209,8 @@ def test_a_record_reaches_the_tracer_of_an_outside_plugin(register):
 
 
 def test_a_plugin_need_not_claim_an_array_library(register):
-    register("mine", SimpleNamespace(bnncore_likelihoods=hookimpl(dict)))
+    offer = hookimpl(lambda: {"yes_or_no": bnncore.likelihoods.Bernoulli})
+    register("mine", SimpleNamespace(bnncore_likelihoods=offer))
     assert backend.backend_of(np.ones(1)).name == "numpy"
     with pytest.raises(bnncore.BackendError, match="no backend 'mine'"):
         backend.get_backend("mine")
