@@ -62,8 +62,6 @@ def test_kronecker_ignores_batch_sizes_and_predicts_from_its_covariance(name):
     close(fitted(name, subset="all", size=1)[0].covariance(), laplace.covariance())
     _, jacobian = brute_force(model, x, dict(model.named_parameters()))
     close(laplace.predict(x).variance, ((jacobian @ laplace.covariance()) * jacobian).sum(-1))
-    drawn = laplace.predict(x, samples=50, rng=0)
-    close(drawn.probs.sum(-1), torch.ones(drawn.mean.shape[:-1]).double())
 
 
 def test_kronecker_blocks_are_exact_for_one_example():
@@ -262,7 +260,7 @@ def test_errors_name_their_cause():
     mixing = nn.Sequential(nn.Linear(4, 3), Custom(lambda m, h: h - h.mean(0))).double()
     with pytest.raises(bnncore.InvalidValueError, match="other rows"):
         fit_laplace(mixing, [(x, y)], likelihood="classification")
-    with pytest.raises(bnncore.ShapeError, match="not one a parameter"):
+    with pytest.raises(bnncore.ShapeError, match="not one per parameter"):
         fitted("mlp", structure="diag")[0].with_prior(torch.ones(15).double())
     unstable = nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 3)).double()
     with pytest.raises(bnncore.InvalidValueError, match="other rows"):

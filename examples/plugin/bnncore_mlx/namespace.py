@@ -1,4 +1,4 @@
-"""mlx.core, with its gaps from the Array API standard filled."""
+"""mlx.core, with the parts of the Array API standard that it lacks filled in."""
 
 import functools
 from collections.abc import Callable
@@ -13,16 +13,18 @@ def __getattr__(name: str) -> Any:
 
 
 def _creation(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
-    """MLX's memory is unified, so an array has no device."""
+    """Accept and ignore ``device=``. MLX's memory is unified, so an array has no device."""
     return lambda *args, device=None, **kwargs: function(*args, **kwargs)
 
 
-asarray, arange, eye, ones, zeros = map(
-    _creation, (mx.asarray, mx.arange, mx.eye, mx.ones, mx.zeros)
-)
+asarray = _creation(mx.asarray)
+arange = _creation(mx.arange)
+eye = _creation(mx.eye)
+ones = _creation(mx.ones)
+zeros = _creation(mx.zeros)
 
 
-def clip(x: mx.array, min: Any = None, max: Any = None) -> mx.array:
+def clip(x: mx.array, min: float | None = None, max: float | None = None) -> mx.array:
     return mx.clip(x, min, max)
 
 

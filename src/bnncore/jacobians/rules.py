@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from bnncore.backend import backend_of
-from bnncore.jacobians.base import FactoredJacobian, Jacobian
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.typing import A, Array
 
 WeightKind: TypeAlias = Literal["matrix", "transposed", "other"]

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, cast
 from bnncore.arrays.inputs import copy
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.jacobians.base import DirectJacobian, Jacobian
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.rules import WeightKind
 from bnncore.maths.linalg import epsilon, transpose
 from bnncore.typing import A, Array

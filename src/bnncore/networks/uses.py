@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from bnncore.backend import backend_of
-from bnncore.jacobians.base import DenseJacobian, FactoredJacobian, Jacobian
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.jacobians.rulebook import RuleMatch
 from bnncore.maths.linalg import add_up, concat, with_ones
 from bnncore.networks.tap import Part
