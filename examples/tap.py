@@ -3,16 +3,7 @@
 import numpy as np
 
 from bnn_conformance.extensions.taps import check_tap
-from bnncore import NetworkLaplace
-from bnncore.extend import (
-    FactoredJacobian,
-    Linearization,
-    Part,
-    Settings,
-    Tap,
-    summarize_model,
-    with_ones,
-)
+from bnncore.extend import FactoredJacobian, Linearization, Part, Tap, fit_tap, with_ones
 
 
 class NumPyTap(Tap):
@@ -47,11 +38,6 @@ class NumPyTap(Tap):
         return Linearization(hidden @ w2 + b2, pullback)
 
 
-def fit(tap, batches, structure="kron"):
-    settings = Settings("regression", structure, 1.0, 1.0, 50, None, 0, True)
-    return NetworkLaplace.from_summary(tap, summarize_model(tap, batches, settings), 1.0)
-
-
 if __name__ == "__main__":
     normal = np.random.default_rng(0).standard_normal
     parameters = {"w1": normal((3, 8)), "b1": normal(8), "w2": normal((8, 2)), "b2": normal(2)}
@@ -59,7 +45,7 @@ if __name__ == "__main__":
     check_tap(NumPyTap, parameters, x[:5])
 
     y = tap.outputs(x) + 0.1 * normal((200, 2))
-    laplace = fit(tap, [(x, y)]).tune()
+    laplace = fit_tap(tap, [(x, y)], likelihood="regression").tune()
     print(laplace)
     print("deviation among the data:", np.sqrt(laplace.predict(x).variance.mean()).round(3))
     print("deviation far from them:", np.sqrt(laplace.predict(10 * x).variance.mean()).round(3))

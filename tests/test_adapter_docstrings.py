@@ -6,7 +6,10 @@ import importlib
 import pytest
 
 
-@pytest.mark.parametrize("name", ["torch.layers", "torch.models", "torch.pbp", "jax.layers"])
+@pytest.mark.parametrize(
+    "name",
+    ["torch.laplace", "torch.layers", "torch.models", "torch.pbp", "jax.laplace", "jax.layers"],
+)
 def test_examples(name):
     result = doctest.testmod(importlib.import_module(f"bnn_adapters.{name}"))
     assert result.attempted and not result.failed

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import doctest
+import functools
 import re
 import runpy
 
@@ -15,8 +17,16 @@ from torch_models import make
 
 from bnn_adapters.jax.tap import JaxTap
 from bnn_adapters.torch.tap import TorchTap
+from bnn_conformance.extensions import taps
 from bnn_conformance.extensions.taps import check_layer_rule, check_tap
-from bnncore.extend import DenseJacobian, DirectJacobian, FactoredJacobian, Linearization, Tap
+from bnncore.extend import (
+    DenseJacobian,
+    DirectJacobian,
+    FactoredJacobian,
+    Linearization,
+    Tap,
+    fit_tap,
+)
 from bnncore.jacobians.convolution import ConvolutionRule
 from bnncore.jacobians.linear import LinearRule
 from bnncore.jacobians.normalisation import NormalisationRule
@@ -25,6 +35,12 @@ EXAMPLE = runpy.run_path(EXAMPLES / "tap.py")
 NumPyTap, normal = EXAMPLE["NumPyTap"], np.random.default_rng(0).standard_normal
 PARAMETERS = {"w1": normal((3, 4)), "b1": normal(4), "w2": normal((4, 2)), "b2": normal(2)}
 X, PAIR = normal((5, 3)), (normal((5, 6, 3)), normal((5, 6, 4)), normal((2, 3, 4)), normal(2))
+fit = functools.partial(fit_tap, likelihood="regression")
+
+
+def test_the_examples_in_the_docstrings_run():
+    result = doctest.testmod(taps)
+    assert result.attempted and not result.failed
 
 
 def tensors(*shapes):
@@ -92,7 +108,7 @@ def test_the_example_tap_runs_and_gives_the_exact_posterior(capsys):
 
     found = torch.autograd.functional.jacobian(outputs, (*map(torch.tensor, PARAMETERS.values()),))
     flat = np.hstack([x.reshape(10, -1) for x in found])
-    laplace = EXAMPLE["fit"](NumPyTap(PARAMETERS), [(X.tolist(), X[:, :2])], structure="full")
+    laplace = fit(NumPyTap(PARAMETERS), [(X.tolist(), X[:, :2])], structure="full")
     np.testing.assert_allclose(laplace.covariance(), np.linalg.inv(flat.T @ flat + np.eye(26)))
 
 
@@ -124,9 +140,7 @@ def test_the_defaults_of_a_tap_serve_any_library(xp):
 
     parameters = {"w": xp.asarray(normal(3))}
     check_tap(Smallest, parameters, X)
-    laplace = EXAMPLE["fit"](
-        Smallest(parameters), refilled(xp.asarray(X[:2] * 0)), structure="lowrank"
-    )
+    laplace = fit(Smallest(parameters), refilled(xp.asarray(X[:2] * 0)), structure="lowrank")
     wanted = np.linalg.inv(X[:4].T @ X[:4] + np.eye(3))
     np.testing.assert_allclose(np.from_dlpack(laplace.covariance()), wanted)
 

@@ -1,10 +1,21 @@
 """The Laplace posterior of a trained JAX model."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import cast
+
+import jax
 
 from bnn_adapters.jax.tap import JaxTap
 from bnncore import DetachedLaplace, NetworkLaplace
-from bnncore.extend import Array, Likelihood, Rules, Settings, require_detached, summarize_model
+from bnncore.extend import (
+    Array,
+    LikelihoodLike,
+    PriorLike,
+    Rules,
+    StructureLike,
+    fit_tap,
+    require_detached,
+)
 
 
 def fit_laplace(
@@ -12,17 +23,17 @@ def fit_laplace(
     params: object,
     batches: Iterable[object],
     *,
-    likelihood: str | Likelihood,
-    structure: str = "kron",
+    likelihood: LikelihoodLike,
+    structure: StructureLike = "kron",
     subset: str | Sequence[str] = "last_layer",
-    prior_precision: float | Array | Mapping[str, float | Array] = 1.0,
+    prior_precision: PriorLike[Array] = 1.0,
     noise_variance: float | Sequence[float] | Array = 1.0,
     rank: int = 50,
     output_samples: int | None = None,
     rng: object = 0,
     progress: bool = True,
     rules: Rules = (),
-) -> NetworkLaplace:
+) -> NetworkLaplace[jax.Array]:
     """Fit a Laplace posterior to ``apply(params, inputs)``, which maps a batch to its outputs.
 
     Dense layers get Kronecker blocks, and all other leaves diagonal ones.
@@ -55,18 +66,24 @@ def fit_laplace(
     >>> fit_laplace(lambda p, x: x @ p["w"], params, [(x, y)], likelihood="regression").structures
     {'w': 'kron'}
     """
-    settings = Settings(
-        likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
+    laplace = fit_tap(
+        JaxTap(apply, params, subset, rules),
+        batches,
+        likelihood=likelihood,
+        structure=structure,
+        prior_precision=prior_precision,
+        noise_variance=noise_variance,
+        rank=rank,
+        output_samples=output_samples,
+        rng=rng,
+        progress=progress,
     )
-    tap = JaxTap(apply, params, subset, rules)
-    return NetworkLaplace.from_summary(
-        tap, summarize_model(tap, batches, settings), prior_precision
-    )
+    return cast("NetworkLaplace[jax.Array]", laplace)
 
 
 def attach(
     saved: DetachedLaplace, apply: Callable[..., object], params: object, *, rules: Rules = ()
-) -> NetworkLaplace:
+) -> NetworkLaplace[jax.Array]:
     """Join a loaded posterior to its model again.
 
     Parameters

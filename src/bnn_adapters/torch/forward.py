@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -267,7 +266,7 @@ class Forward:
         both = gradients, mixed
         if use.features > _PROJECTIONS:  # a few random mixes of the features show as much
             mix = fixed_draws(use.features, _PROJECTIONS).to(gradients)
-            both = cast(Tensor, project(gradients, mix)), cast(Tensor, project(mixed, mix))
+            both = project(gradients, mix), project(mixed, mix)
         by_shape = use.term.ndim > 2 and len(use.term) != self.rows == use.term.shape[1]
         for interleaved in (by_shape, not by_shape):
             by_row, mixed_by_row = (_split_rows(x, self.rows, interleaved) for x in both)

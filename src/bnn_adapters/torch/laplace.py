@@ -1,23 +1,32 @@
 """The Laplace posterior of a trained torch model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 
 from bnn_adapters.torch.distributed import share_buffers, summarize_shards
 from bnn_adapters.torch.tap import TorchTap
 from bnncore import DetachedLaplace, NetworkLaplace
-from bnncore.extend import Array, Likelihood, Rules, Settings, require_detached, summarize_model
+from bnncore.extend import (
+    Array,
+    LikelihoodLike,
+    PriorLike,
+    Rules,
+    Settings,
+    StructureLike,
+    require_detached,
+    summarize_model,
+)
 
 
 def fit_laplace(
     model: nn.Module,
     loader: Iterable[object],
     *,
-    likelihood: str | Likelihood,
-    structure: str = "kron",
+    likelihood: LikelihoodLike,
+    structure: StructureLike = "kron",
     subset: str | Sequence[str] = "last_layer",
-    prior_precision: float | Array | Mapping[str, float | Array] = 1.0,
+    prior_precision: PriorLike[Tensor] = 1.0,
     noise_variance: float | Sequence[float] | Array = 1.0,
     rank: int = 50,
     output_samples: int | None = None,
@@ -25,7 +34,7 @@ def fit_laplace(
     progress: bool = True,
     group: "distributed.ProcessGroup | None" = None,
     rules: Rules = (),
-) -> NetworkLaplace:
+) -> NetworkLaplace[Tensor]:
     """Fit a Laplace posterior, with the Gauss-Newton matrix summed over the examples.
 
     The model is evaluated in eval mode, and is left as it was.
@@ -41,7 +50,8 @@ def fit_laplace(
         ``"regression"``, ``"classification"`` or ``"binary"``, or an object from
         `bnncore.likelihoods`.
     structure
-        ``"kron"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"``.
+        ``"kron"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"``, or a
+        `~bnncore.extend.Structure`.
     subset
         ``"last_layer"`` (the last one that runs), ``"all"``, or names of modules or parameters.
         Frozen parameters are left out.
@@ -87,7 +97,9 @@ def fit_laplace(
     return NetworkLaplace.from_summary(tap, summary, prior_precision)
 
 
-def attach(saved: DetachedLaplace, model: nn.Module, *, rules: Rules = ()) -> NetworkLaplace:
+def attach(
+    saved: DetachedLaplace, model: nn.Module, *, rules: Rules = ()
+) -> NetworkLaplace[Tensor]:
     """Join a loaded posterior to its model again.
 
     Parameters
