@@ -42,6 +42,7 @@ BACKENDS = {
     "torch@cuda": [TORCH],
     "cupy": [os.environ.get("BNNCORE_CUPY", "cupy-cuda12x[ctk]")],
 }
+SOURCES = [str(ROOT / "src"), str(ROOT / "conformance")]
 NUMPY_TESTS = [f"tests/test_{name}.py" for name in ("inputs", "posterior", "properties")]
 PLAIN_BLAS = {"OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
 
@@ -99,8 +100,9 @@ def docs(session: nox.Session) -> None:
 
 @nox.session(tags=["check"])
 def lint(session: nox.Session) -> None:
-    """ruff, on all code."""
-    install(session, "ruff==0.17.8")
+    """ruff on all code, and import-linter on the direction of imports."""
+    install(session, "ruff==0.17.8", "import-linter")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": os.pathsep.join(SOURCES)})
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
 
@@ -152,6 +154,21 @@ def plugin(session: nox.Session) -> None:
             session, folder, f"{wheel}[conformance]", str(ROOT / "examples/plugin")
         )
         session.run(python, "-m", "bnn_conformance", "--backend", "mlx", external=True)
+
+
+@nox.session(tags=["check"])
+def extension(session: nox.Session) -> None:
+    """Install the wheels of bnncore and of the example extension, and run the example's tests."""
+    wheel, _ = build(session)
+    with session.chdir(ROOT / "examples/extension"):
+        session.run("hatchling", "build", "-t", "wheel", "-d", str(wheel.parent), silent=True)
+    wheels = [str(path) for path in wheel.parent.glob("*.whl")]
+    install(session, TORCH, f"{wheel}[conformance]")
+    install(session, "--force-reinstall", "--no-deps", *wheels)
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run(
+            "pytest", "-q", shutil.copy(ROOT / "examples/extension/tests/test_extras.py", folder)
+        )
 
 
 @nox.session(tags=["check"])

@@ -30,6 +30,18 @@ def results_have_the_class_of_the_inputs(n: Floats, t: torch.Tensor, j: jax.Arra
     assert_type(metrics.reliability(n, [0, 1]).accuracy, Floats)
 
 
+def posteriors_keep_the_class_of_their_arrays(t: torch.Tensor, j: jax.Array) -> None:
+    posterior = bnncore.LaplaceApproximation.fit(j, j, j).tune().with_prior(2.0)
+    assert_type(posterior.sample(3, rng=0), jax.Array)
+    assert_type(
+        posterior.predict(bnncore.LayerJacobian(j), j).interval(), tuple[jax.Array, jax.Array]
+    )
+    posterior.predict(t, t)  # type: ignore[arg-type]
+    laplace = bnn_adapters.torch.fit_laplace(torch.nn.Linear(1, 2), [(t, t)], likelihood="binary")
+    assert_type(laplace.predict(t).probs, torch.Tensor)
+    assert_type(metrics.entropy_parts(laplace.predict(t, samples=9, rng=0)).model, torch.Tensor)
+
+
 def parameters_count_as_tensors(p: torch.nn.Parameter, t: torch.Tensor) -> None:
     bnncore.gaussian_kl(p, 1.0).backward()
     assert_type(bnncore.gaussian_kl(p, t), torch.Tensor)

@@ -6,7 +6,7 @@ several independent labels.
 """
 
 import math
-from typing import Generic, NamedTuple, cast
+from typing import Generic, NamedTuple
 
 from bnncore.arrays.inputs import accept, check_integer
 from bnncore.backend import backend_of
@@ -64,27 +64,31 @@ class Reliability(NamedTuple, Generic[A]):
 
 
 def _read_outcomes(
-    probs: ArrayLike[A] | ClassPrediction, labels: ArrayLike[A], binary: bool
+    probs: ArrayLike[A] | Prediction[A], labels: ArrayLike[A], binary: bool
 ) -> tuple[A, A, bool]:
     """The checked probabilities and labels, with the outcomes on the last axis, and `binary`."""
-    if isinstance(probs, ClassPrediction):
-        binary, probs = probs.binary, cast("A", probs.probs)
+    if isinstance(probs, Prediction):
+        if not isinstance(probs, ClassPrediction):
+            raise InvalidValueError("This score needs a prediction of classes.")
+        binary, probs = probs.binary, probs.probs
     call, (probs, labels) = accept(probs=probs, labels=labels)
     if probs.ndim == 0 or probs.shape[0] == 0:
         raise ShapeError(f"probs needs at least one row, but has shape {tuple(probs.shape)}.")
     binary = binary or probs.ndim == 1 or probs.shape[-1] == 1
     valid = (probs >= 0) & (probs <= 1 + 1e-6)
     probs = call.require("probs", probs, valid, "from 0 to 1 (not logits)")
-    probs = cast("A", outcomes(probs, binary))
+    probs = outcomes(probs, binary)
     total = call.xp.sum(probs, axis=-1)
     rule = "1 (pass binary=True for independent labels)"
     call.require("Each row sum of probs", total, call.xp.abs(total - 1) < 0.01, rule)
     shape = probs.shape[:-1] if binary else probs.shape
     truth = outcomes(indicators(call, "labels", labels, shape, binary), binary)
-    return probs, cast("A", truth), binary
+    return probs, truth, binary
 
 
-def log_loss(probs: ArrayLike[A] | Prediction, labels: ArrayLike[A], *, binary: bool = False) -> A:
+def log_loss(
+    probs: ArrayLike[A] | Prediction[A], labels: ArrayLike[A], *, binary: bool = False
+) -> A:
     """Compute the mean negative log-probability of a row.
 
     Parameters
@@ -107,7 +111,7 @@ def log_loss(probs: ArrayLike[A] | Prediction, labels: ArrayLike[A], *, binary: 
     0.6931
     """
     if isinstance(probs, Prediction):
-        return -backend_of(cast("A", probs.mean)).xp.mean(probs.log_prob(labels))
+        return -backend_of(probs.mean).xp.mean(probs.log_prob(labels))
     probs, labels, _ = _read_outcomes(probs, labels, binary)
     xp = backend_of(probs).xp
     logs = xp.log(xp.where(probs > 0, probs, xp.ones_like(probs)))
@@ -116,7 +120,7 @@ def log_loss(probs: ArrayLike[A] | Prediction, labels: ArrayLike[A], *, binary: 
 
 
 def brier_score(
-    probs: ArrayLike[A] | ClassPrediction, labels: ArrayLike[A], *, binary: bool = False
+    probs: ArrayLike[A] | Prediction[A], labels: ArrayLike[A], *, binary: bool = False
 ) -> A:
     """Compute the mean squared error of the probabilities.
 
@@ -146,7 +150,7 @@ def brier_score(
 
 
 def reliability(
-    probs: ArrayLike[A] | ClassPrediction,
+    probs: ArrayLike[A] | Prediction[A],
     labels: ArrayLike[A],
     *,
     bins: int = 15,
@@ -192,7 +196,7 @@ def reliability(
 
 
 def calibration_error(
-    probs: ArrayLike[A] | ClassPrediction,
+    probs: ArrayLike[A] | Prediction[A],
     labels: ArrayLike[A],
     *,
     bins: int = 15,
@@ -228,7 +232,9 @@ def calibration_error(
     return xp.sum(count * xp.abs(confidence - accuracy)) / xp.sum(count)
 
 
-def interval_coverage(prediction: Prediction, targets: ArrayLike[A], *, level: float = 0.95) -> A:
+def interval_coverage(
+    prediction: Prediction[A], targets: ArrayLike[A], *, level: float = 0.95
+) -> A:
     """Compute the fraction of the targets that lie in the prediction's central interval.
 
     Parameters
@@ -257,7 +263,7 @@ def interval_coverage(prediction: Prediction, targets: ArrayLike[A], *, level: f
     return share
 
 
-def entropy_parts(prediction: ClassPrediction) -> Entropy:
+def entropy_parts(prediction: Prediction[A]) -> Entropy[A]:
     """Split each row's entropy into the data's part and the model's.
 
     Parameters

@@ -26,7 +26,9 @@ def _curvature(likelihood: Likelihood, outputs: Array, targets: Array) -> Host:
     return np.asarray(matrices @ np.swapaxes(matrices, -1, -2))
 
 
-def _derivatives(likelihood: Likelihood, outputs: Array, targets: Array) -> tuple[Host, Host, float]:
+def _derivatives(
+    likelihood: Likelihood, outputs: Array, targets: Array
+) -> tuple[Host, Host, float]:
     """Each row's gradient and Hessian of ``-log_prob``, and the rounding error of the Hessians."""
     centre, step = host(outputs), epsilon(outputs) ** 0.25
     n, c = centre.shape
@@ -160,7 +162,9 @@ def check_likelihood(
     (n, c), rng, tolerance = outputs.shape, np.random.default_rng(0), epsilon(outputs) ** 0.5
     jacobian, weights = rng.standard_normal((n, c, 3)), rng.standard_normal(3)
     try:
-        summary = bnncore.Summary.of(beside(jacobian, outputs), outputs, given, likelihood=likelihood)
+        summary = bnncore.Summary.of(
+            beside(jacobian, outputs), outputs, given, likelihood=likelihood
+        )
     except bnncore.BnnError as error:
         raise AssertionError(str(error)) from error
     likelihood, name = summary.likelihood, likelihood.name

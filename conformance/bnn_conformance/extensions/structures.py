@@ -39,7 +39,9 @@ class _Layer:
         labels = self.logits[rows].argmin(axis=1).astype(np.float64)
         return self.jacobian(rows), beside(self.logits[rows], self.like), beside(labels, self.like)
 
-    def summary(self, structure: Structure, rows: Rows = _ALL, weight: Host | None = None) -> Summary:
+    def summary(
+        self, structure: Structure, rows: Rows = _ALL, weight: Host | None = None
+    ) -> Summary:
         return Summary.of(
             *self.batch(rows),
             likelihood="classification",
@@ -146,7 +148,11 @@ def _check_operator(operator: Operator, like: Array, tolerance: float) -> Host:
 
 
 def _check_layer(structure: Structure, layer: _Layer, saves: bool) -> None:
-    summary, jacobian, tolerance = layer.summary(structure), layer.dense(), epsilon(layer.like) ** 0.5
+    summary, jacobian, tolerance = (
+        layer.summary(structure),
+        layer.dense(),
+        epsilon(layer.like) ** 0.5,
+    )
     matrix = _check_operator(summary.curvature[0].operator(), layer.like, tolerance)
     _check_sums(structure, layer, tolerance)
     posterior = LaplaceApproximation.from_summary(beside(np.ones(len(matrix)), layer.like), summary)

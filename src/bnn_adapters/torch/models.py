@@ -191,7 +191,7 @@ def predict_monte_carlo(
     rng: Rng = None,
     samples: int = 100,
     noise_variance: ArrayLike[Tensor] = 0.0,
-) -> Prediction:
+) -> Prediction[torch.Tensor]:
     """Predict by running a model with Bayesian layers many times.
 
     The passes run in eval mode, with sampling on and without gradients. The model's own settings

@@ -498,7 +498,7 @@ def predict_monte_carlo(
     rng: Rng,
     samples: int = 100,
     noise_variance: ArrayLike[A] = 0.0,
-) -> Prediction:
+) -> Prediction[A]:
     """Predict by running a model that samples many times.
 
     Parameters

@@ -196,7 +196,7 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
             self._state or self._state_for_data(x, y), x, y, epochs, batch_size, progress
         )
 
-    def predict(self, x: ArrayLike[A]) -> Prediction:
+    def predict(self, x: ArrayLike[A]) -> Prediction[A]:
         """Compute the predictive distribution, in the units of the targets.
 
         Parameters

@@ -138,7 +138,7 @@ class LaplaceRegressor(TableModel[RegressorState]):
         )
         return self
 
-    def predict(self, x: ArrayLike[A]) -> MixturePrediction:
+    def predict(self, x: ArrayLike[A]) -> MixturePrediction[A]:
         """Compute the predictive distribution, in the units of the targets.
 
         Parameters
