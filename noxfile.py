@@ -1,6 +1,7 @@
 """Every check, benchmark and demo. ``python run.py`` installs nox and calls these."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -86,9 +87,17 @@ def conformance(session: nox.Session, backend: str) -> None:
 
 @nox.session(tags=["check"])
 def types(session: nox.Session) -> None:
-    """mypy, strict, on the source."""
+    """mypy: strict on the source, and with its default settings on the manual's code."""
     install(session, TORCH, "-e", ".[jax,dask,conformance]", "mypy", "types-tqdm")
     session.run("mypy")
+    folder = Path(session.create_tmp()) / "manual"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+        (folder / f"page_{page.stem}.py").write_text("\n".join(blocks))
+    settings = ["--config-file=", "--ignore-missing-imports", "--cache-dir=.mypy_cache/manual"]
+    session.run("mypy", *settings, str(folder), env={"MYPYPATH": os.pathsep.join(SOURCES)})
 
 
 @nox.session(tags=["check"])

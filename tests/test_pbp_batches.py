@@ -7,7 +7,8 @@ import pytest
 
 import bnncore
 from bnncore import ProbabilisticBackpropagation as PBP
-from bnncore.models.pbp import network, prior, step, trainer
+from bnncore.models import pbp_network as network
+from bnncore.models.pbp import prior, step, trainer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -8,7 +8,7 @@ from bnn_adapters.jax.layers import (
     ProbLinear,
     set_sampling,
 )
-from bnncore.models.layers import predict_monte_carlo, total_kl
+from bnncore.models.sampling import predict_monte_carlo, total_kl
 
 __all__ = [
     "BayesianLinear",

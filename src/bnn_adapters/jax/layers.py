@@ -7,6 +7,7 @@ import jax
 
 from bnncore.errors import InvalidValueError
 from bnncore.models import layers
+from bnncore.models.sampling import set_sampling as set_portable_sampling
 from bnncore.typing import ArrayLike, Rng
 
 T = TypeVar("T")
@@ -157,4 +158,4 @@ def set_sampling(model: T, sampling: bool) -> T:
     The copy, which shares the model's arrays.
     """
     copy: T = jax.tree.map(lambda leaf: leaf, model)
-    return layers.set_sampling(copy, sampling)
+    return set_portable_sampling(copy, sampling)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from bnncore.models.layers import predict_monte_carlo, set_sampling, total_kl
+from bnncore.models.sampling import predict_monte_carlo, set_sampling, total_kl
 
 if TYPE_CHECKING:  # these are the portable classes themselves, which hold NumPy arrays by default
     from numpy import ndarray

@@ -16,7 +16,7 @@ from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, warn
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.special import inverse_softplus
-from bnncore.models.layers import require_layers
+from bnncore.models.sampling import require_layers
 from bnncore.networks.tap import select
 from bnncore.typing import ArrayLike, Rng
 

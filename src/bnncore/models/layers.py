@@ -3,17 +3,16 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from bnncore.arrays.inputs import accept, check_integer, check_number, copy, same_shape
 from bnncore.arrays.transfer import move_like
 from bnncore.backend import ask, backend_of, get_backend
 from bnncore.errors import InvalidValueError
-from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths import variational
 from bnncore.maths.linalg import add_up
-from bnncore.models.pbp.network import check_sizes, forward_moments, initial_moments
+from bnncore.models.pbp_network import check_sizes, forward_moments, initial_moments
 from bnncore.typing import A, Array, ArrayLike, Device, DType, Rng
 
 T = TypeVar("T")
@@ -427,105 +426,3 @@ def layer_classes(backend: str) -> dict[str, type]:
     ['BayesianLinear', 'GaussianLikelihood', 'PBPNet', 'ProbLinear']
     """
     return portable_layers(backend) | dict(ask(backend, "bnncore_layers") or {})
-
-
-def _find_layers(model: object, seen: set[int]) -> Iterator[BayesianLinear]:
-    if id(model) in seen or isinstance(model, type):
-        return
-    seen.add(id(model))
-    if isinstance(model, BayesianLinear):
-        yield model
-    elif isinstance(model, Mapping | list | tuple):
-        for item in model.values() if isinstance(model, Mapping) else model:
-            yield from _find_layers(item, seen)
-    elif hasattr(model, "__dict__") and not hasattr(model, "__name__"):  # not a module or function
-        yield from _find_layers(vars(model), seen)
-
-
-def require_layers(layers: list[T]) -> list[T]:
-    """Refuse a model with no Bayesian layer, whose KL of 0 would hide the mistake."""
-    if not layers:
-        raise InvalidValueError("model has no Bayesian layer in it.")
-    return layers
-
-
-def total_kl(model: object) -> Any:
-    """Sum the KL divergences of all Bayesian layers in a model. A shared layer counts once.
-
-    Parameters
-    ----------
-    model
-        A layer, or any nesting of lists, tuples, dicts and objects that holds layers.
-
-    Returns
-    -------
-    One number, as an array of the layers' backend.
-
-    Examples
-    --------
-    >>> layer = BayesianLinear(3, 2, rng=0)
-    >>> bool(total_kl([layer, layer]) == layer.kl_divergence())
-    True
-    """
-    return add_up(
-        layer.kl_divergence() for layer in require_layers(list(_find_layers(model, set())))
-    )
-
-
-def set_sampling(model: T, sampling: bool) -> T:
-    """Switch `sampling` in all Bayesian layers of a model, in place.
-
-    Parameters
-    ----------
-    model
-        A layer, or any nesting of lists, tuples, dicts and objects that holds layers.
-    sampling
-        Whether the layers draw their outputs, or give their mean.
-
-    Returns
-    -------
-    The same model.
-    """
-    for layer in require_layers(list(_find_layers(model, set()))):
-        layer.sampling = bool(sampling)
-    return model
-
-
-def predict_monte_carlo(
-    forward: Callable[[A, Any], A],
-    x: ArrayLike[A],
-    *,
-    rng: Rng,
-    samples: int = 100,
-    noise_variance: ArrayLike[A] = 0.0,
-) -> Prediction[A]:
-    """Predict by running a model that samples many times.
-
-    Parameters
-    ----------
-    forward
-        The model, which is called as ``forward(x, rng)`` with an independent stream each time.
-    x
-        The inputs, of shape ``(n, ...)``.
-    rng
-        An integer seed, or the backend's own generator or key.
-    samples
-        The number of passes, which is at least 2.
-    noise_variance
-        The variance of the observation noise, as a number or an array that broadcasts to the
-        outputs. The prediction keeps it apart from the model's variance.
-
-    Returns
-    -------
-    A `Prediction` with the mean and the variance of the passes, in the shape of the outputs.
-
-    Examples
-    --------
-    >>> layer = BayesianLinear(3, 2, rng=0)
-    >>> predict_monte_carlo(lambda x, rng: layer(x, rng=rng), [[1, 2, 3]], rng=0).variance.shape
-    (1, 2)
-    """
-    call, (x,) = accept(x=x)
-    streams = call.ops.streams(rng, check_integer("samples", samples, 2), x)
-    draws = call.xp.stack([forward(x, stream) for stream in streams])
-    return Prediction.from_draws(draws, noise_variance)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bnncore.backend import backend_of
 from bnncore.maths.linalg import transpose, with_ones
 from bnncore.maths.moments import propagate_linear, unit_relu
-from bnncore.models.pbp.network import Moments, layer_scale, with_bias
+from bnncore.models.pbp_network import Moments, layer_scale, with_bias
 from bnncore.typing import Array
 
 

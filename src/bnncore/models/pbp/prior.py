@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.models.pbp.network import GAMMA_PRIOR, PRIOR_VARIANCE
 from bnncore.models.pbp.step import Belief, gamma_change
+from bnncore.models.pbp_network import GAMMA_PRIOR, PRIOR_VARIANCE
 from bnncore.operators.layout import spans_of
 from bnncore.typing import Array
 

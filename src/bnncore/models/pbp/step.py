@@ -6,7 +6,7 @@ from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.maths.linalg import add_up
 from bnncore.models.pbp.derivatives import Gradients, LayerTrace, forward, gradients, output_change
-from bnncore.models.pbp.network import Moments
+from bnncore.models.pbp_network import Moments
 from bnncore.typing import Array
 
 # A row of a batch may move its own prediction by this many of that prediction's deviations.

@@ -14,9 +14,9 @@ from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
 from bnncore.errors import ShapeError
 from bnncore.likelihoods.prediction import Prediction
+from bnncore.models import pbp_network as network
 from bnncore.models.layers import layer_classes
 from bnncore.models.mlp import MLP
-from bnncore.models.pbp import network
 from bnncore.models.pbp.batches import default_batch, learn, schedule
 from bnncore.models.pbp.prior import WeightPrior, refine
 from bnncore.models.pbp.step import Belief

@@ -7,8 +7,8 @@ from bnncore.arrays.memory import chunks
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, warn
 from bnncore.models.pbp.derivatives import forward
-from bnncore.models.pbp.network import Moments
 from bnncore.models.pbp.step import Belief
+from bnncore.models.pbp_network import Moments
 from bnncore.typing import Array
 
 # These two are multiples of the baseline's error.
