@@ -24,6 +24,8 @@ HostArray: TypeAlias = Any
 """A NumPy array."""
 Rng: TypeAlias = object
 """An integer seed, the backend's own generator or key, or None for unseeded draws."""
+MaybeNone: TypeAlias = Any
+"""In a union, it marks a None that only other kinds of model give, and that needs no test."""
 _Operand: TypeAlias = Any  # each library declares its own union of arrays, scalars and indices
 
 

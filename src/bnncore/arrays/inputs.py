@@ -126,6 +126,19 @@ def accept(
     The widest floating dtype wins, unless `like` (a fitted array) fixes the backend, the device and
     the dtype. Python numbers follow the arrays. None stays None, although the type of the result
     does not show it.
+
+    Parameters
+    ----------
+    check
+        Whether the `Call` may read values.
+    like
+        An array that fixes the backend, the device and the dtype.
+    **named
+        Arrays, numbers, lists or data frames, under the names that errors should use.
+
+    Returns
+    -------
+    The `Call`, and the arrays in the order given.
     """
     ops: Primitives[A] | None = None
     device = None
@@ -182,7 +195,21 @@ def accept(
 
 
 def same_shape(xp: Namespace[A], name: str, x: A, other: str, shape: tuple[int, ...]) -> A:
-    """Require `x` to have `shape`. A column is reshaped to a vector, and a vector to a column."""
+    """Require `x` to have `shape`. A column is reshaped to a vector, and a vector to a column.
+
+    Parameters
+    ----------
+    xp
+        The namespace of `x`.
+    name, x
+        The argument, and what errors call it.
+    other, shape
+        What it must match, in words, and the shape of that.
+
+    Returns
+    -------
+    `x`, in that shape.
+    """
     own, shape = tuple(x.shape), tuple(shape)
     if own == shape:
         return x
@@ -207,7 +234,19 @@ def check_axes(name: str, x: Array | None, *names: str) -> None:
 
 
 def check_integer(name: str, value: object, least: int = 1) -> int:
-    """Require an integer of at least `least`."""
+    """Require an integer of at least `least`.
+
+    Parameters
+    ----------
+    name, value
+        The argument, and what errors call it.
+    least
+        The lowest value that is allowed.
+
+    Returns
+    -------
+    The value, as an ``int``.
+    """
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InvalidValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)
@@ -225,7 +264,19 @@ def check_number(
 
 
 def check_option(name: str, value: Option, allowed: Collection[str]) -> Option:
-    """Require one of the `allowed` names."""
+    """Require one of the `allowed` names.
+
+    Parameters
+    ----------
+    name, value
+        The argument, and what errors call it.
+    allowed
+        The names that it may be.
+
+    Returns
+    -------
+    The value.
+    """
     if not isinstance(value, str) or value not in allowed:
         raise InvalidValueError(f"{name} must be one of {tuple(allowed)}, not {value!r}.")
     return value

@@ -45,7 +45,17 @@ def _entry_bytes(like: Array) -> int:
 
 
 def capacity(like: Array) -> int:
-    """The largest number of entries that the limit allows in an array of `like`'s dtype."""
+    """The largest number of entries that the limit allows in an array of `like`'s dtype.
+
+    Parameters
+    ----------
+    like
+        Any array.
+
+    Returns
+    -------
+    The number of entries.
+    """
     return _limit // _entry_bytes(like)
 
 
@@ -53,6 +63,15 @@ def reserve(what: str, shape: tuple[int, ...], like: Array, advice: str, least: 
     """Refuse, before it is allocated, an array that would exceed the limit.
 
     A user who follows the `advice` still needs `least` rows, so it is left out if fewer would fit.
+
+    Parameters
+    ----------
+    what
+        The array, in words that can start a sentence.
+    shape, like
+        Its shape, and an array with its dtype.
+    advice, least
+        What the caller can do, as the start of a sentence, and the rows that this leaves.
     """
     entries, room = math.prod(shape), capacity(like)
     if entries <= room:

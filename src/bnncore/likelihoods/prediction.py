@@ -25,7 +25,17 @@ from bnncore.typing import A, ArrayLike, Rng
 
 
 def sum_by_row(x: A) -> A:
-    """Sum over all axes but the first."""
+    """Sum over all axes but the first.
+
+    Parameters
+    ----------
+    x
+        ``(n, ...)``.
+
+    Returns
+    -------
+    ``(n,)``.
+    """
     return x if x.ndim < 2 else backend_of(x).xp.sum(x, axis=tuple(range(1, x.ndim)))
 
 

@@ -213,7 +213,17 @@ def _smooth_square_root(x: A) -> A:
 
 
 def triangular_root(x: A) -> A:
-    """A square ``R`` with ``R'R = x'x``, for a tall `x`. Only ``R'R`` has the right derivatives."""
+    """A square ``R`` with ``R'R = x'x``, for a tall `x`. Only ``R'R`` has the right derivatives.
+
+    Parameters
+    ----------
+    x
+        ``(n, d)``, with ``n >= d``.
+
+    Returns
+    -------
+    ``(d, d)``.
+    """
     ops = backend_of(x)
     smooth: Callable[[A], A] = _smooth_square_root
     return ops.differentiable(ops.qr_triangle, smooth, x)
@@ -228,6 +238,15 @@ def orthonormal_basis(x: A) -> A:
     """Orthonormal columns that span those of a tall `x`.
 
     If the columns of `x` are dependent, the result is held constant under differentiation.
+
+    Parameters
+    ----------
+    x
+        ``(d, k)``, with ``k <= d``.
+
+    Returns
+    -------
+    ``(d, k)``.
     """
     ops = backend_of(x)
     smooth: Callable[[A], A] = _smooth_span

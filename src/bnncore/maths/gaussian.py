@@ -36,7 +36,17 @@ def negative_log_kernel(residual: A, std: A, log_std: A) -> A:
 
 
 def log_density(residual: A, variance: A) -> A:
-    """``log N(residual; 0, variance)`` of each element."""
+    """``log N(residual; 0, variance)`` of each element.
+
+    Parameters
+    ----------
+    residual, variance
+        Arrays that broadcast together.
+
+    Returns
+    -------
+    An array in their common shape.
+    """
     xp = backend_of(residual).xp
     return -0.5 * LOG_2PI - negative_log_kernel(residual, xp.sqrt(variance), 0.5 * xp.log(variance))
 

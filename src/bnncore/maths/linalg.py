@@ -14,7 +14,17 @@ from bnncore.typing import A, Array, ArrayLike
 
 
 def epsilon(x: Array) -> float:
-    """The machine epsilon of `x`'s working dtype, as a Python float so that it widens no array."""
+    """The machine epsilon of `x`'s working dtype, as a Python float so that it widens no array.
+
+    Parameters
+    ----------
+    x
+        Any array.
+
+    Returns
+    -------
+    ``2**-52`` for float64, and otherwise ``2**-23``.
+    """
     return 2.0**-52 if x.dtype == backend_of(x).xp.float64 else 2.0**-23
 
 

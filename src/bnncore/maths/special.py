@@ -19,19 +19,49 @@ def inverse_softplus(y: float) -> float:
 
 
 def log_sigmoid(x: A) -> A:
-    """``log(1 / (1 + exp(-x)))``."""
+    """``log(1 / (1 + exp(-x)))``.
+
+    Parameters
+    ----------
+    x
+        Logits of any shape.
+
+    Returns
+    -------
+    An array in the same shape.
+    """
     return -backend_of(x).softplus(-x)
 
 
 def log_softmax(x: A) -> A:
-    """Log-probabilities from logits on the last axis."""
+    """Log-probabilities from logits on the last axis.
+
+    Parameters
+    ----------
+    x
+        ``(..., c)``.
+
+    Returns
+    -------
+    ``(..., c)``.
+    """
     xp = backend_of(x).xp
     shifted = x - xp.max(x, axis=-1, keepdims=True)
     return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
 
 
 def log_mean_exp(x: A) -> A:
-    """``log(mean(exp(x)))`` over the first axis."""
+    """``log(mean(exp(x)))`` over the first axis.
+
+    Parameters
+    ----------
+    x
+        ``(s, ...)``.
+
+    Returns
+    -------
+    ``(...)``, with no overflow.
+    """
     xp = backend_of(x).xp
     top = xp.max(x, axis=0)
     top = xp.where(xp.isfinite(top), top, xp.zeros_like(top))  # inf - inf would be NaN

@@ -24,7 +24,7 @@ from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.prior import Prior, PriorLike
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
-from bnncore.typing import A, ArrayLike, Rng
+from bnncore.typing import A, ArrayLike, MaybeNone, Rng
 
 
 def fingerprint(tap: Tap) -> tuple[tuple[str, str], ...]:
@@ -168,7 +168,7 @@ class NetworkLaplace(Generic[A]):
         return self.posterior.prior_precision
 
     @property
-    def noise_variance(self) -> A | None:
+    def noise_variance(self) -> A | MaybeNone:
         """One number, or one per output. It is None unless the likelihood is a regression."""
         return self.posterior.noise_variance
 

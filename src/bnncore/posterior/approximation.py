@@ -36,7 +36,7 @@ from bnncore.posterior.regression import (
 )
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
-from bnncore.typing import A, Array, ArrayLike, Rng
+from bnncore.typing import A, Array, ArrayLike, MaybeNone, Rng
 
 
 @record(mean="d")
@@ -213,9 +213,9 @@ class LaplaceApproximation(Generic[A]):
         priors.read_prior(self.prior_precision, self.summary.layers, self.mean, True)
 
     @property
-    def noise_variance(self) -> A | None:
+    def noise_variance(self) -> A | MaybeNone:
         """One number, or one per output. It is None unless the likelihood is a regression."""
-        return cast("A | None", self.summary.likelihood.observation_noise())
+        return self.summary.likelihood.observation_noise()
 
     def predict(
         self,
