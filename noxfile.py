@@ -1,6 +1,7 @@
 """Every check, benchmark and demo. ``python run.py`` installs nox and calls these."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -42,6 +43,7 @@ BACKENDS = {
     "torch@cuda": [TORCH],
     "cupy": [os.environ.get("BNNCORE_CUPY", "cupy-cuda12x[ctk]")],
 }
+SOURCES = [str(ROOT / "src"), str(ROOT / "conformance")]
 NUMPY_TESTS = [f"tests/test_{name}.py" for name in ("inputs", "posterior", "properties")]
 PLAIN_BLAS = {"OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
 
@@ -85,9 +87,17 @@ def conformance(session: nox.Session, backend: str) -> None:
 
 @nox.session(tags=["check"])
 def types(session: nox.Session) -> None:
-    """mypy, strict, on the source."""
+    """mypy: strict on the source, and with its default settings on the manual's code."""
     install(session, TORCH, "-e", ".[jax,dask,conformance]", "mypy", "types-tqdm")
     session.run("mypy")
+    folder = Path(session.create_tmp()) / "manual"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+        (folder / f"page_{page.stem}.py").write_text("\n".join(blocks))
+    settings = ["--config-file=", "--ignore-missing-imports", "--cache-dir=.mypy_cache/manual"]
+    session.run("mypy", *settings, str(folder), env={"MYPYPATH": os.pathsep.join(SOURCES)})
 
 
 @nox.session(tags=["check"])
@@ -99,8 +109,9 @@ def docs(session: nox.Session) -> None:
 
 @nox.session(tags=["check"])
 def lint(session: nox.Session) -> None:
-    """ruff, on all code."""
-    install(session, "ruff==0.17.8")
+    """ruff on all code, and import-linter on the direction of imports."""
+    install(session, "ruff==0.17.8", "import-linter")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": os.pathsep.join(SOURCES)})
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
 
@@ -152,6 +163,21 @@ def plugin(session: nox.Session) -> None:
             session, folder, f"{wheel}[conformance]", str(ROOT / "examples/plugin")
         )
         session.run(python, "-m", "bnn_conformance", "--backend", "mlx", external=True)
+
+
+@nox.session(tags=["check"])
+def extension(session: nox.Session) -> None:
+    """Install the wheels of bnncore and of the example extension, and run the example's tests."""
+    wheel, _ = build(session)
+    with session.chdir(ROOT / "examples/extension"):
+        session.run("hatchling", "build", "-t", "wheel", "-d", str(wheel.parent), silent=True)
+    wheels = [str(path) for path in wheel.parent.glob("*.whl")]
+    install(session, TORCH, f"{wheel}[conformance]")
+    install(session, "--force-reinstall", "--no-deps", *wheels)
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run(
+            "pytest", "-q", shutil.copy(ROOT / "examples/extension/tests/test_extras.py", folder)
+        )
 
 
 @nox.session(tags=["check"])

@@ -16,7 +16,7 @@ from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, warn
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.special import inverse_softplus
-from bnncore.models.layers import require_layers
+from bnncore.models.sampling import require_layers
 from bnncore.networks.tap import select
 from bnncore.typing import ArrayLike, Rng
 
@@ -191,7 +191,7 @@ def predict_monte_carlo(
     rng: Rng = None,
     samples: int = 100,
     noise_variance: ArrayLike[Tensor] = 0.0,
-) -> Prediction:
+) -> Prediction[torch.Tensor]:
     """Predict by running a model with Bayesian layers many times.
 
     The passes run in eval mode, with sampling on and without gradients. The model's own settings

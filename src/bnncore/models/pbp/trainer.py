@@ -14,9 +14,9 @@ from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
 from bnncore.errors import ShapeError
 from bnncore.likelihoods.prediction import Prediction
+from bnncore.models import pbp_network as network
 from bnncore.models.layers import layer_classes
 from bnncore.models.mlp import MLP
-from bnncore.models.pbp import network
 from bnncore.models.pbp.batches import default_batch, learn, schedule
 from bnncore.models.pbp.prior import WeightPrior, refine
 from bnncore.models.pbp.step import Belief
@@ -196,7 +196,7 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
             self._state or self._state_for_data(x, y), x, y, epochs, batch_size, progress
         )
 
-    def predict(self, x: ArrayLike[A]) -> Prediction:
+    def predict(self, x: ArrayLike[A]) -> Prediction[A]:
         """Compute the predictive distribution, in the units of the targets.
 
         Parameters
