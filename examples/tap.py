@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bnn_conformance.extensions.taps import check_tap
+from bnn_conformance.extensions import check_tap
 from bnncore.extend import FactoredJacobian, Linearization, Part, Tap, fit_tap, with_ones
 
 

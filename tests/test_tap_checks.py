@@ -17,8 +17,7 @@ from torch_models import make
 
 from bnn_adapters.jax.tap import JaxTap
 from bnn_adapters.torch.tap import TorchTap
-from bnn_conformance.extensions import taps
-from bnn_conformance.extensions.taps import check_layer_rule, check_tap
+from bnn_conformance.extensions import check_layer_rule, check_tap, taps
 from bnncore.extend import (
     DenseJacobian,
     DirectJacobian,

@@ -34,7 +34,7 @@ from bnncore.maths.nystrom import first_test_vectors, nystrom
 from bnncore.maths.special import log_mean_exp, log_sigmoid, log_softmax
 from bnncore.networks.checks import GradientCheck, require_independent, require_repeatable
 from bnncore.networks.fitting import Settings, summarize_model
-from bnncore.networks.laplace import fit_tap, require_detached
+from bnncore.networks.laplace import fingerprint, fit_tap, require_detached
 from bnncore.networks.tap import (
     Linearization,
     Part,
@@ -119,6 +119,7 @@ __all__ = [
     "copy",
     "count_rows",
     "epsilon",
+    "fingerprint",
     "finite_losses",
     "first_test_vectors",
     "fit_tap",

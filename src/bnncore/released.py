@@ -9,11 +9,12 @@ needs an entry in `_STAND_INS`, unless the change only adds a field with a defau
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn
 
 from bnncore.backend import backend_of
 from bnncore.backend.records import BUILT_IN, TAGS
 from bnncore.errors import InvalidValueError
+from bnncore.typing import A
 
 _OLD_MODULES = frozenset(
     f"bnncore.{name}"
@@ -81,7 +82,7 @@ def _rebuilt_tap(old: Any) -> Any:
     return tap
 
 
-class _NetworkLaplace:
+class _NetworkLaplace(Generic[A]):  # an object can change only to a class with the same bases
     """What a tap had learnt about its model is dropped, and learnt again at the next use."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -6,11 +6,10 @@ with inputs at which it is smooth and with sizes that all differ, so that no swa
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from bnn_conformance.extensions.common import Host, beside, host, require
 from bnncore import BnnError
 from bnncore.extend import (
     Array,
@@ -23,25 +22,7 @@ from bnncore.extend import (
     Tap,
     backend_of,
 )
-
-__all__ = ["check_layer_rule", "check_tap"]
-
-A = TypeVar("A", bound=Array)
-Host = NDArray[np.float64]
-
-
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise AssertionError(message)
-
-
-def _host(x: Array) -> Host:
-    return np.asarray(backend_of(x).to_host(x), np.float64)
-
-
-def _beside(x: Host, like: A) -> A:
-    ops = backend_of(like)
-    return ops.from_host(x, like.dtype, ops.device(like))
+from bnncore.typing import A
 
 
 def _epsilon(x: Array) -> float:
@@ -65,9 +46,9 @@ class _Differences:
         self._moves = {name: rng.standard_normal(x.shape) for name, x in parameters.items()}
         self._slopes, self._noise = dict[str, Host](), dict[str, float]()
         for name, x in parameters.items():
-            step = self._epsilon ** (1 / 3) * max(float(np.abs(_host(x)).mean()), 0.1)
-            move = _beside(np.asarray(step * self._moves[name]), x)
-            above, below = (_host(function({**parameters, name: y})) for y in (x + move, x - move))
+            step = self._epsilon ** (1 / 3) * max(float(np.abs(host(x)).mean()), 0.1)
+            move = beside(np.asarray(step * self._moves[name]), x)
+            above, below = (host(function({**parameters, name: y})) for y in (x + move, x - move))
             self._slopes[name] = (above - below) / (2 * step)
             self._noise[name] = 8 * self._epsilon * float(np.abs(above).max()) / step
 
@@ -78,7 +59,7 @@ class _Differences:
         along: Callable[[Host], Host],
     ) -> str | None:
         """Describe the first wrong Jacobian. `along` makes ``(n, k)`` of a change in outputs."""
-        dense = {part.name: _host(jacobians[part.name].dense()) for part in parts}
+        dense = {part.name: host(jacobians[part.name].dense()) for part in parts}
         for name, slope in self._slopes.items():
             moves = {other: move * (other == name) for other, move in self._moves.items()}
             found = np.sum([dense[part.name] @ part.pack(moves) for part in parts], axis=0)
@@ -141,7 +122,7 @@ def check_layer_rule(
     name, operation = type(rule).__name__, getattr(function, "__name__", "").partition(".")[0]
     try:
         match = RuleBook([rule]).match(operation, function, args, kwargs)
-        _require(
+        require(
             operation in rule.operations,
             f"{name}.operations has {list(rule.operations)}, but the function is called "
             f"{operation!r}. A tap finds a rule by that name, so add it.",
@@ -154,7 +135,7 @@ def check_layer_rule(
         fault = _rule_fault(match)
     except BnnError as error:
         raise AssertionError(str(error).partition(" Test the rule with")[0]) from error
-    _require(
+    require(
         fault is None,
         f"{name}'s {fault} inputs() must give what the weight multiplies, with the positions in "
         "the output's order and the last axis in the weight's order. layout() must say which axes "
@@ -171,7 +152,7 @@ def _rule_fault(match: RuleMatch) -> str | None:
     parameters: dict[str, Array] = {role: call.arguments[role] for role in (weight, bias) if role}
     output = call.run()
     positions, features = match.count(output.shape)
-    _require(
+    require(
         all(axis % output.ndim for axis in layout.feature_axes) and output.shape[0] > 1,
         f"The output {tuple(output.shape)} must have several rows on its first axis, which must "
         f"not be among the feature_axes {layout.feature_axes}. Give a batch of inputs.",
@@ -179,8 +160,8 @@ def _rule_fault(match: RuleMatch) -> str | None:
     xp, rows, count = backend_of(output).xp, output.shape[0], 3
     directions, along = _random_directions(output, count)
     by_position = layout.by_position(directions.swapaxes(0, 1), stacked=1)
-    gradients = _beside(by_position.reshape(count, rows, -1, features).swapaxes(0, 1), output)
-    zeros, uses = _beside(np.zeros((rows, count)), output), LayerUses([match], [weight], [bias])
+    gradients = beside(by_position.reshape(count, rows, -1, features).swapaxes(0, 1), output)
+    zeros, uses = beside(np.zeros((rows, count)), output), LayerUses([match], [weight], [bias])
 
     def inputs(index: int) -> Array:
         return xp.reshape(match.inputs(positions), (rows, positions // rows, -1))
@@ -213,7 +194,7 @@ def check_tap(
     tap = make_tap(parameters)
     with tap.evaluating():
         batch = tap.convert(inputs, "inputs")
-        _require(tap.count_rows(batch) >= 3, "Give check_tap a batch of at least three rows.")
+        require(tap.count_rows(batch) >= 3, "Give check_tap a batch of at least three rows.")
         tap.prepare(batch)
         _check_parts(tap, parameters)
         outputs = tap.outputs(batch)
@@ -228,8 +209,8 @@ def check_tap(
 
     with tap.evaluating():
         linear = tap.linearize(batch, False)
-        _require(
-            _close(_host(linear.outputs), _host(outputs), _epsilon(outputs)),
+        require(
+            _close(host(linear.outputs), host(outputs), _epsilon(outputs)),
             "linearize() gives other outputs than outputs(). Both must run the same model, with "
             "its randomness switched off.",
         )
@@ -237,13 +218,13 @@ def check_tap(
         rounds = []
         for count in (2, 1):
             directions, along = _random_directions(outputs, count)
-            jacobians = linear.pullback(_beside(directions, outputs))
+            jacobians = linear.pullback(beside(directions, outputs))
             _check_shapes(tap.parts, jacobians, directions.shape[:2])
             rounds.append((jacobians, along))
     differences = _Differences(outputs_at, {name: parameters[name] for name in tap.parameter_names})
     for jacobians, along in rounds:
         fault = differences.fault(tap.parts, jacobians, along)
-        _require(
+        require(
             fault is None,
             f"The pullback's {fault} Entry [i, j] must be the gradient of sum(directions[i, j] * "
             "outputs[i]), with every use of the parameter counted. Its columns must be in the "
@@ -255,7 +236,7 @@ def check_tap(
         if [part.size for part in tap.parts] == [size] and rows * count == math.prod(outputs.shape):
             named = {tap.parts[0].name: direct}
             fault = differences.fault(tap.parts, named, lambda change: change.reshape(rows, count))
-        _require(
+        require(
             fault is None,
             f"Linearization.direct's {fault} Give it only if there is one part, and the model "
             "returns that layer's outputs untouched. Otherwise leave it out.",
@@ -265,21 +246,21 @@ def check_tap(
 def _check_state(tap: Tap, parameters: Mapping[str, Array]) -> None:
     state = tap.state()
     for name, x in parameters.items():
-        _require(
-            name in state and np.array_equal(_host(state[name]), _host(x)),
+        require(
+            name in state and np.array_equal(host(state[name]), host(x)),
             f"state()[{name!r}] is not what make_tap was given. make_tap must build a model with "
             "those values, and state() must list them under the same names.",
         )
 
 
 def _check_parts(tap: Tap, parameters: Mapping[str, Array]) -> None:
-    _require(tap.parts, "parts is empty. Set it in __init__ or in prepare().")
+    require(tap.parts, "parts is empty. Set it in __init__ or in prepare().")
     names = [part.name for part in tap.parts]
-    _require(len(set(names)) == len(names), f"Each part needs its own name, but they are {names}.")
+    require(len(set(names)) == len(names), f"Each part needs its own name, but they are {names}.")
     members = [(name, part.depth) for part in tap.parts for name in part.parameters]
-    _require(len(set(members)) == len(members), "A parameter must be in only one of the parts.")
+    require(len(set(members)) == len(members), "A parameter must be in only one of the parts.")
     for part in tap.parts:
-        _require(
+        require(
             set(part.parameters) <= set(parameters),
             f"The part {part.name!r} has the parameters {part.parameters}, but check_tap was given "
             f"{list(parameters)}. Use the same names in both.",
@@ -287,7 +268,7 @@ def _check_parts(tap: Tap, parameters: Mapping[str, Array]) -> None:
         shapes = tuple(
             tuple(parameters[name].shape[part.depth is not None :]) for name in part.parameters
         )
-        _require(
+        require(
             part.shapes == shapes,
             f"The part {part.name!r} has the shapes {part.shapes}, but its parameters have "
             f'{shapes}. Give the shapes as they are stored; kind="transposed" marks (in, out).',
@@ -295,15 +276,15 @@ def _check_parts(tap: Tap, parameters: Mapping[str, Array]) -> None:
 
 
 def _check_rows(tap: Tap, batch: object, outputs: Array) -> None:
-    count, together = tap.count_rows(batch), _host(outputs)
-    _require(
+    count, together = tap.count_rows(batch), host(outputs)
+    require(
         together.shape[:1] == (count,),
         f"outputs() has the shape {together.shape} for {count} rows, which must come first.",
     )
     selections: list[slice | list[int]] = [slice(1, 2), [0, count - 1, count - 1]]
     for rows in selections:
-        _require(
-            _close(_host(tap.outputs(tap.take(batch, rows))), together[rows], _epsilon(outputs)),
+        require(
+            _close(host(tap.outputs(tap.take(batch, rows))), together[rows], _epsilon(outputs)),
             f"The outputs of take(inputs, {rows}) are not those rows of the batch's outputs. Mend "
             "take(), or run the model in a form in which its rows do not affect each other.",
         )
@@ -313,7 +294,7 @@ def _check_shapes(
     parts: Sequence[Part], jacobians: Mapping[str, object], leading: tuple[int, ...]
 ) -> None:
     names = [part.name for part in parts]
-    _require(
+    require(
         list(jacobians) == names,
         f"The pullback gave {list(jacobians)}, but must give the parts {names}, in that order.",
     )
@@ -324,7 +305,7 @@ def _check_shapes(
                 f"The pullback gave a {type(found).__name__} for {part.name!r}. Wrap an array "
                 f"{wanted} in a DenseJacobian, or two factors in a FactoredJacobian."
             )
-        _require(
+        require(
             tuple(found.shape) == wanted,
             f"The Jacobian of {part.name!r} has the shape {tuple(found.shape)}, but must be "
             f"(rows, directions, size) = {wanted}. A bias needs a column of ones in the inputs.",

@@ -10,8 +10,7 @@ from torch import nn
 
 from bnncore import InvalidValueError, ShapeError, Summary
 from bnncore.arrays.transfer import map_arrays
-from bnncore.extend import Array, Settings, Tap, summarize_model
-from bnncore.networks.laplace import fingerprint
+from bnncore.extend import Array, Settings, Tap, fingerprint, summarize_model
 from bnncore.storage.encoding import decode, encode
 
 T = TypeVar("T")

@@ -21,7 +21,7 @@ Rules: TypeAlias = Iterable[LayerRule | type[LayerRule] | str]
 _BUILT_IN = (LinearRule, ConvolutionRule, NormalisationRule)
 _KINDS = get_args(WeightKind)
 _HOOK = "bnncore_layer_rules"
-_ADVICE = "Test the rule with bnn_conformance.extensions.taps.check_layer_rule."
+_ADVICE = "Test the rule with bnn_conformance.extensions.check_layer_rule."
 
 
 class _Blame:

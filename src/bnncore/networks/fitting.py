@@ -81,6 +81,8 @@ class _Reader:
         for run, targets, weight in labelled_runs(self.tap, batches, self.plan.likelihood):
             self.rows, self.epsilon = self.rows + run.shape[0], run.linear.epsilon
             yield Labelled(_FittedRun(run.outputs, run.shape, self, run), targets, weight)
+        if self.rows == 0 or (self.last_pass and self.last_pass[0] != self.rows):
+            raise self._passes_differ()
         if self.unfactored:
             raise _FactorsLostError
 
@@ -112,12 +114,16 @@ class _Reader:
         ops = backend_of(totals)
         count, old, new = (float(ops.to_host(x)) for x in (totals[0], last[1][1], totals[1]))
         slack = math.sqrt(max(self.epsilon, epsilon(totals))) * abs(old) + self.epsilon * count
-        if self.rows != last[0] or abs(new - old) > slack:
-            raise InvalidValueError(
-                f"This fit reads the loader twice, but its second pass ({self.rows} rows) differs "
-                f"from the first ({last[0]} rows). Pass a list of batches, or a loader that gives "
-                "the same rows each time, in any order."
-            )
+        if abs(new - old) > slack:
+            raise self._passes_differ()
+
+    def _passes_differ(self) -> InvalidValueError:
+        before = f" ({self.last_pass[0]} rows)" if self.last_pass else ""
+        return InvalidValueError(
+            f"This fit reads the loader twice, but its second pass ({self.rows} rows) differs from "
+            f"the first{before}. Pass a list of batches, or a loader that gives the same rows each "
+            "time, in any order."
+        )
 
 
 def _layers(tap: Tap) -> Layers:

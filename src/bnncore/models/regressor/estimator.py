@@ -156,7 +156,7 @@ class LaplaceRegressor(TableModel[RegressorState]):
         xp: Namespace[Array] = backend_of(inputs).xp
         outputs = scaling.y_mean.shape[0]
         means, variances = zip(*(member.predict(inputs) for member in members), strict=True)
-        noise = [xp.reshape(member.posterior.noise_variance, (1,)) for member in members]  # type: ignore[arg-type]  # a regression has one
+        noise = [xp.reshape(member.posterior.noise_variance, (1,)) for member in members]
 
         def by_member(columns: Sequence[Array]) -> Array:
             shape = (outputs, len(members) // outputs, columns[0].shape[0])
