@@ -26,6 +26,8 @@ def _beside(value: object, name: str, like: Array, convert: Convert | None) -> o
         given = cast("Array", convert(value, name) if convert else value)
         return copy(accept(like=like, check=True, **{name: given})[1][0])
     children, context = flatten(value)
+    if not children:
+        return value
     pairs = zip(children, context[1], strict=True)
     return unflatten(context, [_beside(x, own, like, convert) for x, own in pairs])
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import ClassVar, Self, final
+from typing import ClassVar, Self, cast, final
 
 from bnncore.arrays.inputs import Call, accept, copy, same_shape
 from bnncore.backend import backend_of
@@ -86,7 +86,8 @@ class Gaussian(Likelihood):
         return self
 
     def curvature_scale(self, like: A) -> A:
-        return backend_of(like).xp.mean(self.observation_noise())
+        noise = self.observation_noise()
+        return backend_of(like).xp.mean(noise) if noise.ndim else cast("A", noise)
 
     def with_noise(self, call: Call, noise: Array) -> Self:
         old, new = self.observation_noise(), Gaussian().prepared(call, noise).observation_noise()

@@ -32,6 +32,8 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, layers: Layers, sizes: Sequence[int]) -> "Layout":
         """Match blocks of these sizes to runs of consecutive layers."""
+        if len(layers) == len(sizes) == 1 and layers[0][1] == sizes[0]:
+            return cls((layers,))
         blocks, stop = [], 0
         for size in sizes:
             start, left = stop, size

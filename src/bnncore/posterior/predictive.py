@@ -39,7 +39,8 @@ def moments(
     def variances(outputs: Outputs) -> Array:
         """``(n, c, 1)``; with a centre, the last axis also has those of the centred logits."""
         parts = [own.variances(factor, outputs.centre) for factor, own in paired(outputs.jacobians)]
-        return add_up(parts)[:, : outputs.size, :]
+        total = add_up(parts)
+        return total if total.shape[1] == outputs.size else total[:, : outputs.size, :]
 
     means, spreads, averages = [], [], []
     for run in runs:
@@ -52,7 +53,8 @@ def moments(
         found = concat(
             [variances(some) for some in ([whole] if whole else run.in_parts(classes))], 1
         )
-        spreads.append([ops.xp.reshape(found[..., k], run.shape) for k in range(found.shape[-1])])
+        columns = [found] if found.shape[-1] == 1 else [found[..., 0], found[..., 1]]
+        spreads.append([ops.xp.reshape(column, run.shape) for column in columns])
         if whole and joint:
             covariance = _joint_covariance(paired(whole.jacobians))
         if whole and samples is not None:

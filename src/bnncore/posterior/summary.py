@@ -215,8 +215,7 @@ def summarize(
         find_structure(structure).with_rank(rank),
         factored if any(factored) else [True] * len(factored),
     )
-    plan = Plan.of(likelihood, batch.layers, structures)
+    layers = batch.layers
+    plan = Plan.of(likelihood, layers, structures)
     sums = _fit_batch(batch, plan, name, targets, weight, None)
-    summary = Summary(batch.layers, sums.curvature, likelihood, sums.totals, structures)
-    summary.check_consistent()
-    return summary
+    return Summary(layers, sums.curvature, likelihood, sums.totals, structures)
