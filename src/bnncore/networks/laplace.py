@@ -1,7 +1,6 @@
 """The Laplace posterior of a framework's model."""
 
 import hashlib
-import math
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Generic, cast
 
@@ -15,10 +14,10 @@ from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.linalg import transpose
 from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.networks.order import ParameterOrder
 from bnncore.networks.passes import explain, labelled_runs, runs
 from bnncore.networks.stream import without_targets
 from bnncore.networks.tap import Part, Tap
-from bnncore.operators.layout import spans_of
 from bnncore.posterior import predictive, tuning
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.prior import Prior, PriorLike
@@ -193,29 +192,14 @@ class NetworkLaplace(Generic[A]):
         ]
         return "\n".join(lines)
 
-    def _named(self, flat: A) -> dict[str, A]:
-        xp, parts, named = backend_of(flat).xp, self._tap.parts, dict[str, A]()
-        stacks: dict[str, list[A]] = {}
-        for part, span in zip(parts, spans_of([part.size for part in parts]), strict=True):
-            for name, x in part.unpack(flat[..., span]).items():
-                if part.depth is None:
-                    named[name] = x
-                else:
-                    stacks.setdefault(name, []).append(x)
-        named |= {name: xp.stack(layers, axis=flat.ndim - 1) for name, layers in stacks.items()}
-        return {name: named[name] for name in self._tap.state() if name in named}
-
-    def _reordered(self, flat: A) -> A:
-        xp, lead = backend_of(flat).xp, flat.shape[:-1]
-        parts = self._named(flat).values()
-        return xp.concat(
-            [xp.reshape(x, (*lead, math.prod(x.shape[len(lead) :]))) for x in parts], axis=-1
-        )
+    @property
+    def _order(self) -> ParameterOrder:
+        return ParameterOrder.of(self._tap)
 
     @property
     def mean(self) -> A:
         """The chosen parameters as one vector, ``(d,)``."""
-        return self._reordered(self.posterior.mean)
+        return self._order.to_model(self.posterior.mean)
 
     def covariance(self) -> A:
         """Form the dense covariance of the chosen parameters.
@@ -224,7 +208,7 @@ class NetworkLaplace(Generic[A]):
         -------
         ``(d, d)``, in the order of `mean`.
         """
-        return self._reordered(transpose(self._reordered(self.posterior.covariance())))
+        return self._order.to_model(transpose(self._order.to_model(self.posterior.covariance())))
 
     def sample(self, count: int, *, rng: Rng) -> A:
         """Draw the chosen parameters as flat vectors.
@@ -240,7 +224,7 @@ class NetworkLaplace(Generic[A]):
         -------
         ``(count, d)``, in the order of `mean`.
         """
-        return self._reordered(self.posterior.sample(count, rng=rng))
+        return self._order.to_model(self.posterior.sample(count, rng=rng))
 
     def sample_parameters(self, count: int, *, rng: Rng) -> dict[str, A]:
         """Draw the chosen parameters in their own shapes.
@@ -254,7 +238,7 @@ class NetworkLaplace(Generic[A]):
         -------
         Arrays ``(count, *shape)``, by parameter name.
         """
-        return self._named(self.posterior.sample(count, rng=rng))
+        return self._order.named(self.posterior.sample(count, rng=rng))
 
     def log_marginal_likelihood(self, *, normalized: bool = True) -> A:
         """Compute the Laplace estimate of the evidence.
