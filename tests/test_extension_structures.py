@@ -18,7 +18,8 @@ CORE = Path(bnncore.__file__).parent
 BUILT_IN = [
     f"{folder}/{name}.py"
     for folder, names in {
-        "likelihoods": "gaussian categorical bernoulli logits classes",
+        "likelihoods": "gaussian categorical bernoulli logits classes poisson student loggamma "
+        "heteroscedastic",
         "curvature": "full qr diagonal kronecker lowrank",
         "jacobians": "linear convolution normalisation",
     }.items()

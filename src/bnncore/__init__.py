@@ -20,7 +20,9 @@ from bnncore.errors import (
     TooLargeError,
 )
 from bnncore.likelihoods.classes import ClassPrediction
+from bnncore.likelihoods.loss import negative_log_likelihood, negative_log_likelihood_gradient
 from bnncore.likelihoods.prediction import MixturePrediction, Prediction
+from bnncore.likelihoods.targets import TargetPrediction
 from bnncore.maths.gaussian import gaussian_kl, gaussian_kl_full, gaussian_nll
 from bnncore.maths.linalg import (
     CholeskyFactor,
@@ -73,6 +75,7 @@ __all__ = [
     "ProbabilisticBackpropagation",
     "ShapeError",
     "Summary",
+    "TargetPrediction",
     "TooLargeError",
     "backends",
     "cholesky",
@@ -90,6 +93,8 @@ __all__ = [
     "load",
     "metrics",
     "negative_elbo",
+    "negative_log_likelihood",
+    "negative_log_likelihood_gradient",
     "relu_moments",
     "save",
     "set_memory_limit",

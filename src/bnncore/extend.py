@@ -4,7 +4,15 @@ The built-in ones are written with these names alone. The manual's page on exten
 one of each.
 """
 
-from bnncore.arrays.inputs import Call, accept, check_integer, check_option, copy, same_shape
+from bnncore.arrays.inputs import (
+    Call,
+    accept,
+    check_integer,
+    check_number,
+    check_option,
+    copy,
+    same_shape,
+)
 from bnncore.arrays.memory import capacity, reserve
 from bnncore.backend import backend_of, hookimpl, register, unregister
 from bnncore.backend.records import record
@@ -26,12 +34,21 @@ from bnncore.likelihoods.base import Likelihood, Moments, weighted_sum
 from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.likelihoods.prediction import noise_for_rows, sum_by_row
 from bnncore.likelihoods.roots import DiagonalRoot, SoftmaxRoot
+from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.maths.decompositions import orthonormal_basis, triangular_root
 from bnncore.maths.gaussian import log_density
+from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
 from bnncore.maths.linalg import epsilon, nan_unless, project, transpose, with_ones
 from bnncore.maths.nystrom import first_test_vectors, nystrom
-from bnncore.maths.special import log_mean_exp, log_sigmoid, log_softmax
+from bnncore.maths.special import (
+    log_mean_exp,
+    log_sigmoid,
+    log_softmax,
+    normal_cdf,
+    safe_log,
+    safe_sqrt,
+)
 from bnncore.networks.checks import GradientCheck, require_independent, require_repeatable
 from bnncore.networks.fitting import Settings, summarize_model
 from bnncore.networks.laplace import fingerprint, fit_tap, require_detached
@@ -99,6 +116,7 @@ __all__ = [
     "RuleBook",
     "RuleMatch",
     "Rules",
+    "ScalarLikelihood",
     "ScoredRows",
     "Search",
     "Settings",
@@ -115,6 +133,7 @@ __all__ = [
     "candidate_sums",
     "capacity",
     "check_integer",
+    "check_number",
     "check_option",
     "copy",
     "count_rows",
@@ -125,15 +144,19 @@ __all__ = [
     "fit_tap",
     "hookimpl",
     "log_density",
+    "log_integral",
     "log_mean_exp",
     "log_sigmoid",
     "log_softmax",
     "nan_unless",
+    "negligible_nats",
     "noise_for_rows",
+    "normal_cdf",
     "nystrom",
     "orthonormal_basis",
     "patches",
     "project",
+    "quadrature_rule",
     "record",
     "register",
     "require_arguments",
@@ -141,6 +164,8 @@ __all__ = [
     "require_independent",
     "require_repeatable",
     "reserve",
+    "safe_log",
+    "safe_sqrt",
     "same_shape",
     "select",
     "stack_rows",

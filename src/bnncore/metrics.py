@@ -12,7 +12,7 @@ from bnncore.arrays.inputs import accept, check_integer
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.classes import ClassPrediction, entropy, expected_log, indicators, outcomes
-from bnncore.likelihoods.prediction import Prediction, read_targets, sum_by_row
+from bnncore.likelihoods.prediction import Prediction, read_targets, sum_by_row, tail_chance
 from bnncore.typing import A, ArrayLike
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Reliability",
     "brier_score",
     "calibration_error",
+    "crps",
     "entropy_parts",
     "interval_coverage",
     "log_loss",
@@ -233,7 +234,11 @@ def calibration_error(
 
 
 def interval_coverage(
-    prediction: Prediction[A], targets: ArrayLike[A], *, level: float = 0.95
+    prediction: Prediction[A],
+    targets: ArrayLike[A],
+    *,
+    level: float = 0.95,
+    fractional: bool = False,
 ) -> A:
     """Compute the fraction of the targets that lie in the prediction's central interval.
 
@@ -242,13 +247,19 @@ def interval_coverage(
     prediction
         The prediction of a regression.
     targets
-        The true values, in the shape of ``prediction.mean``.
+        The true values, in the shape ``prediction.target_shape``.
     level
         The probability that the interval claims to hold.
+    fractional
+        An interval of counts holds more than `level`, since it includes its ends. With True, a
+        count at an end is covered only by the share of its probability that `level` needs. That is
+        the expected coverage of the randomised probability integral transform. It changes nothing
+        for real values.
 
     Returns
     -------
-    One number from 0 to 1, which is near `level` for a calibrated model.
+    One number from 0 to 1, which is near `level` for a calibrated model. For counts it is
+    higher, unless `fractional`.
 
     Examples
     --------
@@ -259,8 +270,52 @@ def interval_coverage(
     """
     lower, upper = prediction.interval(level)
     call, values = read_targets(prediction, "targets", targets)
-    share: A = call.xp.mean(call.xp.astype((lower <= values) & (values <= upper), lower.dtype))
+    xp = call.xp
+    inside = xp.astype((lower <= values) & (values <= upper), lower.dtype)
+    if prediction.discrete:
+        values = call.require(
+            "targets", values, (values >= 0) & (values == xp.floor(values)), "counts"
+        )
+    if prediction.discrete and fractional:
+        tail, before, after = tail_chance(level), prediction.cdf(values - 1), prediction.cdf(values)
+        held = xp.clip(after, tail, 1 - tail) - xp.clip(before, tail, 1 - tail)
+        at_end = ((values == lower) | (values == upper)) & (after > before)
+        inside = xp.where(
+            at_end, held / xp.where(at_end, after - before, xp.ones_like(held)), inside
+        )
+    share: A = xp.mean(inside)
     return share
+
+
+def crps(prediction: Prediction[A], targets: ArrayLike[A]) -> A:
+    """Compute the mean continuous ranked probability score of the targets.
+
+    A target's score is the integral of ``(F(x) - [x >= y])^2``, for its predictive distribution
+    function ``F``. It is the absolute error of a prediction that has no spread.
+
+    Parameters
+    ----------
+    prediction
+        The prediction of real values or of counts.
+    targets
+        The true values, in the shape ``prediction.target_shape``.
+
+    Returns
+    -------
+    The mean over all rows and outputs, in the targets' units. Lower is better.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> round(float(crps(Prediction(np.zeros(1), np.ones(1), np.zeros(())), [0.0])), 4)
+    0.2337
+    """
+    if not isinstance(prediction, Prediction):
+        raise InvalidValueError(
+            f"crps needs a Prediction, not {type(prediction).__name__}. Prediction.from_draws "
+            "makes one from draws."
+        )
+    return backend_of(prediction.mean).xp.mean(prediction.crps(targets))
 
 
 def entropy_parts(prediction: Prediction[A]) -> Entropy[A]:

@@ -85,6 +85,25 @@ def _check_rows(likelihood: Likelihood, outputs: Array, targets: Array) -> None:
         require_close(own, whole[view], tolerance, f"{likelihood.name}.fisher_root {message}")
 
 
+def _check_gradient(likelihood: Likelihood, outputs: Array, targets: Array) -> None:
+    """The optional gradient must be that of `log_prob`."""
+    found = likelihood.gradient(outputs, targets)
+    if found is None:
+        return
+    wanted, tolerance = -_derivatives(likelihood, outputs, targets)[0], 30 * epsilon(outputs) ** 0.5
+    name, slack = likelihood.name, tolerance * (1 + np.abs(wanted).max())
+    require(
+        tuple(found.shape) == wanted.shape,
+        f"{name}.gradient must have the outputs' shape {wanted.shape}, not {tuple(found.shape)}.",
+    )
+    opposite = np.abs(host(found) + wanted).max() <= slack
+    require(
+        np.abs(host(found) - wanted).max() <= slack,
+        f"{name}.gradient is not the gradient of log_prob in the outputs."
+        + " It has the opposite sign: do not negate it." * bool(opposite),
+    )
+
+
 def _check_root(
     likelihood: Likelihood, outputs: Array, targets: Array, draw: Callable[[Array], Array] | None
 ) -> None:
@@ -132,7 +151,8 @@ def check_likelihood(
     """Check that a likelihood's root matches its density, and that a fit uses both rightly.
 
     ``R R'`` must be the Hessian of ``-log_prob`` at the given targets, or its mean over the targets
-    that `draw` gives, which is the Fisher information.
+    that `draw` gives, which is the Fisher information. A `gradient` that is not None must be that
+    of `log_prob`.
 
     Parameters
     ----------
@@ -177,6 +197,7 @@ def check_likelihood(
 
     _check_rows(likelihood, outputs, targets)
     _check_root(likelihood, outputs, targets, drawn if draw else None)
+    _check_gradient(likelihood, outputs, targets)
 
     # The optional methods, which a fit calls in place of the two, must agree with them.
     posterior = bnncore.LaplaceApproximation.from_summary(beside(weights, outputs), summary)

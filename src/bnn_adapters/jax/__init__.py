@@ -1,5 +1,6 @@
 """Bayesian layers as pytrees, and the Laplace posterior of any JAX model."""
 
+from bnn_adapters.jax.density import LogDensity
 from bnn_adapters.jax.laplace import attach, fit_laplace
 from bnn_adapters.jax.layers import (
     BayesianLinear,
@@ -13,6 +14,7 @@ from bnncore.models.sampling import predict_monte_carlo, total_kl
 __all__ = [
     "BayesianLinear",
     "GaussianLikelihood",
+    "LogDensity",
     "PBPNet",
     "ProbLinear",
     "attach",

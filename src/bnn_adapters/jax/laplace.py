@@ -5,6 +5,7 @@ from typing import cast
 
 import jax
 
+from bnn_adapters.jax.density import Density, LogDensity
 from bnn_adapters.jax.tap import JaxTap
 from bnncore import DetachedLaplace, NetworkLaplace
 from bnncore.extend import (
@@ -23,7 +24,7 @@ def fit_laplace(
     params: object,
     batches: Iterable[object],
     *,
-    likelihood: LikelihoodLike,
+    likelihood: LikelihoodLike | Density,
     structure: StructureLike = "kron",
     subset: str | Sequence[str] = "last_layer",
     prior_precision: PriorLike[Array] = 1.0,
@@ -69,7 +70,7 @@ def fit_laplace(
     laplace = fit_tap(
         JaxTap(apply, params, subset, rules),
         batches,
-        likelihood=likelihood,
+        likelihood=LogDensity.wrap(likelihood),
         structure=structure,
         prior_precision=prior_precision,
         noise_variance=noise_variance,

@@ -1,5 +1,6 @@
 """Bayesian layers as torch modules, and the Laplace posterior of any torch model."""
 
+from bnn_adapters.torch.density import LogDensity
 from bnn_adapters.torch.distributed import all_reduce
 from bnn_adapters.torch.laplace import attach, fit_laplace
 from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, GaussianLikelihood
@@ -10,6 +11,7 @@ __all__ = [
     "BayesianConv2d",
     "BayesianLinear",
     "GaussianLikelihood",
+    "LogDensity",
     "PBPNet",
     "ProbLinear",
     "all_reduce",

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, distributed, nn
 
+from bnn_adapters.torch.density import Density, LogDensity
 from bnn_adapters.torch.distributed import share_buffers, summarize_shards
 from bnn_adapters.torch.tap import TorchTap
 from bnncore import DetachedLaplace, NetworkLaplace
@@ -23,7 +24,7 @@ def fit_laplace(
     model: nn.Module,
     loader: Iterable[object],
     *,
-    likelihood: LikelihoodLike,
+    likelihood: LikelihoodLike | Density,
     structure: StructureLike = "kron",
     subset: str | Sequence[str] = "last_layer",
     prior_precision: PriorLike[Tensor] = 1.0,
@@ -47,8 +48,8 @@ def fit_laplace(
         Batches ``(inputs, targets)`` or ``(inputs, targets, sample_weight)``, or dicts with the
         targets under ``"labels"``.
     likelihood
-        ``"regression"``, ``"classification"`` or ``"binary"``, or an object from
-        `bnncore.likelihoods`.
+        ``"regression"``, ``"classification"``, ``"binary"``, ``"poisson"``, ``"student_t"`` or
+        ``"heteroscedastic"``; an object from `bnncore.likelihoods`; or a function for `LogDensity`.
     structure
         ``"kron"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"``, or a
         `~bnncore.extend.Structure`.
@@ -84,6 +85,7 @@ def fit_laplace(
     >>> fit_laplace(model, [(x, y)], likelihood="regression").predict(x[:5]).variance.shape
     torch.Size([5, 2])
     """
+    likelihood = LogDensity.wrap(likelihood)
     settings = Settings(
         likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
     )

@@ -8,15 +8,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from bnn_adapters.torch.density import Density, LogDensity
 from bnn_adapters.torch.inputs import require_module, run_model
 from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, BayesianModule
 from bnn_adapters.torch.primitives import widened
 from bnncore.arrays.inputs import check_integer, check_number
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, warn
+from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.special import inverse_softplus
-from bnncore.models.sampling import require_layers
+from bnncore.models.sampling import require_layers, summarize_passes
 from bnncore.networks.tap import select
 from bnncore.typing import ArrayLike, Rng
 
@@ -191,6 +193,7 @@ def predict_monte_carlo(
     rng: Rng = None,
     samples: int = 100,
     noise_variance: ArrayLike[Tensor] = 0.0,
+    likelihood: LikelihoodLike | Density | None = None,
 ) -> Prediction[torch.Tensor]:
     """Predict by running a model with Bayesian layers many times.
 
@@ -210,10 +213,14 @@ def predict_monte_carlo(
     noise_variance
         The variance of the observation noise, as a number or an array that broadcasts to the
         outputs. The prediction keeps it apart from the model's variance.
+    likelihood
+        A name or an object, as for ``fit_laplace``. The prediction is then the equal mixture of
+        that likelihood over the passes. Only ``"regression"`` takes a `noise_variance`.
 
     Returns
     -------
     A `Prediction` with the mean and the variance of the passes, in the shape of the outputs.
+    Without a likelihood it is Gaussian, and for classes it is a `ClassPrediction`.
 
     Examples
     --------
@@ -234,4 +241,5 @@ def predict_monte_carlo(
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(with_rng, with_kwargs=True))
         draws = [widened(run_model(model, x)) for _ in range(check_integer("samples", samples, 2))]
-    return Prediction.from_draws(torch.stack(draws), noise_variance)
+    own = None if likelihood is None else LogDensity.wrap(likelihood)
+    return summarize_passes(torch.stack(draws), noise_variance, own)

@@ -255,7 +255,19 @@ def check_integer(name: str, value: object, least: int = 1) -> int:
 def check_number(
     name: str, value: object, above: float = -math.inf, below: float = math.inf
 ) -> float:
-    """Require a finite number that lies strictly between `above` and `below`."""
+    """Require a finite number that lies strictly between `above` and `below`.
+
+    Parameters
+    ----------
+    name, value
+        The argument, and what errors call it.
+    above, below
+        The limits, which are not allowed themselves.
+
+    Returns
+    -------
+    The value, as a ``float``.
+    """
     if not isinstance(value, numbers.Real) or not above < float(value) < below:
         raise InvalidValueError(
             f"{name} must be a number in ({above:g}, {below:g}), not {value!r}."

@@ -3,5 +3,8 @@
 from bnncore.likelihoods.bernoulli import Bernoulli
 from bnncore.likelihoods.categorical import Categorical
 from bnncore.likelihoods.gaussian import Gaussian
+from bnncore.likelihoods.heteroscedastic import Heteroscedastic
+from bnncore.likelihoods.poisson import Poisson
+from bnncore.likelihoods.student import StudentT
 
-__all__ = ["Bernoulli", "Categorical", "Gaussian"]
+__all__ = ["Bernoulli", "Categorical", "Gaussian", "Heteroscedastic", "Poisson", "StudentT"]

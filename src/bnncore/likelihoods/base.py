@@ -8,10 +8,11 @@ from bnncore.backend import backend_of
 from bnncore.backend.choices import Choice
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
+from bnncore.likelihoods.drawn import DrawnPrediction
 from bnncore.likelihoods.prediction import OutputPrediction, Prediction, sum_by_row
 from bnncore.likelihoods.quadrature import log_expectation
 from bnncore.likelihoods.roots import DenseRoot
-from bnncore.likelihoods.search import Ranking, Search, candidate_sums, finite_losses
+from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.typing import A, Array
 
 ONLY_CLASSES = (
@@ -74,6 +75,9 @@ class Likelihood(Choice, ABC):
     takes_logits
         Whether the outputs are logits of classes. A model that ends in a softmax is then refused,
         ``samples=`` is allowed, and ``tune()`` warns of underconfidence.
+    paired_outputs
+        Whether each target takes two outputs whose covariance matters. It follows from their
+        plain and centred variances, so validation then gets both.
 
     Examples
     --------
@@ -92,6 +96,7 @@ class Likelihood(Choice, ABC):
     """
 
     takes_logits: ClassVar[bool] = False
+    paired_outputs: ClassVar[bool] = False
 
     @abstractmethod
     def log_prob(self, outputs: Array, targets: Array) -> Array:
@@ -264,6 +269,17 @@ class Likelihood(Choice, ABC):
         no_noise = 0 * self.curvature_scale(moments.mean)
         return OutputPrediction(moments.mean, moments.variance, no_noise, moments.covariance)
 
+    def predict_from_draws(self, call: Call[A], draws: A, noise: A | None) -> Prediction[A]:
+        """Return the equal mixture over `draws` ``(s, n, ...)`` of the outputs.
+
+        `noise` is the caller's, if they gave one. By default, the mixture has only `log_prob`.
+        """
+        if noise is not None:
+            raise self._has_no_noise()
+        mean = call.xp.mean(draws, axis=0)
+        variance = call.xp.mean((draws - mean) ** 2, axis=0)
+        return DrawnPrediction(mean, variance, 0 * self.curvature_scale(mean), None, self, draws)
+
     # Tuning on labelled rows
 
     def predictive_log_prob(self, mean: Array, variance: Array, targets: Array) -> Array:
@@ -280,11 +296,15 @@ class Likelihood(Choice, ABC):
         """
         return log_expectation(self._checked_log_prob, mean, variance, targets)
 
+    def validation_log_prob(self, rows: ScoredRows) -> Array:
+        """Return the scores ``(k, n, ...)`` of held-out `rows`, as `predictive_log_prob` does."""
+        return self.predictive_log_prob(rows.outputs, rows.variance, rows.targets)
+
     def rank_validation(self, search: Search) -> Ranking:
         """Return the candidates of the `search`, in order of the rows' log-likelihood."""
         multipliers, sums = [1.0, *search.whole_range()], []
         for rows in search.rows(multipliers):
-            logs = self.predictive_log_prob(rows.outputs, rows.variance, rows.targets)
+            logs = self.validation_log_prob(rows)
             sums.append(candidate_sums(-rows.weighted(logs))[0])
         losses = finite_losses(sum(sums[1:], sums[0]).tolist())
         return [

@@ -11,13 +11,17 @@ from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.bernoulli import Bernoulli
 from bnncore.likelihoods.categorical import Categorical
 from bnncore.likelihoods.gaussian import Gaussian
+from bnncore.likelihoods.heteroscedastic import Heteroscedastic
+from bnncore.likelihoods.poisson import Poisson
+from bnncore.likelihoods.student import StudentT
 from bnncore.typing import Array, ArrayLike
 
 LikelihoodLike: TypeAlias = Literal["regression", "classification", "binary"] | str | Likelihood
 """A built-in name, a name that a plugin offers, or an object."""
 Convert: TypeAlias = Callable[[object, str], ArrayLike[Array] | None]
 
-_BUILT_IN = {own.name: own for own in (Gaussian(), Categorical(), Bernoulli())}
+_DEFAULTS = Gaussian(), Categorical(), Bernoulli(), Poisson(), StudentT(), Heteroscedastic()
+_BUILT_IN = {own.name: own for own in _DEFAULTS}
 
 
 def _beside(value: object, name: str, like: Array, convert: Convert | None) -> object:
@@ -34,7 +38,22 @@ def _beside(value: object, name: str, like: Array, convert: Convert | None) -> o
 
 def find_likelihood(given: LikelihoodLike) -> Likelihood:
     """The likelihood of that name, or that object."""
+    if callable(given) and not isinstance(given, type | Likelihood):
+        raise InvalidValueError(
+            "likelihood is a function, which needs a framework to differentiate it. Wrap it in "
+            "LogDensity from bnn_adapters.torch or bnn_adapters.jax."
+        )
     return choose("likelihood", given, Likelihood, _BUILT_IN, "bnncore_likelihoods")  # type: ignore[type-abstract]
+
+
+def likelihood_beside(
+    given: LikelihoodLike, like: Array, convert: Convert | None = None
+) -> Likelihood:
+    """That likelihood, with its arrays beside `like`. A tap may `convert` them first."""
+    likelihood = find_likelihood(given)
+    if type(likelihood) not in RECORDS:
+        return likelihood
+    return cast("Likelihood", _beside(likelihood, "likelihood", like, convert))
 
 
 def make_likelihood(
@@ -43,7 +62,4 @@ def make_likelihood(
     """The checked likelihood, with its arrays beside `noise`. A tap may `convert` them first."""
     if noise is None:
         raise InvalidValueError("noise_variance must be a number or an array, not None.")
-    likelihood = find_likelihood(given)
-    if type(likelihood) in RECORDS:
-        likelihood = cast("Likelihood", _beside(likelihood, "likelihood", noise, convert))
-    return likelihood.prepared(call, noise)
+    return likelihood_beside(given, noise, convert).prepared(call, noise)

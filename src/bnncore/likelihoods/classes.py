@@ -5,12 +5,22 @@ import math
 from bnncore.arrays.inputs import Call, accept, same_shape
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.errors import ShapeError
+from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.prediction import Prediction, sum_by_row
 from bnncore.maths.special import log_mean_exp, log_sigmoid, log_softmax
 from bnncore.typing import A, Array, ArrayLike
 
 _MASKED = 500.0  # nats below the likeliest class; masks are -1e4 and lower
+
+
+def require_classes(shape: tuple[int, ...]) -> int:
+    """The number of classes in outputs of this shape, which must be at least two."""
+    if len(shape) < 2 or shape[-1] < 2:
+        raise ShapeError(
+            f"Classification needs two or more logits per row, but the outputs have shape "
+            f'{tuple(shape)}. For one logit, use likelihood="binary".'
+        )
+    return shape[-1]
 
 
 def indicators(call: Call[A], name: str, labels: A, shape: tuple[int, ...], binary: bool) -> A:
@@ -19,12 +29,7 @@ def indicators(call: Call[A], name: str, labels: A, shape: tuple[int, ...], bina
     if binary:
         labels = same_shape(xp, name, labels, "the outputs", shape)
         return call.require(name, labels, (labels >= 0) & (labels <= 1), "from 0 to 1")
-    classes = shape[-1]
-    if len(shape) < 2 or classes < 2:
-        raise ShapeError(
-            f"Classification needs two or more logits per row, but the outputs have shape "
-            f'{tuple(shape)}. For one logit, use likelihood="binary".'
-        )
+    classes = require_classes(shape)
     if tuple(labels.shape) == tuple(shape):
         labels = call.non_negative(name, labels)
         total = xp.sum(labels, axis=-1, keepdims=True)
@@ -122,6 +127,17 @@ class ClassPrediction(Prediction[A]):
         """The probability of each class or, for a binary likelihood, of yes. Shaped as `mean`."""
         xp = backend_of(self.log_probs).xp
         return xp.exp(self.log_probs[..., 1] if self.binary else self.log_probs)
+
+    @property
+    def target_mean(self) -> A:
+        """The mean of a new label's indicators, which is `probs`."""
+        return self.probs
+
+    def _members(self) -> tuple[A, A]:
+        raise InvalidValueError(
+            "cdf, crps and sample_targets are for real values and counts. For classes, use probs, "
+            "log_loss or brier_score."
+        )
 
     def log_prob(self, y: ArrayLike[A]) -> A:
         """Compute the log-probability of new labels.

@@ -10,12 +10,14 @@ from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood, Moments
-from bnncore.likelihoods.prediction import Prediction, noise_for_rows
+from bnncore.likelihoods.prediction import MixturePrediction, Prediction, noise_for_rows
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.maths.gaussian import log_density
 from bnncore.maths.linalg import epsilon, nan_unless
 from bnncore.typing import A, Array, ArrayLike, HostArray
+
+_HAS_ITS_OWN = 'noise_variance is for "regression", not for a Gaussian that has its own.'
 
 
 @final
@@ -55,9 +57,7 @@ class Gaussian(Likelihood):
         if self.noise_variance is not None:
             unit = call.xp.all(noise == 1)
             if call.reads(unit) and not bool(unit):
-                raise InvalidValueError(
-                    'noise_variance is for "regression", not for a Gaussian that has its own.'
-                )
+                raise InvalidValueError(_HAS_ITS_OWN)
             noise = self.observation_noise()
         noise = copy(call.positive("noise_variance", noise))
         return replace(self, noise_variance=noise[0] if tuple(noise.shape) == (1,) else noise)
@@ -148,6 +148,20 @@ class Gaussian(Likelihood):
             else noise_for_rows(call, copy(noise), mean.shape)
         )
         return Prediction(mean, moments.variance, own, moments.covariance)  # type: ignore[arg-type]
+
+    def predict_from_draws(self, call: Call[A], draws: A, noise: A | None) -> Prediction[A]:
+        if noise is not None and self.noise_variance is not None:
+            raise InvalidValueError(_HAS_ITS_OWN)
+        if noise is None and self.noise_variance is None:
+            raise InvalidValueError(
+                'With "regression", each pass needs a noise: give a noise_variance above 0. For '
+                "the moments of the passes alone, leave the likelihood out."
+            )
+        own = self._noise_like(draws) if noise is None else noise
+        own = noise_for_rows(call, call.positive("noise_variance", own), draws.shape[1:])
+        zeros = call.xp.zeros_like(draws)
+        mixture = MixturePrediction.of(draws, zeros, zeros + own)
+        return replace(mixture, noise_variance=copy(own))
 
     def _row_precision(self, rows: ScoredRows) -> Array:
         return self._precision(rows.outputs, rows.weight) / self.curvature_scale(rows.outputs)

@@ -15,6 +15,7 @@ from bnncore.likelihoods.classes import (
     outcome_log_probs,
     outcomes,
     probit_log_probs,
+    require_classes,
 )
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.typing import A, Array, HostArray
@@ -76,6 +77,15 @@ class LogitLikelihood(Likelihood):
         )
         fields = plain.mean, plain.variance, plain.noise_variance, plain.covariance
         return ClassPrediction(*fields, log_probs, entropy, self.binary)  # type: ignore[arg-type]
+
+    def predict_from_draws(self, call: Call[A], draws: A, noise: A | None) -> ClassPrediction[A]:
+        plain = super().predict_from_draws(call, draws, noise)
+        if not self.binary:
+            require_classes(draws.shape[1:])
+        averages: tuple[A, ...] = self.average_draws(draws)  # type: ignore[assignment]
+        return self.predict(
+            call, Moments(plain.mean, plain.variance, plain.variance, None, averages), None
+        )
 
     def predictive_log_prob(self, mean: Array, variance: Array, targets: Array) -> Array:
         return expected_log(outcomes(targets, self.binary), self.class_log_probs(mean, variance))

@@ -1,6 +1,7 @@
 """Predictive distributions of real-valued outputs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import field
 from statistics import NormalDist
 from typing import Generic, NoReturn
@@ -18,9 +19,9 @@ from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError, warn
-from bnncore.maths.gaussian import log_density
+from bnncore.maths.gaussian import log_density, mixture_crps
 from bnncore.maths.linalg import diagonal, epsilon, transpose
-from bnncore.maths.special import log_mean_exp, normal_cdf, safe_sqrt
+from bnncore.maths.special import is_zero, log_mean_exp, normal_cdf, safe_sqrt
 from bnncore.typing import A, ArrayLike, Rng
 
 
@@ -93,7 +94,8 @@ def noise_for_rows(call: Call[A], noise: A, shape: tuple[int, ...]) -> A:
     return broadcastable(call.xp, "noise_variance", noise, "the prediction", shape)
 
 
-def _tail(level: float) -> float:
+def tail_chance(level: float) -> float:
+    """The probability on each side of a central interval."""
     return (1 - check_number("level", level, above=0, below=1)) / 2
 
 
@@ -156,6 +158,21 @@ class Prediction(Generic[A]):
         return Prediction(mean, variance, noise_for_rows(call, noise, mean.shape))
 
     @property
+    def target_shape(self) -> tuple[int, ...]:
+        """The shape of the targets, which is that of `mean` unless each takes several outputs."""
+        return tuple(self.mean.shape)
+
+    @property
+    def discrete(self) -> bool:
+        """Whether the targets are counts."""
+        return False
+
+    @property
+    def target_mean(self) -> A:
+        """The mean of a new observation."""
+        return self.mean
+
+    @property
     def total_variance(self) -> A:
         """The variance of a new observation: the model's plus the noise."""
         return self.variance + self.noise_variance
@@ -183,9 +200,10 @@ class Prediction(Generic[A]):
 
         Returns
         -------
-        ``(lower, upper)``, each in the shape of `mean`.
+        ``(lower, upper)``, each in the targets' shape. For counts they are whole numbers, which
+        belong to the interval, and it holds at least `level`.
         """
-        half = -NormalDist().inv_cdf(_tail(level)) * safe_sqrt(self.total_variance)
+        half = -NormalDist().inv_cdf(tail_chance(level)) * safe_sqrt(self.total_variance)
         return self.mean - half, self.mean + half
 
     def log_prob(self, y: ArrayLike[A]) -> A:
@@ -194,7 +212,7 @@ class Prediction(Generic[A]):
         Parameters
         ----------
         y
-            The targets, in the shape of `mean`.
+            The targets, in the shape `target_shape`.
 
         Returns
         -------
@@ -205,6 +223,67 @@ class Prediction(Generic[A]):
         nonzero = ~(variance <= 0)  # NaN passes through, as in any arithmetic
         variance = call.require("total_variance", variance, nonzero, "above 0 for a density")
         return sum_by_row(log_density(y - self.mean, variance))
+
+    def cdf(self, y: ArrayLike[A]) -> A:
+        """Compute the probability that a new observation is at most `y`.
+
+        Parameters
+        ----------
+        y
+            Finite numbers, in the shape `target_shape`.
+
+        Returns
+        -------
+        The probabilities, in that shape.
+        """
+        _, y = read_targets(self, "y", y)
+        means, variances = self._members()
+        xp, certain = backend_of(y).xp, is_zero(variances)
+        smooth = normal_cdf((y - means) / xp.sqrt(variances + xp.astype(certain, y.dtype)))
+        return xp.mean(xp.where(certain, xp.astype(y >= means, y.dtype), smooth), axis=0)
+
+    def crps(self, y: ArrayLike[A]) -> A:
+        """Compute the continuous ranked probability score of each new observation.
+
+        Parameters
+        ----------
+        y
+            The targets, in the shape `target_shape`.
+
+        Returns
+        -------
+        The scores, in that shape and in the targets' units. Lower is better.
+        """
+        return mixture_crps(*self._members(), read_targets(self, "y", y)[1])
+
+    def sample_targets(self, count: int, *, rng: Rng) -> A:
+        """Draw new observations, with the noise.
+
+        After ``joint=True``, the targets of one draw share a function. Otherwise each target is
+        drawn by itself.
+
+        Parameters
+        ----------
+        count
+            The number of draws.
+        rng
+            An integer seed, or the backend's generator or key.
+
+        Returns
+        -------
+        ``(count, *target_shape)``, in the dtype of `mean`.
+        """
+        ops, members, shape = backend_of(self.mean), self._members(), draw_shape(self, count)
+        first, second = ops.streams(rng, 2, self.mean)
+        if self.covariance is None:
+            mean, variance = choose_members(members, count, first)
+        else:
+            mean, variance = self.sample(count, rng=first), self.noise_variance
+        return mean + safe_sqrt(variance) * ops.normal(second, shape, self.mean)
+
+    def _members(self) -> tuple[A, A]:
+        """The means and variances ``(members, ...)`` of the Gaussians whose mixture this is."""
+        return self.mean[None, ...], self.total_variance[None, ...]
 
     def sample(self, count: int, *, rng: Rng) -> A:
         """Draw functions, without the noise. The prediction must be made with ``joint=True``.
@@ -256,11 +335,40 @@ class OutputPrediction(Prediction[A]):
     def log_prob(self, y: ArrayLike[A]) -> A:
         self._refuse("log_prob")
 
+    @property
+    def target_mean(self) -> A:
+        """Refused: the likelihood gives no mean of the targets."""
+        self._refuse("target_mean")
+
+    def _members(self) -> tuple[A, A]:
+        self._refuse("cdf, crps or sample_targets")
+
+
+def draw_shape(prediction: Prediction, count: int) -> tuple[int, ...]:
+    """The shape of so many draws of the targets, if they fit in memory."""
+    shape = (check_integer("count", count, 0), *prediction.target_shape)
+    reserve("The draws", shape, prediction.mean, "Draw fewer at a time")
+    return shape
+
+
+def choose_members(arrays: Sequence[A], count: int, rng: Rng) -> list[A]:
+    """For each entry of `count` draws, take a random member from the arrays' first axis."""
+    ops, (members, *shape) = backend_of(arrays[0]), arrays[0].shape
+    if members == 1:
+        return [ops.xp.broadcast_to(x, (count, *shape)) for x in arrays]
+    xp, size = ops.xp, math.prod(shape)
+    position = xp.arange(size, device=ops.device(arrays[0]))
+    uniform = normal_cdf(ops.normal(rng, (count, size), arrays[0]))
+    chosen = xp.astype(xp.clip(xp.floor(uniform * members), max=members - 1.0), position.dtype)
+    index = xp.reshape(chosen * size + position, (count * size,))
+    flat = (xp.reshape(x, (members * size,)) for x in arrays)
+    return [xp.reshape(xp.take(x, index, axis=0), (count, *shape)) for x in flat]
+
 
 def read_targets(prediction: Prediction[A], name: str, given: ArrayLike[A]) -> tuple[Call[A], A]:
-    """Targets, checked and laid out as the prediction's outputs are."""
+    """Targets, checked and laid out as the prediction's are."""
     call, (y,) = accept(like=prediction.mean, check=True, **{name: given})
-    y = same_shape(call.xp, name, call.finite(name, y), "the prediction", prediction.mean.shape)
+    y = same_shape(call.xp, name, call.finite(name, y), "the prediction", prediction.target_shape)
     found, wanted = column_names(given) or (), prediction.columns or ()
     if found != wanted and sorted(found) == sorted(set(wanted)):
         y = call.xp.stack([y[:, found.index(column)] for column in wanted], axis=1)
@@ -269,7 +377,7 @@ def read_targets(prediction: Prediction[A], name: str, given: ArrayLike[A]) -> t
 
 @record(static=("columns",))
 class MixturePrediction(Prediction[A]):
-    """An equal mixture of Gaussians, which `interval` and `log_prob` use.
+    """An equal mixture of Gaussians, which all methods about the targets use.
 
     Attributes
     ----------
@@ -302,12 +410,16 @@ class MixturePrediction(Prediction[A]):
         return cls(mean, variance, shared, member_means=means, member_variances=total)
 
     def interval(self, level: float = 0.95) -> tuple[A, A]:
-        tail = _tail(level)
+        tail = tail_chance(level)
         return self._quantile(self.member_means, tail), -self._quantile(-self.member_means, tail)
 
     def log_prob(self, y: ArrayLike[A]) -> A:
         _, y = read_targets(self, "y", y)
         return sum_by_row(log_mean_exp(log_density(y - self.member_means, self.member_variances)))
+
+    def _members(self) -> tuple[A, A]:
+        means, variances = self.member_means, self.member_variances
+        return means, backend_of(means).xp.broadcast_to(variances, means.shape)
 
     def _quantile(self, means: A, tail: float) -> A:
         """Bisect between the members' own quantiles, which enclose the mixture's."""

@@ -24,6 +24,8 @@ class ScoredRows(NamedTuple):
         ``(n, ..., c)``, the checked targets, and ``(n,)`` or None.
     exact
         Whether the curvature holds each training row's own direction exactly.
+    plain_variance
+        For a likelihood with ``paired_outputs``, the variance without centring. Otherwise None.
     """
 
     variance: Array
@@ -31,6 +33,7 @@ class ScoredRows(NamedTuple):
     targets: Array
     weight: Array | None
     exact: bool
+    plain_variance: Array | None = None
 
     def weighted(self, x: Array) -> Array:
         """Return each row of `x` ``(k, n, ...)`` times its weight."""

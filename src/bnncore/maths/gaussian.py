@@ -4,10 +4,11 @@ import math
 from typing import Literal, TypeAlias
 
 from bnncore.arrays.inputs import Call, accept, broadcastable, check_option, same_shape
+from bnncore.arrays.memory import chunks
 from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
-from bnncore.maths.linalg import diagonal, factor_argument, identity, transpose
-from bnncore.maths.special import LOG_2PI
+from bnncore.maths.linalg import add_up, diagonal, factor_argument, identity, transpose
+from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, safe_sqrt
 from bnncore.typing import A, ArrayLike
 
 Reduction: TypeAlias = Literal["sum", "mean", "none"]
@@ -49,6 +50,32 @@ def log_density(residual: A, variance: A) -> A:
     """
     xp = backend_of(residual).xp
     return -0.5 * LOG_2PI - negative_log_kernel(residual, xp.sqrt(variance), 0.5 * xp.log(variance))
+
+
+def _mean_distance(mean: A, variance: A) -> A:
+    """``E |X|`` for ``X ~ N(mean, variance)``."""
+    xp, deviation = backend_of(mean).xp, safe_sqrt(variance)
+    certain = is_zero(deviation)
+    z = mean / xp.where(certain, xp.ones_like(deviation), deviation)
+    bump = deviation * math.sqrt(2 / math.pi) * xp.exp(-0.5 * z * z)
+    return xp.where(certain, xp.abs(mean), mean * (1 - 2 * normal_cdf(-z)) + bump)
+
+
+def mixture_crps(means: A, variances: A, y: A) -> A:
+    """The CRPS of `y` under equal mixtures of Gaussians, whose members are on the first axis.
+
+    It is ``E |X - y| - E |X - X'| / 2``, in closed form (Grimit and others, 2006).
+    """
+    xp, count = backend_of(y).xp, means.shape[0]
+    means, variances = xp.broadcast_arrays(means, variances)
+    pairs = (
+        xp.sum(
+            _mean_distance(means[some, None, ...] - means, variances[some, None, ...] + variances),
+            axis=(0, 1),
+        )
+        for some in chunks(count, math.prod(means.shape))
+    )
+    return xp.mean(_mean_distance(y - means, variances), axis=0) - add_up(pairs) / (2 * count**2)
 
 
 def _reduce(call: Call[A], terms: A, reduction: Reduction) -> A:

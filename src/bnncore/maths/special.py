@@ -9,7 +9,17 @@ LOG_2PI = math.log(2 * math.pi)
 
 
 def normal_cdf(z: A) -> A:
-    """The standard normal distribution function, with relative accuracy in the lower tail."""
+    """The standard normal distribution function, with relative accuracy in the lower tail.
+
+    Parameters
+    ----------
+    z
+        An array of any shape.
+
+    Returns
+    -------
+    The probabilities, in the same shape.
+    """
     return 0.5 * backend_of(z).erfc(z * -math.sqrt(0.5))
 
 
@@ -68,13 +78,39 @@ def log_mean_exp(x: A) -> A:
     return top + xp.log(xp.mean(xp.exp(x - top), axis=0))
 
 
+def safe_log(x: A) -> A:
+    """Take the logarithm, with no warning and a gradient of 0 where there is none.
+
+    Parameters
+    ----------
+    x
+        An array of any shape. An entry below 0 is taken for a 0 that rounding has moved.
+
+    Returns
+    -------
+    An array in the same shape, with minus infinity for 0.
+    """
+    xp, none = backend_of(x).xp, x <= 0
+    return xp.where(none, xp.full_like(x, -math.inf), xp.log(xp.where(none, xp.ones_like(x), x)))
+
+
 def is_zero(x: A) -> A:
     """``x == 0``, which mypy mistakes for a comparison that can never hold."""
     return x == 0  # type: ignore[comparison-overlap, no-any-return]
 
 
 def safe_sqrt(x: A) -> A:
-    """The square root, with a finite gradient at 0."""
+    """The square root, with a finite gradient at 0.
+
+    Parameters
+    ----------
+    x
+        An array of any shape, with no negative entry.
+
+    Returns
+    -------
+    An array in the same shape.
+    """
     xp = backend_of(x).xp
     zero = xp.astype(is_zero(x), x.dtype)
     return xp.sqrt(x + zero) - zero

@@ -197,7 +197,8 @@ def negative_elbo(nll: A | float, kl: A | float, *, batch_size: int, dataset_siz
     Parameters
     ----------
     nll
-        The negative log-likelihood, **summed** over the rows of the batch into one number.
+        The negative log-likelihood, **summed** over the rows of the batch into one number, as by
+        `negative_log_likelihood`.
     kl
         The KL divergence of the whole model, as from ``total_kl``.
     batch_size

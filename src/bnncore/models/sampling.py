@@ -1,13 +1,16 @@
 """Functions of whole models that are built from the portable Bayesian layers."""
 
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from bnncore.arrays.inputs import accept, check_integer
-from bnncore.errors import InvalidValueError
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.likelihoods.choice import LikelihoodLike, likelihood_beside
 from bnncore.likelihoods.prediction import Prediction
-from bnncore.maths.linalg import add_up
+from bnncore.maths.linalg import add_up, epsilon
 from bnncore.models.layers import BayesianLinear
+from bnncore.networks.checks import require_logits
 from bnncore.typing import A, ArrayLike, Rng
 
 T = TypeVar("T")
@@ -75,6 +78,22 @@ def set_sampling(model: T, sampling: bool) -> T:
     return model
 
 
+def summarize_passes(
+    draws: A, noise_variance: ArrayLike[A], likelihood: LikelihoodLike | None
+) -> Prediction[A]:
+    """The prediction from a model's outputs ``(s, n, ...)``. A noise of 0 stands for none."""
+    if likelihood is None:
+        return Prediction.from_draws(draws, noise_variance)
+    given = not isinstance(noise_variance, numbers.Real) or noise_variance != 0
+    call, (draws, noise) = accept(draws=draws, noise_variance=noise_variance if given else None)
+    if draws.ndim < 2:
+        raise ShapeError("The model must give outputs of shape (n, ...), but gave one number.")
+    own, draws = likelihood_beside(likelihood, draws), call.finite("The model's output", draws)
+    if own.takes_logits:
+        require_logits(draws[0, ...], epsilon(draws), False)
+    return own.predict_from_draws(call, draws, noise)
+
+
 def predict_monte_carlo(
     forward: Callable[[A, Any], A],
     x: ArrayLike[A],
@@ -82,6 +101,7 @@ def predict_monte_carlo(
     rng: Rng,
     samples: int = 100,
     noise_variance: ArrayLike[A] = 0.0,
+    likelihood: LikelihoodLike | None = None,
 ) -> Prediction[A]:
     """Predict by running a model that samples many times.
 
@@ -98,10 +118,14 @@ def predict_monte_carlo(
     noise_variance
         The variance of the observation noise, as a number or an array that broadcasts to the
         outputs. The prediction keeps it apart from the model's variance.
+    likelihood
+        A name or an object, as for ``fit_laplace``. The prediction is then the equal mixture of
+        that likelihood over the passes. Only ``"regression"`` takes a `noise_variance`.
 
     Returns
     -------
     A `Prediction` with the mean and the variance of the passes, in the shape of the outputs.
+    Without a likelihood it is Gaussian, and for classes it is a `ClassPrediction`.
 
     Examples
     --------
@@ -112,4 +136,4 @@ def predict_monte_carlo(
     call, (x,) = accept(x=x)
     streams = call.ops.streams(rng, check_integer("samples", samples, 2), x)
     draws = call.xp.stack([forward(x, stream) for stream in streams])
-    return Prediction.from_draws(draws, noise_variance)
+    return summarize_passes(draws, noise_variance, likelihood)

@@ -65,6 +65,13 @@ class HeldOutSearch(Search):
         assert total is not None
         return total[:, : outputs.size, :]
 
+    def _both_variances(self, grid: Array, outputs: Outputs) -> Array:
+        """`_variances`, which for paired outputs are followed by those without centring."""
+        parts = [self._variances(grid, outputs)]
+        if self.summary.likelihood.paired_outputs:
+            parts.append(self._variances(grid, outputs._replace(centre=None)))
+        return concat(parts, axis=-1)
+
     def _rows(self, batch: Labelled, grid: Array) -> Iterator[ScoredRows]:
         xp, run, parts = backend_of(grid).xp, batch.run, []
         n, size = run.outputs.shape[0], math.prod(run.outputs.shape[1:])
@@ -78,15 +85,17 @@ class HeldOutSearch(Search):
                     xp.permute_dims(variance[some, ...], (2, 0, 1)), (-1, *outputs.shape)
                 )
                 weight = None if batch.weight is None else batch.weight[rows]
-                yield ScoredRows(own, outputs, targets, weight, exact)
+                k = grid.shape[0]
+                plain = own[k:, ...] if own.shape[0] > k else None
+                yield ScoredRows(own[:k, ...], outputs, targets, weight, exact, plain)
 
         for some in run.in_parts(self.summary.likelihood.centred_classes(run.outputs.shape)):
             if some.size < size:  # the rows of such a batch are already few
-                parts.append(self._variances(grid, some))
+                parts.append(self._both_variances(grid, some))
                 continue
             direct = [type(jacobian) for jacobian in some.jacobians.values()] == [DirectJacobian]
             for rows in chunks(n, size * grid.shape[0], 4 * CHUNK):
-                yield from pieces(rows.start, self._variances(grid, some.rows(rows)), direct)
+                yield from pieces(rows.start, self._both_variances(grid, some.rows(rows)), direct)
         if parts:
             yield from pieces(0, concat(parts, axis=1), False)
 

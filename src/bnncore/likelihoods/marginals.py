@@ -1,0 +1,243 @@
+"""The predictive distributions of single targets: their tails, quantiles and CRPS."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Protocol
+
+from bnncore.arrays.inputs import Call
+from bnncore.arrays.memory import CHUNK, chunks
+from bnncore.backend import backend_of
+from bnncore.backend.registry import numpy
+from bnncore.maths.integration import quadrature_rule
+from bnncore.maths.inversion import find_zero
+from bnncore.maths.linalg import concat, epsilon
+from bnncore.maths.special import log_mean_exp
+from bnncore.typing import Array
+
+_POINTS = 160  # about how many an integral takes
+_EXACT_COUNTS = 32
+_CRPS_CUTS = (0.6, 1.2, 1.8, 2.6, 4.0, 7.0, 14.0)
+
+
+def quiet(like: Array) -> contextlib.AbstractContextManager[object]:
+    """A context with no warnings from NumPy, since an integral's far ends overflow harmlessly."""
+    readable = backend_of(like).readable(like)
+    return numpy().errstate(all="ignore") if readable else contextlib.nullcontext()
+
+
+def run_entries(like: Array) -> int:
+    """Small runs stay in the cache. A tracer would compile each of them, so it gets large ones."""
+    return CHUNK // 16 if backend_of(like).readable(like[..., :0]) else 16 * CHUNK
+
+
+class Family(Protocol):
+    """What a prediction asks of a `ScalarLikelihood`, which documents these methods."""
+
+    discrete: ClassVar[bool]
+
+    def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array: ...
+    def target_tail(
+        self, mean: Array, covariance: Array | None, y: Array, side: Array
+    ) -> Array: ...
+    def target_bounds(self, mean: Array, covariance: Array, nats: Array) -> tuple[Array, Array]: ...
+    def target_scale(self, mean: Array, covariance: Array) -> tuple[Array, Array]: ...
+    def target_mean(self, mean: Array, covariance: Array) -> Array: ...
+    def target_variances(self, mean: Array, covariance: Array) -> tuple[Array, Array]: ...
+    def draw_targets(self, outputs: Array, normal: Array) -> Array: ...
+    def as_gaussian(self, outputs: Array) -> tuple[Array, Array] | None: ...
+    def tail_power(self) -> float: ...
+    def check_values(self, call: Call[Array], name: str, targets: Array) -> Array: ...
+
+
+class Marginals(NamedTuple):
+    """The distributions of ``n`` targets, each an equal mixture over ``s`` members.
+
+    A member's ``p`` outputs are Gaussian, with the `means` ``(s, n, p)`` and the `covariances`
+    ``(s, n, p, p)``. Outputs that are known have None for those.
+    """
+
+    family: Family
+    means: Array
+    covariances: Array | None
+
+    @classmethod
+    def of(cls, family: Family, means: Array, covariances: Array | None) -> "Marginals":
+        """Flatten the axes between the members' and the outputs'."""
+        xp, (s, *shape, p) = backend_of(means).xp, means.shape
+        flat = (s, math.prod(shape), p)
+        own = None if covariances is None else xp.reshape(covariances, (*flat, p))
+        return cls(family, xp.reshape(means, flat), own)
+
+    def dense_covariances(self) -> Array:
+        """The covariances, with zeros for known outputs."""
+        if self.covariances is not None:
+            return self.covariances
+        xp, shape = backend_of(self.means).xp, self.means.shape
+        return xp.broadcast_to(xp.zeros_like(self.means)[..., None], (*shape, shape[-1]))
+
+    def changed(self, change: Callable[[Array], Array]) -> "Marginals":
+        """Apply a function to both arrays."""
+        own = None if self.covariances is None else change(self.covariances)
+        return Marginals(self.family, change(self.means), own)
+
+    def in_runs(self, function: Callable[..., Array], *arrays: Array, cost: int = 1) -> Array:
+        """``function(marginals, *arrays)`` on runs of targets, which are on the last axes.
+
+        Each target takes `cost` integrals for each member.
+        """
+        (s, n, _), parts = self.means.shape, []
+        with quiet(self.means):
+            for some in chunks(n, s * cost * _POINTS, run_entries(self.means)):
+                part = self.changed(lambda x, some=some: x[:, some, ...])  # type: ignore[misc]
+                parts.append(function(part, *(x[..., some] for x in arrays)))
+        return concat(parts, axis=-1)
+
+
+def _log_prob(marginals: Marginals, y: Array) -> Array:
+    family, means, covariances = marginals
+    return log_mean_exp(family.target_log_prob(means, covariances, y))
+
+
+def log_prob(marginals: Marginals, y: Array) -> Array:
+    """The log density or log-probability of each target ``(n,)``."""
+    return backend_of(y).fused(_log_prob, marginals, y)
+
+
+def _tail(marginals: Marginals, y: Array, side: Array) -> Array:
+    family, means, covariances = marginals.changed(lambda x: x[:, None, ...])
+    return backend_of(y).xp.mean(family.target_tail(means, covariances, y, side), axis=0)
+
+
+def tail(marginals: Marginals, y: Array, side: Array) -> Array:
+    """``P(Y <= y)`` where `side` is -1 and ``P(Y > y)`` where it is 1. Both are ``(k, n)``."""
+    return backend_of(y).fused(_tail, marginals, y, side)
+
+
+def _compress(x: Array) -> Array:
+    """A scale on which heavy tails are short. Infinity goes to a number that still expands."""
+    xp = backend_of(x).xp
+    return xp.sign(x) * xp.clip(xp.log1p(xp.abs(x)), max=_longest(x))
+
+
+def _longest(like: Array) -> float:
+    return 0.8 * math.log(float(backend_of(like).xp.finfo(like.dtype).max))
+
+
+def _expand(t: Array) -> Array:
+    xp = backend_of(t).xp
+    return xp.sign(t) * xp.expm1(xp.abs(t))
+
+
+class _Shortfall(NamedTuple):
+    """How far a tail is from `chance`, as a difference of logits that increases with the target."""
+
+    marginals: Marginals
+    centre: Array
+    width: Array
+    chance: Array
+    side: Array
+
+    def __call__(self, x: Array) -> Array:
+        xp, eps = backend_of(x).xp, epsilon(x)
+        found = _tail(self.marginals, self.centre + self.width * _expand(x), self.side)
+        ratio = xp.clip(found / self.chance, min=eps**2)
+        return self.side * xp.log(xp.clip((1 - found) / (1 - self.chance), min=eps) / ratio)
+
+
+def _enclose(marginals: Marginals, chance: Array, side: Array) -> tuple[_Shortfall, Array, Array]:
+    xp, members = backend_of(chance).xp, (marginals.means, marginals.dense_covariances())
+    centres, widths = marginals.family.target_scale(*members)
+    centre, width = xp.mean(centres, axis=0), xp.mean(widths, axis=0)
+    low, high = marginals.family.target_bounds(*members, xp.log(3 / chance[0, ...]))
+    ends = (xp.min(low, axis=0) - centre) / width, (xp.max(high, axis=0) - centre) / width
+    first, last = (xp.broadcast_to(_compress(x), side.shape) for x in ends)
+    return _Shortfall(marginals, centre, width, chance, side), first, last
+
+
+def _ends(marginals: Marginals, chance: Array) -> tuple[Array, Array]:
+    """The points ``(2, n)`` beyond which each tail has this `chance`, and their sides."""
+    ops = backend_of(chance)
+    xp, ones = ops.xp, ops.xp.ones_like(chance)
+    side = xp.stack([-ones, ones])
+    fixed = marginals.changed(ops.constant)
+    gap, low, high = ops.fused(_enclose, fixed, chance[None, ...], side)
+    t = find_zero(gap, low, high)
+    # The search stops short of overflow, so a point that is at its limit lies beyond it.
+    t = xp.where(xp.abs(t) >= _longest(t), t * math.inf, t)
+    return gap.centre + gap.width * _expand(t), side
+
+
+def _with_gradient(marginals: Marginals, ends: Array, side: Array) -> Array:
+    """The same `ends`, with the derivatives that keep their tails constant."""
+    ops = backend_of(ends)
+    xp, fixed = ops.xp, marginals.changed(lambda x: ops.constant(x)[:, None, ...])
+    found, density = _tail(marginals, ends, side), xp.exp(_log_prob(fixed, ends))
+    move = side * (found - ops.constant(found)) / density
+    return ends + xp.where(density > 0, move, xp.zeros_like(move))
+
+
+def interval(marginals: Marginals, chance: Array) -> Array:
+    """The ends ``(2, n)`` of intervals that leave at most `chance` ``(n,)`` on each side."""
+    ops, (ends, side) = backend_of(chance), _ends(marginals, chance)
+    if marginals.family.discrete:  # the tails are smooth in a count that is taken as real
+        return 0 - ops.xp.floor(-ends)
+    return ops.fused(_with_gradient, marginals, ends, side)
+
+
+def _squared_error(
+    marginals: Marginals, y: Array, centre: Array, width: Array, start: Array
+) -> Array:
+    """``int (F(x) - [x >= y])^2 dx`` from `start` on, where `centre` and `y` are not below it.
+
+    With ``Q`` for the tail on the far side from the centre, that is ``|y - centre|``, plus the
+    integral of ``Q^2``, less that of ``2 Q`` between the centre and `y`.
+    """
+    ops = backend_of(y)
+    xp, most = ops.xp, ops.xp.full_like(y, 40.0)
+    first = xp.maximum(_compress((start - centre) / width), -most)
+    target = _compress((ops.constant(y) - centre) / width)
+    cuts = [xp.full_like(y, sign * cut) for cut in _CRPS_CUTS for sign in (-1, 1)]
+    t, weights = map(ops.transpose, quadrature_rule([first, 0 * most, target, *cuts, most], 10))
+    side = 2 * xp.astype(t > 0, t.dtype) - 1
+    x = xp.maximum(centre + width * _expand(t), start)
+    beyond = _tail(marginals, x, side)
+    between = xp.astype(side * (target - t) > 0, t.dtype)
+    total = xp.sum(weights * xp.exp(xp.abs(t)) * beyond * (beyond - 2 * between), axis=0)
+    return xp.abs(ops.constant(y) - centre) + width * total
+
+
+def _real_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
+    low, high, start = ends[0, ...], ends[1, ...], backend_of(y).xp.full_like(y, -math.inf)
+    return _squared_error(marginals, y, (low + high) / 2, (high - low) / 2, start)
+
+
+def _count_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
+    """Sum over the first counts. Beyond them, the Euler-Maclaurin formula gives the sum."""
+    ops, (low, high) = backend_of(y), (ends[0, ...], ends[1, ...])
+    xp, start = ops.xp, ops.xp.full_like(y, _EXACT_COUNTS - 0.5)
+    step = xp.maximum(y - 0.5, start)
+    first = xp.arange(_EXACT_COUNTS + 2, dtype=y.dtype, device=ops.device(y))[:, None] + 0 * y
+    counts = xp.concat([first, step + (first[:4, :] - 1.5)], axis=0)
+    cdf = _tail(marginals, counts, -xp.ones_like(counts))
+    head = xp.sum(((cdf - xp.astype(counts >= y, y.dtype)) ** 2)[:_EXACT_COUNTS, :], axis=0)
+
+    def correction(h: Array) -> Array:
+        slope = h[2, :] - h[1, :]
+        return slope / 24 - (h[3, :] - h[0, :] - 3 * slope) * (17 / 5760)
+
+    centre = xp.maximum((low + high) / 2, start)
+    rest = _squared_error(marginals, step, centre, (high - low) / 2 + 2, start)
+    return head + rest + correction(cdf[-8:-4, :] ** 2) - 2 * correction(cdf[-4:, :])
+
+
+def crps(marginals: Marginals, y: Array) -> Array:
+    """The continuous ranked probability score of each target ``(n,)``."""
+    ops = backend_of(y)
+    ends, _ = _ends(marginals, ops.xp.full_like(y, 0.25))
+    score = _count_crps if marginals.family.discrete else _real_crps
+
+    def scored(part: Marginals, y: Array, ends: Array) -> Array:
+        return ops.fused(score, part, y, ends)
+
+    return marginals.in_runs(scored, y, ends, cost=32)

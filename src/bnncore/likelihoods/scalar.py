@@ -1,0 +1,163 @@
+"""What the likelihoods of single real numbers and counts share."""
+
+import math
+from abc import abstractmethod
+from typing import ClassVar, cast
+
+from bnncore.arrays.inputs import Call, same_shape
+from bnncore.backend import backend_of
+from bnncore.errors import ShapeError
+from bnncore.likelihoods import marginals
+from bnncore.likelihoods.base import Likelihood, Moments
+from bnncore.likelihoods.marginals import Marginals
+from bnncore.likelihoods.prediction import Prediction
+from bnncore.likelihoods.search import ScoredRows
+from bnncore.likelihoods.targets import TargetPrediction
+from bnncore.maths.special import safe_sqrt
+from bnncore.typing import A, Array
+
+
+def _known_log_prob(likelihood: "ScalarLikelihood", outputs: Array, targets: Array) -> Array:
+    return likelihood.target_log_prob(outputs, None, targets)
+
+
+def _pair_covariance(variance: Array, centred: Array) -> Array:
+    """The covariance of two outputs, from their variances and those of the centred outputs."""
+    xp = backend_of(variance).xp
+    # Each centred output is a share of the outputs' difference, and the shares add up to 1.
+    of_difference = xp.sum(safe_sqrt(centred), axis=-1) ** 2
+    covariance = (xp.sum(variance, axis=-1) - of_difference) / 2
+    # Only rounding can put the correlation beyond 1.
+    most = safe_sqrt(variance[..., 0]) * safe_sqrt(variance[..., 1])
+    return xp.minimum(xp.maximum(covariance, -most), most)
+
+
+class ScalarLikelihood(Likelihood):
+    """A likelihood of single numbers, whose methods give a whole `~bnncore.TargetPrediction`.
+
+    Each target depends on one output or, with `paired_outputs`, on two. In the methods, `mean`
+    ``(..., p)`` and `covariance` ``(..., p, p)`` are the Gaussian distribution of those ``p``
+    outputs, and a `covariance` of None means that they are known. The leading axes of all arguments
+    broadcast. A subclass must be declared with `record`.
+
+    Attributes
+    ----------
+    discrete
+        Whether the targets are counts. `target_tail` must then be smooth in a real `y` from 0 up.
+    """
+
+    discrete: ClassVar[bool] = False
+
+    @abstractmethod
+    def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array:
+        """Return the log density of each target `y`."""
+
+    @abstractmethod
+    def target_tail(self, mean: Array, covariance: Array | None, y: Array, side: Array) -> Array:
+        """Return ``P(Y <= y)`` where `side` is -1, and ``P(Y > y)`` where it is 1."""
+
+    @abstractmethod
+    def target_bounds(self, mean: Array, covariance: Array, nats: Array) -> tuple[Array, Array]:
+        """Return two points, beyond each of which lies a probability below ``3 exp(-nats)``."""
+
+    @abstractmethod
+    def target_scale(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
+        """Return the origin and the unit in which to search for a quantile."""
+
+    @abstractmethod
+    def target_mean(self, mean: Array, covariance: Array) -> Array:
+        """Return the mean of each target."""
+
+    @abstractmethod
+    def target_variances(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
+        """Return the mean of a target's variance given the outputs, and its mean's variance."""
+
+    @abstractmethod
+    def draw_targets(self, outputs: Array, normal: Array) -> Array:
+        """Return a target for each row of `outputs` ``(m, p)``, from normals ``(m, 2)``."""
+
+    def as_gaussian(self, outputs: Array) -> tuple[Array, Array] | None:
+        """Return a target's mean and variance if it is Gaussian given the `outputs`, or None."""
+        return None
+
+    def tail_power(self) -> float:
+        """Return the power of `y` by which a tail falls. Moments exist below this order."""
+        return math.inf
+
+    def check_values(self, call: Call[A], name: str, targets: A) -> A:
+        """Return the finite `targets`, or refuse those that are impossible."""
+        return targets
+
+    def _target_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if not self.paired_outputs:
+            return tuple(shape)
+        if len(shape) < 2 or shape[-1] != 2:
+            raise ShapeError(
+                f'"{self.name}" needs two outputs for each target, on the last axis, but the '
+                f"outputs have shape {tuple(shape)}."
+            )
+        return tuple(shape[:-1])
+
+    def _by_target(self, outputs: Array) -> Array:
+        return outputs if self.paired_outputs else outputs[..., None]
+
+    def _summed(self, logs: Array) -> Array:
+        return logs if self.paired_outputs else backend_of(logs).xp.sum(logs, axis=-1)
+
+    def _covariance(self, variance: Array, centred: Array | None) -> Array:
+        if not self.paired_outputs:
+            return variance[..., None, None]
+        xp, first, second = backend_of(variance).xp, variance[..., 0], variance[..., 1]
+        both = 0 * first if centred is None else _pair_covariance(variance, centred)
+        return xp.reshape(xp.stack([first, both, both, second], axis=-1), (*variance.shape, 2))
+
+    def check_targets(self, call: Call[A], name: str, targets: A, shape: tuple[int, ...]) -> A:
+        wanted = self._target_shape(shape)
+        targets = same_shape(call.xp, name, call.finite(name, targets), "the outputs", wanted)
+        return self.check_values(call, name, targets)
+
+    def log_prob(self, outputs: A, targets: A) -> A:
+        ops, wanted = backend_of(outputs), self._target_shape((1, *outputs.shape))[1:]
+        y = same_shape(
+            ops.xp, "targets", ops.xp.astype(targets, outputs.dtype), "the outputs", wanted
+        )
+        return cast(
+            "A", self._summed(ops.fused(_known_log_prob, self, self._by_target(outputs), y))
+        )
+
+    def centred_classes(self, shape: tuple[int, ...]) -> int | None:
+        self._target_shape(shape)
+        return 2 if self.paired_outputs else None
+
+    def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
+        plain = super().predict(call, moments, noise)
+        self._target_shape(moments.mean.shape)
+        mean = self._by_target(moments.mean)
+        covariance = self._covariance(moments.variance, moments.centred_variance)
+        with marginals.quiet(mean):
+            own = self.target_variances(mean, covariance)[0]
+        fields = plain.mean, plain.variance, own, plain.covariance
+        return TargetPrediction(*fields, self, mean[None, ...], covariance[None, ...])  # type: ignore[arg-type]
+
+    def predict_from_draws(self, call: Call[A], draws: A, noise: A | None) -> Prediction[A]:
+        plain = super().predict_from_draws(call, draws, noise)
+        xp, shape = call.xp, self._target_shape(draws.shape[1:])
+        passes = Marginals.of(self, self._by_target(draws), None)
+        own = xp.mean(self.target_variances(passes.means, passes.dense_covariances())[0], axis=0)
+        fields = plain.mean, plain.variance, xp.reshape(own, shape), None
+        return TargetPrediction(*fields, self, self._by_target(draws))  # type: ignore[arg-type]
+
+    def _scores(self, mean: Array, covariance: Array, targets: Array) -> Array:
+        xp, shape = backend_of(mean).xp, covariance.shape[:-2]
+        means = xp.broadcast_to(self._by_target(mean), covariance.shape[:-1])
+        own = Marginals.of(self, means[None, ...], covariance[None, ...])
+        logs = own.in_runs(marginals.log_prob, xp.reshape(xp.broadcast_to(targets, shape), (-1,)))
+        return self._summed(xp.reshape(logs, shape))
+
+    def predictive_log_prob(self, mean: Array, variance: Array, targets: Array) -> Array:
+        return self._scores(mean, self._covariance(variance, None), targets)
+
+    def validation_log_prob(self, rows: ScoredRows) -> Array:
+        plain = rows.variance if rows.plain_variance is None else rows.plain_variance
+        covariance = self._covariance(plain, rows.variance)
+        return self._scores(rows.outputs, covariance, rows.targets)
