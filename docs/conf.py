@@ -10,3 +10,5 @@ napoleon_use_ivar = True
 napoleon_custom_sections = ["Returns"]  # as prose: by default, each line is taken for a type
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
+# Sphinx tries to link each attribute that a docstring lists, and several classes have a mean.
+suppress_warnings = ["ref.python"]

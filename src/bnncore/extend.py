@@ -51,9 +51,11 @@ from bnncore.operators.blocks import BlockOperator
 from bnncore.operators.diagonal import DiagonalOperator
 from bnncore.operators.factor import Factor
 from bnncore.operators.kronecker import KroneckerOperator
+from bnncore.operators.linear_map import LinearMap
 from bnncore.operators.lowrank import LowRankOperator, RowOperator
 from bnncore.operators.qr import QROperator
-from bnncore.posterior.prior import PriorLike
+from bnncore.posterior.matrices import BlockMatrix, Precision
+from bnncore.posterior.prior import PriorLike, WeightsLike
 from bnncore.typing import Array
 
 __all__ = [
@@ -61,6 +63,7 @@ __all__ = [
     "USE_DIAGONAL",
     "Array",
     "Basis",
+    "BlockMatrix",
     "BlockOperator",
     "Call",
     "Curvature",
@@ -85,12 +88,14 @@ __all__ = [
     "LayerUses",
     "Likelihood",
     "LikelihoodLike",
+    "LinearMap",
     "Linearization",
     "LowRank",
     "LowRankOperator",
     "Moments",
     "Operator",
     "Part",
+    "Precision",
     "PriorLike",
     "QROperator",
     "Ranking",
@@ -110,6 +115,7 @@ __all__ = [
     "WeightJacobian",
     "WeightKind",
     "WeightLayout",
+    "WeightsLike",
     "accept",
     "backend_of",
     "candidate_sums",

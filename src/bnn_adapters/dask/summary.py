@@ -22,7 +22,7 @@ from bnncore.curvature.choice import StructureLike, find_structure, require_addi
 from bnncore.errors import located
 from bnncore.likelihoods.choice import LikelihoodLike, find_likelihood
 from bnncore.posterior.batch import JacobianLike
-from bnncore.posterior.prior import PriorLike
+from bnncore.posterior.prior import PriorLike, WeightsLike
 from bnncore.posterior.regression import SOLVERS, Solver, takes_solver
 from bnncore.typing import A, ArrayLike
 
@@ -141,6 +141,7 @@ def fit_laplace(
     residuals: Lazy,
     *,
     prior_precision: PriorLike[A] = 1.0,
+    prior_mean: WeightsLike[A] = 0.0,
     noise_variance: ArrayLike[A] = 1.0,
     solver: Solver = "cholesky",
     sample_weight: Lazy | None = None,
@@ -153,7 +154,7 @@ def fit_laplace(
         ``(d,)``, as a plain array.
     jacobian, residuals, sample_weight
         ``(n, d)`` or ``(n, c, d)``, ``(n,)`` or ``(n, c)``, and ``(n,)``.
-    prior_precision, noise_variance, solver
+    prior_precision, prior_mean, noise_variance, solver
         As for `bnncore.LaplaceApproximation.fit`.
 
     Returns
@@ -169,4 +170,6 @@ def fit_laplace(
         noise_variance=noise_variance,
         sample_weight=sample_weight,
     )
-    return LaplaceApproximation.from_summary(weights, summary, prior_precision=prior_precision)
+    return LaplaceApproximation.from_summary(
+        weights, summary, prior_precision=prior_precision, prior_mean=prior_mean
+    )

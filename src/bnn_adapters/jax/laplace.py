@@ -6,6 +6,7 @@ from typing import cast
 import jax
 
 from bnn_adapters.jax.tap import JaxTap
+from bnn_adapters.jax.trees import named_leaves
 from bnncore import DetachedLaplace, NetworkLaplace
 from bnncore.extend import (
     Array,
@@ -27,6 +28,7 @@ def fit_laplace(
     structure: StructureLike = "kron",
     subset: str | Sequence[str] = "last_layer",
     prior_precision: PriorLike[Array] = 1.0,
+    prior_mean: object = 0.0,
     noise_variance: float | Sequence[float] | Array = 1.0,
     rank: int = 50,
     output_samples: int | None = None,
@@ -51,6 +53,9 @@ def fit_laplace(
         ``"last_layer"``, ``"all"``, or the names of leaves or of their parents.
     likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
         As in `bnn_adapters.torch.fit_laplace`.
+    prior_mean
+        One number, a flat vector in the order of the posterior's ``mean``, or a pytree like
+        `params`.
     rules
         Further `~bnncore.extend.LayerRule` objects. An operation is a primitive, or a function
         under ``jax.jit``, and is known by its name.
@@ -66,12 +71,15 @@ def fit_laplace(
     >>> fit_laplace(lambda p, x: x @ p["w"], params, [(x, y)], likelihood="regression").structures
     {'w': 'kron'}
     """
+    is_flat = isinstance(prior_mean, list) and not isinstance(params, list)
+    leaves = {"": prior_mean} if is_flat else named_leaves(prior_mean)
     laplace = fit_tap(
         JaxTap(apply, params, subset, rules),
         batches,
         likelihood=likelihood,
         structure=structure,
         prior_precision=prior_precision,
+        prior_mean=leaves.get("", leaves),
         noise_variance=noise_variance,
         rank=rank,
         output_samples=output_samples,

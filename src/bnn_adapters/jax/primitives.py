@@ -203,6 +203,9 @@ class JaxPrimitives(Primitives[jax.Array]):
         device = self.device(like)
         return draws if device is None else jax.device_put(draws, device)
 
+    def compiles_by_shape(self) -> bool:
+        return True
+
     def fused(self, function: Callable[..., T], *arguments: object) -> T:
         return _fused(function, *arguments)
 

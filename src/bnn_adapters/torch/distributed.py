@@ -15,7 +15,7 @@ from bnncore.storage.encoding import decode, encode
 
 T = TypeVar("T")
 Group: TypeAlias = "dist.ProcessGroup | None"
-_SUMMED = ("root.curvature", "root.totals")
+_SUMMED = ("root.curvature", "root.totals", "root.gradient")
 
 
 def _own_copy(x: Array) -> Array:

@@ -14,6 +14,7 @@ from bnncore.extend import (
     Rules,
     Settings,
     StructureLike,
+    WeightsLike,
     require_detached,
     summarize_model,
 )
@@ -27,6 +28,7 @@ def fit_laplace(
     structure: StructureLike = "kron",
     subset: str | Sequence[str] = "last_layer",
     prior_precision: PriorLike[Tensor] = 1.0,
+    prior_mean: WeightsLike[Tensor] = 0.0,
     noise_variance: float | Sequence[float] | Array = 1.0,
     rank: int = 50,
     output_samples: int | None = None,
@@ -56,7 +58,10 @@ def fit_laplace(
         ``"last_layer"`` (the last one that runs), ``"all"``, or names of modules or parameters.
         Frozen parameters are left out.
     prior_precision
-        One number, or a dict with one number per layer.
+        One number, a dict with one number per layer, or an earlier posterior's ``precision``.
+    prior_mean
+        One number, a flat vector in the order of the posterior's ``mean``, or a mapping from
+        parameter names to arrays, such as a ``state_dict``.
     noise_variance
         For regression, one number or one per output, ``(c,)``.
     rank
@@ -85,7 +90,15 @@ def fit_laplace(
     torch.Size([5, 2])
     """
     settings = Settings(
-        likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
+        likelihood,
+        structure,
+        prior_precision,
+        noise_variance,
+        rank,
+        output_samples,
+        rng,
+        progress,
+        prior_mean,
     )
     if group is not None:
         share_buffers(model)
@@ -94,7 +107,7 @@ def fit_laplace(
         summary = summarize_model(tap, loader, settings)
     else:
         summary = summarize_shards(tap, loader, settings, group)
-    return NetworkLaplace.from_summary(tap, summary, prior_precision)
+    return NetworkLaplace.from_summary(tap, summary, prior_precision, prior_mean)
 
 
 def attach(

@@ -488,6 +488,15 @@ class Primitives(Generic[A]):
         draws = host.normal(rng, shape, host.xp.zeros(()))
         return self.from_host(draws, like.dtype, self.device(like))
 
+    def compiles_by_shape(self) -> bool:
+        """Say whether every new shape costs a compilation, so that arrays should not grow.
+
+        Returns
+        -------
+        False, unless the library is like JAX.
+        """
+        return False
+
     def fused(self, function: Callable[..., T], *arguments: object) -> T:
         """Call a function in a way that lets a compiler turn it into one program.
 

@@ -1,7 +1,7 @@
 """Immutable result types, described once for tracers, storage and all-reduce."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple, TypeAlias, TypeVar, dataclass_transform, overload
 
 from bnncore.errors import InvalidValueError
@@ -66,7 +66,7 @@ def record(
     aliases: tuple[str, ...] = (),
     **axes: str,
 ) -> Callable[[type[T]], type[T]]: ...
-@dataclass_transform(frozen_default=True, eq_default=False)
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 def record(
     static: tuple[str, ...] | type[T] = (),
     *,
@@ -109,7 +109,7 @@ def record(
 
     def decorate(cls: type[T]) -> type[T]:
         declared = fields(dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
-        kinds = {field.name: field.type for field in declared}
+        kinds = {own.name: own.type for own in declared}
         if unknown := {*named, *axes} - set(kinds):
             raise InvalidValueError(f"The record {_path(cls)} has no fields {sorted(unknown)}.")
         parent = next((RECORDS[base] for base in cls.__mro__ if base in RECORDS), None)

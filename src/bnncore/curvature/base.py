@@ -4,6 +4,7 @@ import operator
 from abc import ABC, abstractmethod
 from typing import ClassVar, Self, cast
 
+from bnncore.arrays.transfer import map_arrays
 from bnncore.backend.choices import Choice
 from bnncore.backend.records import RECORDS, flatten, unflatten
 from bnncore.errors import InvalidValueError, ShapeError
@@ -44,6 +45,26 @@ class Curvature(ABC):
     def plain_sum(self) -> "Curvature | None":
         """Return the same curvature in a form that adds array by array, if it has one."""
         return self if type(self).__add__ is Curvature.__add__ else None
+
+    def scaled(self, factor: Array) -> "Curvature":
+        """Return the curvature of the same rows with their weights times `factor` ``()``."""
+        if self.plain_sum() is not self or type(self) not in RECORDS:
+            raise InvalidValueError(
+                f"{type(self).__name__} needs a method scaled to be multiplied."
+            )
+
+        def scale(x: Array) -> Array:
+            return x * factor
+
+        return map_arrays(scale, self)
+
+    def stacked(self, other: "Curvature") -> "Curvature":
+        """Return the sum with the curvature of an`other` posterior, which is to be the prior."""
+        return self + other
+
+    def fixed_shape(self) -> "Curvature":
+        """Return the same curvature in arrays that keep their shapes when rows are added."""
+        return self
 
     def refuse_adding(self, other: "Curvature") -> ShapeError:
         """Return the error for adding curvature of an`other` structure or size."""

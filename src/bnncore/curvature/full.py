@@ -53,6 +53,12 @@ class RowCurvature(Curvature):
     def plain_sum(self) -> Curvature:
         return FullCurvature(self.matrix())
 
+    def fixed_shape(self) -> Curvature:
+        return self.plain_sum()
+
+    def scaled(self, factor: Array) -> Curvature:
+        return RowCurvature(self.rows * backend_of(factor).xp.sqrt(factor))
+
     def __add__(self, other: Curvature) -> Curvature:
         if not isinstance(other, RowCurvature | FullCurvature) or other.size != self.size:
             raise self.refuse_adding(other)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import ClassVar, Self
 
 from bnncore.arrays.inputs import Call, accept, check_integer, same_shape
+from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.errors import InvalidValueError
@@ -90,6 +91,17 @@ class LowRankCurvature(Curvature):
             "Low-rank curvature does not add over batches: fit it once on all the data, or use "
             'structure="kron", "diag" or "full".'
         )
+
+    def scaled(self, factor: Array) -> Curvature:
+        rows = self.rows * backend_of(factor).xp.sqrt(factor)
+        return LowRankCurvature(rows, None if self.rounding is None else self.rounding * factor)
+
+    def stacked(self, other: Curvature) -> Curvature:
+        if not isinstance(other, LowRankCurvature) or other.size != self.size:
+            raise self.refuse_adding(other)
+        rows = backend_of(self.rows).xp.concat([self.rows, other.rows], axis=0)
+        known = [own.rounding for own in (self, other) if own.rounding is not None]
+        return LowRankCurvature(rows, sum(known[1:], known[0]) if known else None)
 
     # The operator's methods, under the names that programs know them by on this class.
 

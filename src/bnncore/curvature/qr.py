@@ -30,6 +30,16 @@ class QRCurvature(Curvature):
     def operator(self) -> QROperator:
         return QROperator(self.rows)
 
+    def scaled(self, factor: Array) -> Curvature:
+        return QRCurvature(self.rows * backend_of(factor).xp.sqrt(factor))
+
+    def fixed_shape(self) -> Curvature:
+        ops, (count, size) = backend_of(self.rows), self.rows.shape
+        shape, dtype = (size - count, size), self.rows.dtype
+        return QRCurvature(
+            _reduced(self.rows, ops.xp.zeros(shape, dtype=dtype, device=ops.device(self.rows)))
+        )
+
     def __add__(self, other: Curvature) -> Curvature:
         if not isinstance(other, QRCurvature) or other.size != self.size:
             raise self.refuse_adding(other)

@@ -195,3 +195,7 @@ class DenseJacobian(Jacobian):
 
     def matrix(self) -> Array:
         return as_matrix(self.array)
+
+    def transpose_times(self, z: Array) -> Array:
+        # Transposing the small side leaves the Jacobian where it is.
+        return transpose(backend_of(z).matmul(transpose(as_matrix(z)), self.matrix()))

@@ -259,6 +259,22 @@ class DirectJacobian(WeightJacobian):
         ]
         return transpose(xp.concat(parts, axis=-1))
 
+    def times(self, vectors: Array) -> Array:
+        if not self._is_plain:
+            return super().times(vectors)
+        xp, (n, c, _), r = backend_of(self.a).xp, self.shape, vectors.shape[1]
+        by_input = xp.permute_dims(xp.reshape(vectors, (*self.weight_shape, r)), (1, 0, 2))
+        return xp.reshape(
+            project(self.a, xp.reshape(by_input, (self.a.shape[2], c * r))), (n, c, r)
+        )
+
+    def transpose_times(self, z: Array) -> Array:
+        if not self._is_plain:
+            return super().transpose_times(z)
+        ops, (n, c, d), r = backend_of(z), self.shape, z.shape[2]
+        product = ops.matmul(transpose(ops.xp.reshape(z, (n, c * r))), self.a[:, 0, :])
+        return ops.xp.reshape(transpose(ops.xp.reshape(product, (c, r, d // c))), (d, r))
+
     def variances(self, factor: Factor, centre: Centre | None = None) -> Array:
         n, c, d = self.shape
         blocks = factor.root_columns(d // c) if n * c >= d and c > 1 and self._is_plain else None

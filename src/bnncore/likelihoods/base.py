@@ -127,6 +127,20 @@ class Likelihood(Choice, ABC):
         `SoftmaxRoot` needs no matrix per row.
         """
 
+    def gradient(self, outputs: Array, targets: Array) -> Array | None:
+        """Compute the gradient of `log_prob` in the outputs, which only ``at_mode`` needs.
+
+        Parameters
+        ----------
+        outputs, targets
+            As for `log_prob`.
+
+        Returns
+        -------
+        ``(..., c)``. The default is None, which says that it is not known.
+        """
+        return None
+
     # Checks at the boundary
 
     def prepared(self, call: Call, noise: Array) -> Self:
@@ -206,6 +220,10 @@ class Likelihood(Choice, ABC):
     def log_likelihood(self, totals: Array, normalized: bool) -> Array:
         """Return the log-likelihood from the `totals`. Unless `normalized`, constants may go."""
         return -totals[1]
+
+    def improved(self, call: Call[Array], totals: Array, gain: Array) -> Array:
+        """Return the `totals` after the log-likelihood, times `curvature_scale`, rose by `gain`."""
+        return call.xp.stack([totals[0], totals[1] - gain, totals[2]])
 
     def stored_root(self, call: Call, outputs: Array, targets: Array) -> Root:
         """Return the checked root of the curvature that is stored: times `curvature_scale`."""

@@ -51,6 +51,9 @@ class Gaussian(Likelihood):
         xp = backend_of(outputs).xp
         return DiagonalRoot(xp.ones_like(outputs) / xp.sqrt(self._noise_like(outputs)))
 
+    def gradient(self, outputs: A, targets: A) -> A:
+        return (targets - outputs) / self._noise_like(outputs)
+
     def prepared(self, call: Call, noise: Array) -> Self:
         if self.noise_variance is not None:
             unit = call.xp.all(noise == 1)
@@ -137,6 +140,16 @@ class Gaussian(Likelihood):
         if not normalized:
             return fit
         return fit + 0.5 * (totals[2] - totals[0] * backend_of(totals).xp.log(math.tau * scale))
+
+    def improved(self, call: Call[Array], totals: Array, gain: Array) -> Array:
+        misfit = totals[1] - 2 * gain
+        impossible = misfit < -math.sqrt(epsilon(misfit)) * call.xp.abs(totals[1])
+        if call.reads(impossible) and bool(impossible):
+            raise InvalidValueError(
+                "The curvature is too rough for a Gauss-Newton step: it promises a sum of squares "
+                'below 0. Fit with structure="full" or "qr".'
+            )
+        return call.xp.stack([totals[0], nan_unless(~impossible, misfit), totals[2]])
 
     def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
         mean = moments.mean

@@ -40,13 +40,20 @@ class LogitLikelihood(Likelihood):
         return expected_log(outcomes(targets, self.binary), outcome_log_probs(outputs, self.binary))
 
     def log_prob(self, outputs: A, targets: A) -> A:
+        logs = self._label_log_probs(outputs, self._indicators(outputs, targets))
+        return backend_of(outputs).xp.sum(logs, axis=-1) if self.binary else logs
+
+    def _indicators(self, outputs: A, targets: A) -> A:
+        """The targets in the outputs' shape, whether or not they came as class indices."""
+        if targets.shape == outputs.shape:
+            return targets
         ops = backend_of(outputs)
-        if targets.shape != outputs.shape:  # class indices
-            call, labels = Call(ops, outputs.dtype, True), ops.xp.astype(targets, outputs.dtype)
-            rows = self.check_targets(call, "targets", labels[None, ...], (1, *outputs.shape))
-            targets = rows[0, ...]
-        logs = self._label_log_probs(outputs, targets)
-        return ops.xp.sum(logs, axis=-1) if self.binary else logs
+        call, labels = Call(ops, outputs.dtype, True), ops.xp.astype(targets, outputs.dtype)
+        return self.check_targets(call, "targets", labels[None, ...], (1, *outputs.shape))[0, ...]
+
+    def gradient(self, outputs: A, targets: A) -> A:
+        probs = backend_of(outputs).xp.exp(outcome_log_probs(outputs, self.binary))
+        return self._indicators(outputs, targets) - (probs[..., 1] if self.binary else probs)
 
     def check_targets(self, call: Call[A], name: str, targets: A, shape: tuple[int, ...]) -> A:
         return indicators(call, name, targets, shape, self.binary)
@@ -83,8 +90,7 @@ class LogitLikelihood(Likelihood):
     def _left_out_sums(self, rows: ScoredRows) -> HostArray:
         """The left-out losses of the labels and of uniform labels, and the number of labels."""
         xp = backend_of(rows.variance).xp
-        probs = xp.exp(outcome_log_probs(rows.outputs, self.binary))
-        residual = rows.targets - (probs[..., 1] if self.binary else probs)
+        residual = self.gradient(rows.outputs, rows.targets)
         if classes := self.centred_classes(rows.outputs.shape):
             # Centred logits sum to 0, so they covary: V r = v r c / (c - 1) if they do so evenly.
             residual = residual * (classes / (classes - 1))

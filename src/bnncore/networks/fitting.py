@@ -8,20 +8,28 @@ from bnncore.arrays.inputs import Call, accept, check_integer
 from bnncore.arrays.progress import progress_bar
 from bnncore.backend import backend_of
 from bnncore.curvature.base import Structure
-from bnncore.curvature.choice import StructureLike, block_structures, find_structure
-from bnncore.errors import InvalidValueError
+from bnncore.curvature.choice import (
+    StructureLike,
+    block_structures,
+    find_structure,
+    require_additive,
+)
+from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
 from bnncore.maths.linalg import epsilon
 from bnncore.networks.passes import NetworkRun, labelled_runs
+from bnncore.networks.priors import mean_by_layer, precision_by_layer
 from bnncore.networks.stream import Stream, split_batch
 from bnncore.networks.tap import Tap
 from bnncore.operators.layout import Layers
 from bnncore.posterior.fitting import Plan, fit
-from bnncore.posterior.prior import PriorLike, read_prior
+from bnncore.posterior.prior import PriorLike, WeightsLike, read_prior
 from bnncore.posterior.run import Jacobians, Labelled, Run
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array, ArrayLike, Rng
+
+EMPTY_LOADER = "The loader is empty: it gave no rows. An iterator can be read only once."
 
 
 @dataclass(frozen=True)
@@ -30,12 +38,13 @@ class Settings:
 
     likelihood: LikelihoodLike
     structure: StructureLike
-    prior_precision: PriorLike[Array]
+    prior_precision: PriorLike
     noise_variance: ArrayLike[Array]
     rank: int
     output_samples: int | None
     rng: Rng
     progress: bool
+    prior_mean: WeightsLike[Array] = 0.0
 
     def __post_init__(self) -> None:
         find_structure(self.structure)
@@ -73,6 +82,17 @@ class _Reader:
         pairs = zip(plan.layout.blocks, plan.structures, strict=True)
         names = {name for block, own in pairs if own.for_dense() is not own for name, _ in block}
         self.needs_factors = [part for part in tap.parts if part.name in names]
+
+    def summary(self, like: Array) -> Summary:
+        """Run the driver over the batches."""
+        (call, _), plan, rng = accept(like=like), self.plan, self.settings.rng
+        sums = fit(call, plan, self.read, like, rng=rng, after_pass=self.require_same_pass)
+        structures = tuple(plan.structures)
+        summary = Summary(
+            _layers(self.tap), sums.curvature, plan.likelihood, sums.totals, structures
+        )
+        _require_finite(call, summary)
+        return summary
 
     def read(self) -> Iterator[Labelled]:
         """One pass. It reads to the end before it reports lost factors, so as to find them all."""
@@ -139,7 +159,9 @@ def _require_finite(call: Call, summary: Summary) -> None:
 
 def _summarize(tap: Tap, stream: Stream, settings: Settings, structure: Structure) -> Summary:
     call, (weights,) = accept(weights=tap.weights())
-    read_prior(settings.prior_precision, _layers(tap), weights, True)  # before a long pass
+    # The prior is checked before the long pass.
+    read_prior(precision_by_layer(tap, settings.prior_precision), _layers(tap), weights, True)
+    mean_by_layer(tap, settings.prior_mean, weights)
 
     def convert(value: object, name: str) -> ArrayLike[Array] | None:
         if value is None or isinstance(value, int | float):
@@ -159,20 +181,39 @@ def _summarize(tap: Tap, stream: Stream, settings: Settings, structure: Structur
             stream.keep(tap)
         reader = _Reader(tap, stream, settings, plan)
         try:
-            sums = fit(
-                call,
-                plan,
-                reader.read,
-                weights,
-                rng=settings.rng,
-                after_pass=reader.require_same_pass,
-            )
+            return reader.summary(weights)
         except _FactorsLostError:
             tap.unfactor(sorted(reader.unfactored))
-            continue
-        summary = Summary(_layers(tap), sums.curvature, likelihood, sums.totals, structures)
-        _require_finite(call, summary)
-        return summary
+
+
+def summarize_more(
+    tap: Tap, batches: Iterable[object], earlier: Summary, settings: Settings
+) -> Summary:
+    """The summary of further batches, with the likelihood and structures of an `earlier` one."""
+    plan = Plan(earlier.likelihood, earlier.layout, earlier.block_structures)
+    require_additive(plan.structures)
+    with tap.evaluating():
+        stream = Stream(batches)
+        if not _prepare(tap, stream):
+            raise ShapeError(EMPTY_LOADER)
+        reader = _Reader(tap, stream, settings, plan)
+        try:
+            return reader.summary(earlier.totals)
+        except _FactorsLostError:
+            raise InvalidValueError(
+                f"For these inputs, {sorted(reader.unfactored)} have no Kronecker factors to add "
+                "to those of the fit. Fit again on all the batches."
+            ) from None
+
+
+def _prepare(tap: Tap, stream: Stream) -> bool:
+    """Show the tap the first batch that has rows, and say whether there is one."""
+    for batch in stream.peek():
+        inputs = tap.convert(split_batch(batch)[0], "inputs")
+        if tap.count_rows(inputs):
+            tap.prepare(inputs)
+            return True
+    return False
 
 
 def summarize_model(tap: Tap, batches: Iterable[object], settings: Settings) -> Summary | None:
@@ -192,9 +233,4 @@ def summarize_model(tap: Tap, batches: Iterable[object], settings: Settings) -> 
     structure = find_structure(settings.structure).with_rank(settings.rank)
     with tap.evaluating():
         stream = Stream(batches)
-        for batch in stream.peek():
-            inputs = tap.convert(split_batch(batch)[0], "inputs")
-            if tap.count_rows(inputs):
-                tap.prepare(inputs)
-                return _summarize(tap, stream, settings, structure)
-    return None
+        return _summarize(tap, stream, settings, structure) if _prepare(tap, stream) else None

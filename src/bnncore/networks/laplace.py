@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Generator, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Generic, cast
 
 from bnncore.arrays.inputs import accept
@@ -13,14 +14,16 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.linalg import transpose
-from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.networks.fitting import EMPTY_LOADER, Settings, summarize_model, summarize_more
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.passes import explain, labelled_runs, runs
+from bnncore.networks.priors import mean_by_layer, precision_by_layer
 from bnncore.networks.stream import without_targets
 from bnncore.networks.tap import Part, Tap
 from bnncore.posterior import predictive, tuning
 from bnncore.posterior.approximation import LaplaceApproximation
-from bnncore.posterior.prior import Prior, PriorLike
+from bnncore.posterior.matrices import BlockMatrix, Precision
+from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
 from bnncore.typing import A, ArrayLike, MaybeNone, Rng
@@ -128,7 +131,7 @@ class NetworkLaplace(Generic[A]):
 
     def __init__(self, posterior: LaplaceApproximation[A], tap: Tap) -> None:
         prior = posterior.prior_precision
-        if not isinstance(prior, dict) and prior.ndim:
+        if not isinstance(prior, dict | Precision) and prior.ndim:
             raise ShapeError(
                 "A model's prior_precision is one number, or a dict with one for each of "
                 f"{[part.name for part in tap.parts]}; not one per parameter."
@@ -137,7 +140,11 @@ class NetworkLaplace(Generic[A]):
 
     @classmethod
     def from_summary(
-        cls, tap: Tap, summary: Summary | None, prior_precision: PriorLike[A]
+        cls,
+        tap: Tap,
+        summary: Summary | None,
+        prior_precision: PriorLike[A],
+        prior_mean: WeightsLike[A] = 0.0,
     ) -> "NetworkLaplace[A]":
         """Make the posterior at a tapped model's weights.
 
@@ -145,26 +152,50 @@ class NetworkLaplace(Generic[A]):
         ----------
         tap, summary
             The model, and its summary. None stands for batches that held no rows, and is refused.
-        prior_precision
-            One number, or a mapping with one per layer.
+        prior_precision, prior_mean
+            As for `with_prior`.
 
         Returns
         -------
         The posterior.
         """
         if summary is None:
-            raise ShapeError(
-                "The loader is empty: it gave no rows. An iterator can be read only once."
-            )
+            raise ShapeError(EMPTY_LOADER)
+        weights = cast("A", tap.weights())
         posterior = LaplaceApproximation.from_summary(
-            cast("A", tap.weights()), summary, prior_precision=prior_precision
+            weights,
+            summary,
+            prior_precision=precision_by_layer(tap, prior_precision),
+            prior_mean=mean_by_layer(tap, prior_mean, weights),
         )
         return cls(posterior, tap)
 
     @property
     def prior_precision(self) -> Prior[A]:
-        """One number, or a dict with one per layer."""
-        return self.posterior.prior_precision
+        """One number, a dict with one per layer, or an earlier posterior's `precision`."""
+        prior = self.posterior.prior_precision
+        return replace(prior, order=self._order) if isinstance(prior, Precision) else prior
+
+    @property
+    def prior_mean(self) -> A | None:
+        """One number, or ``(d,)`` in the order of `mean`. None stands for 0."""
+        centre = self.posterior.prior_mean
+        return centre if centre is None or centre.ndim == 0 else self._order.to_model(centre)
+
+    @property
+    def curvature(self) -> BlockMatrix[A]:
+        """The fitted curvature in the order of `mean`, with ``@`` and ``diagonal()``."""
+        return replace(self.posterior.curvature, order=self._order)
+
+    @property
+    def prior(self) -> BlockMatrix[A]:
+        """The prior's precision in the order of `mean`, with ``@`` and ``diagonal()``."""
+        return replace(self.posterior.prior, order=self._order)
+
+    @property
+    def precision(self) -> Precision[A]:
+        """Their sum, which also has ``solve(vectors)``, ``log_det()`` and ``inverse()``."""
+        return replace(self.posterior.precision, order=self._order)
 
     @property
     def noise_variance(self) -> A | MaybeNone:
@@ -255,14 +286,22 @@ class NetworkLaplace(Generic[A]):
         return self.posterior.log_marginal_likelihood(normalized=normalized)
 
     def with_prior(
-        self, prior_precision: PriorLike[A], *, noise_variance: ArrayLike[A] | None = None
+        self,
+        prior_precision: PriorLike[A],
+        *,
+        prior_mean: WeightsLike[A] | None = None,
+        noise_variance: ArrayLike[A] | None = None,
     ) -> "NetworkLaplace[A]":
         """Change the prior, and the noise if one is given, without reading the data.
 
         Parameters
         ----------
         prior_precision
-            One number, or a mapping with one per layer.
+            One number, a mapping with one per layer, or the `precision` of an earlier posterior
+            over the same parameters and with the same structure.
+        prior_mean
+            One number, a flat vector in the order of `mean`, or a mapping from parameter names to
+            arrays. If none is given, it stays as it is.
         noise_variance
             As for `LaplaceApproximation.with_prior`.
 
@@ -270,8 +309,49 @@ class NetworkLaplace(Generic[A]):
         -------
         A new posterior for the same model.
         """
-        posterior = self.posterior.with_prior(prior_precision, noise_variance=noise_variance)
-        return NetworkLaplace(posterior, self._tap)
+        tap, like = self._tap, self.posterior.mean
+        posterior = self.posterior.with_prior(
+            precision_by_layer(tap, prior_precision),
+            prior_mean=None if prior_mean is None else mean_by_layer(tap, prior_mean, like),
+            noise_variance=noise_variance,
+        )
+        return NetworkLaplace(posterior, tap)
+
+    def update(
+        self,
+        batches: Iterable[object],
+        *,
+        output_samples: int | None = None,
+        rng: Rng = 0,
+        progress: bool = True,
+    ) -> "NetworkLaplace[A]":
+        """Add more data, at the same weights and under the same prior and noise.
+
+        Parameters
+        ----------
+        batches
+            Further batches, in the form that the fit took.
+        output_samples, rng, progress
+            As for the fit.
+
+        Returns
+        -------
+        A new posterior for the same model, which equals a fit on all the batches.
+        """
+        self._tap.require_unchanged()
+        summary = self.posterior.summary
+        settings = Settings(
+            summary.likelihood,
+            summary.block_structures[0],
+            1.0,
+            1.0,
+            1,
+            output_samples,
+            rng,
+            progress,
+        )
+        fresh = summarize_more(self._tap, batches, summary, settings)
+        return NetworkLaplace(self.posterior._with_rows(fresh, True), self._tap)
 
     def tune(
         self,
@@ -368,6 +448,7 @@ def fit_tap(
     likelihood: LikelihoodLike,
     structure: StructureLike = "kron",
     prior_precision: PriorLike[A] = 1.0,
+    prior_mean: WeightsLike[A] = 0.0,
     noise_variance: ArrayLike[A] = 1.0,
     rank: int = 50,
     output_samples: int | None = None,
@@ -385,8 +466,8 @@ def fit_tap(
         targets under ``"labels"``.
     likelihood, structure, noise_variance, rank
         As for `bnncore.Summary.of`.
-    prior_precision
-        One number, or a mapping with one per layer.
+    prior_precision, prior_mean
+        As for `NetworkLaplace.with_prior`.
     output_samples
         Propagate this many random directions per row in place of every output.
     rng
@@ -399,7 +480,15 @@ def fit_tap(
     The posterior, with the Gauss-Newton matrix summed over the examples.
     """
     settings = Settings(
-        likelihood, structure, prior_precision, noise_variance, rank, output_samples, rng, progress
+        likelihood,
+        structure,
+        prior_precision,
+        noise_variance,
+        rank,
+        output_samples,
+        rng,
+        progress,
+        prior_mean,
     )
     summary = summarize_model(tap, batches, settings)
-    return NetworkLaplace.from_summary(tap, summary, prior_precision)
+    return NetworkLaplace.from_summary(tap, summary, prior_precision, prior_mean)

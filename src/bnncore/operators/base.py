@@ -129,6 +129,10 @@ class Operator(ABC):
         squares = self.diagonal()
         return bool(backend_of(squares).xp.any(squares == 0))
 
+    def root(self) -> Array | None:
+        """Return rows ``(n, d)`` whose Gram matrix is the whole curvature, if those are held."""
+        return None
+
     def missing(self) -> Array | None:
         """Return the largest eigenvalue that may have been dropped as rounding, if any may."""
         return None

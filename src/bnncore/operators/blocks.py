@@ -47,6 +47,10 @@ class BlockFactor(Factor):
         pairs = zip(self.blocks, _cut(draws, [b.draw_size for b in self.blocks]), strict=True)
         return concat([block.color(own) for block, own in pairs], axis=1)
 
+    def solve(self, b: Array) -> Array:
+        pairs = zip(self.blocks, spans_of(block.size for block in self.blocks), strict=True)
+        return concat([block.solve(b[span, ...]) for block, span in pairs], axis=0)
+
     def marginals(self) -> Array:
         return concat([block.marginals() for block in self.blocks], axis=0)
 

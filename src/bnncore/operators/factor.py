@@ -97,6 +97,14 @@ class Factor(ABC):
         """Return ``W`` in runs of `width` columns without their leading zero rows, if cheap."""
         return None
 
+    def updated(self, call: Call, rows: Array) -> "Factor | None":
+        """Return the factor with ``rows' rows`` added to the curvature, if it can be updated."""
+        return None
+
+    def updates_cheaply(self, count: int) -> bool:
+        """Say whether `updated` with `count` rows costs less than factoring afresh."""
+        return True
+
     def piece_entries(self) -> int:
         """Return the number of entries that `whiten` should be given at a time."""
         return CHUNK

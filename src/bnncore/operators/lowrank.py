@@ -12,7 +12,7 @@ from bnncore.backend.records import record
 from bnncore.errors import NotPositiveDefiniteError, TooLargeError
 from bnncore.maths import linalg
 from bnncore.maths.decompositions import is_graded, root_eigh, widened
-from bnncore.maths.linalg import epsilon, transpose
+from bnncore.maths.linalg import transpose
 from bnncore.operators.base import USE_DIAGONAL, Operator
 from bnncore.operators.basis import Rotation, Spectrum
 from bnncore.operators.factor import Factor, require_pivots, singular
@@ -50,6 +50,9 @@ class RowOperator(Operator):
     def diagonal(self) -> Array:
         return backend_of(self.rows).sum_squares(transpose(self.rows))
 
+    def root(self) -> Array | None:
+        return None if self.is_truncated else self.rows
+
     def is_singular(self) -> bool:
         return self.rows.shape[0] < self.size or super().is_singular()
 
@@ -66,12 +69,8 @@ class RowOperator(Operator):
         ridge = noise if prior.ndim else noise * prior
         kernel = call.ops.gram(transpose(rows))
         lower = linalg.factor(call, kernel, singular, ridge)
-        # The part of a row outside the others' span is found only to rounding, and is divided by
-        # the ridge. This estimates the relative error that it leaves.
-        squares = linalg.diagonal(kernel)
-        growth = squares / linalg.diagonal(lower) ** 2
-        error = (epsilon(lower) ** 2 * call.xp.max(squares) / ridge) * growth
-        return RowFactor(rows, require_pivots(call, error < 1e-3, lower), prior, noise)
+        sound = RowFactor(rows, lower, prior, noise).are_resolved(linalg.diagonal(kernel))
+        return RowFactor(rows, require_pivots(call, sound, lower), prior, noise)
 
     def factorize(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
         # A prior of 0, or one that is tiny for a few parameters, fails in the space of the rows

@@ -1,16 +1,21 @@
 """Precisions that are factored by Cholesky or QR, in the space of the parameters or of the rows."""
 
+from bnncore.arrays.inputs import Call
 from bnncore.arrays.memory import CHUNK
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
+from bnncore.maths.cholesky_update import cholesky_update
 from bnncore.maths.linalg import (
+    diagonal,
+    epsilon,
     identity,
     inverse_from_factor,
     log_det_from_factor,
+    rounding_level,
     solve_from_factor,
     transpose,
 )
-from bnncore.operators.factor import Factor
+from bnncore.operators.factor import Factor, require_pivots
 from bnncore.typing import Array
 
 
@@ -53,6 +58,16 @@ class TriangularFactor(Factor):
             for start in range(0, size, width)
         ]
 
+    def updated(self, call: Call, rows: Array) -> "TriangularFactor":
+        lower = self.lower
+        for index in range(rows.shape[0]):
+            lower = call.ops.fused(cholesky_update, lower, rows[index, :])
+        sound = call.xp.isfinite(diagonal(lower))
+        return TriangularFactor(require_pivots(call, sound, lower), self.noise)
+
+    def updates_cheaply(self, count: int) -> bool:
+        return count <= max(2, self.size // 400)
+
     def piece_entries(self) -> int:
         # A few hundred rows keep BLAS at full speed, and their temporaries well below the factor.
         return min(CHUNK, max(CHUNK // 8, 256 * self.size))
@@ -82,6 +97,29 @@ class RowFactor(Factor):
     @property
     def _ridge(self) -> Array:
         return self.noise if self.prior.ndim else self.noise * self.prior
+
+    def are_resolved(self, squares: Array) -> Array:
+        """Say for each row whether its pivot is accurate, given the rows' squared lengths."""
+        # The part of a row outside the others' span is found only to rounding, and is divided by
+        # the ridge. This estimates the relative error that it leaves.
+        largest, growth = backend_of(squares).xp.max(squares), squares / diagonal(self.lower) ** 2
+        sound: Array = (epsilon(squares) ** 2 * largest / self._ridge) * growth < 1e-3
+        return sound
+
+    def updated(self, call: Call, rows: Array) -> "RowFactor | None":
+        ops, xp, count = call.ops, call.xp, self.rows.shape[0]
+        if count + rows.shape[0] >= self.size or not rows.shape[0] or not call.reads(rows):
+            return None
+        rows = rows / xp.sqrt(self.prior) if self.prior.ndim else rows
+        left = transpose(ops.solve_triangular(self.lower, ops.matmul(self.rows, transpose(rows))))
+        corner = ops.cholesky(ops.gram(transpose(rows)) - ops.gram(transpose(left)), self._ridge)
+        bands = [self.lower, xp.zeros_like(transpose(left))], [left, corner]
+        lower = xp.concat([xp.concat(band, axis=1) for band in bands], axis=0)
+        grown = RowFactor(xp.concat([self.rows, rows], axis=0), lower, self.prior, self.noise)
+        squares = ops.sum_squares(grown.rows)
+        above_rounding = diagonal(lower) ** 2 > rounding_level(lower) * (squares + self._ridge)
+        sound = bool(xp.all(above_rounding)) and bool(xp.all(grown.are_resolved(squares)))
+        return grown if sound else None
 
     def log_det(self) -> Array:
         xp = backend_of(self.lower).xp

@@ -1,7 +1,6 @@
 """The Laplace posterior: weights, a summary of the data, and a prior."""
 
-import math
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 from typing import Generic, Self, cast
 
@@ -12,21 +11,18 @@ from bnncore.backend.records import record
 from bnncore.errors import (
     BnnError,
     InvalidValueError,
-    NotPositiveDefiniteError,
     ShapeError,
     located,
 )
 from bnncore.likelihoods.prediction import Prediction
-from bnncore.maths.linalg import add_up, nan_unless
 from bnncore.maths.special import LOG_2PI
-from bnncore.operators.base import remedies
-from bnncore.operators.blocks import BlockFactor
+from bnncore.operators.blocks import BlockFactor, BlockOperator
 from bnncore.operators.factor import Factor
-from bnncore.operators.layout import Layers
-from bnncore.posterior import predictive, tuning
+from bnncore.posterior import predictive, streaming, tuning
 from bnncore.posterior import prior as priors
 from bnncore.posterior.batch import Batch, JacobianLike, iterate, read_batch, unpack
-from bnncore.posterior.prior import Prior, PriorLike
+from bnncore.posterior.matrices import BlockMatrix, Precision
+from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
 from bnncore.posterior.regression import (
     Solver,
     is_fitted,
@@ -35,7 +31,7 @@ from bnncore.posterior.regression import (
     takes_solver,
 )
 from bnncore.posterior.run import Labelled
-from bnncore.posterior.summary import Summary
+from bnncore.posterior.summary import Summary, merged
 from bnncore.typing import A, Array, ArrayLike, MaybeNone, Rng
 
 
@@ -50,11 +46,13 @@ class LaplaceApproximation(Generic[A]):
     mean
         The weights, ``(d,)``.
     prior_precision
-        One number, one per parameter, or a dict with one per layer.
+        One number, one per parameter, a dict with one per layer, or an earlier `precision`.
     summary
         The `Summary` of the data. Changing the prior never reads them again.
     factors
         The factorisation of each block of ``H``.
+    prior_mean
+        One number or ``(d,)``. None stands for 0.
 
     Examples
     --------
@@ -67,6 +65,7 @@ class LaplaceApproximation(Generic[A]):
     prior_precision: Prior[A]
     summary: Summary
     factors: tuple[Factor, ...]
+    prior_mean: A | None = None
 
     @classmethod
     @takes_solver
@@ -77,6 +76,7 @@ class LaplaceApproximation(Generic[A]):
         residuals: ArrayLike[A],
         *,
         prior_precision: PriorLike[A] = 1.0,
+        prior_mean: WeightsLike[A] = 0.0,
         noise_variance: ArrayLike[A] = 1.0,
         solver: Solver = "cholesky",
         sample_weight: ArrayLike[A] | None = None,
@@ -88,8 +88,12 @@ class LaplaceApproximation(Generic[A]):
         ----------
         weights, jacobian, residuals
             ``(d,)``, ``(n, d)`` and ``(n,)``; with several outputs ``(n, c, d)`` and ``(n, c)``.
+            A residual is the target less the model's output.
         prior_precision
-            One number, or one per parameter. It may be 0 where the Jacobian has full rank.
+            One number, one per parameter, or an earlier posterior's `precision`. It may be 0 where
+            the Jacobian has full rank.
+        prior_mean
+            One number, or ``(d,)``.
         noise_variance
             One number, or one per output.
         solver
@@ -103,10 +107,10 @@ class LaplaceApproximation(Generic[A]):
         -------
         The posterior, on the backend and in the widest dtype of the arrays.
         """
-        mean, summary = summarize_first(
+        mean, summary, rows = summarize_first(
             weights, jacobian, residuals, sample_weight, noise_variance, solver, check
         )
-        return cls.from_summary(mean, summary, prior_precision=prior_precision, check=check)
+        return cls._new(mean, summary, prior_precision, prior_mean, check, first_row=rows <= 1)
 
     @classmethod
     @takes_solver
@@ -116,6 +120,7 @@ class LaplaceApproximation(Generic[A]):
         batches: Iterable[object],
         *,
         prior_precision: PriorLike[A] = 1.0,
+        prior_mean: WeightsLike[A] = 0.0,
         noise_variance: ArrayLike[A] = 1.0,
         solver: Solver = "cholesky",
         check: bool = True,
@@ -127,7 +132,7 @@ class LaplaceApproximation(Generic[A]):
         batches
             Tuples ``(jacobian, residuals)``, with or without a third ``sample_weight``. They are
             read once.
-        weights, prior_precision, noise_variance, solver, check
+        weights, prior_precision, prior_mean, noise_variance, solver, check
             As for `fit`.
 
         Returns
@@ -139,26 +144,27 @@ class LaplaceApproximation(Generic[A]):
             try:
                 jacobian, residuals, weight = unpack(batch, "jacobian", "residuals")
                 if summary is None:
-                    weights, summary = summarize_first(
+                    weights, summary, _ = summarize_first(
                         weights, jacobian, residuals, weight, noise_variance, solver, check
                     )
                 else:
-                    summary = summarize_next(summary, jacobian, residuals, weight, check)
+                    summary = summarize_next(summary, jacobian, residuals, weight, check, True)
             except BnnError as error:
                 raise located(error, f"batch {index}") from None
             index += 1  # noqa: SIM113 (enumerate would hold on to the batch)
             del batch, jacobian, residuals, weight  # or they would outlive the making of the next
         if summary is None:
             raise ShapeError("batches is empty. An iterator can be read only once.")
-        return cls.from_summary(weights, summary, prior_precision=prior_precision, check=check)
+        return cls._new(weights, summary, prior_precision, prior_mean, check)
 
     @classmethod
     def from_summary(
         cls,
-        weights: ArrayLike[A] | Mapping[str, ArrayLike[A]],
+        weights: WeightsLike[A],
         summary: Summary,
         *,
         prior_precision: PriorLike[A] = 1.0,
+        prior_mean: WeightsLike[A] = 0.0,
         check: bool = True,
     ) -> "LaplaceApproximation[A]":
         """Make the posterior for any structure and likelihood.
@@ -171,7 +177,10 @@ class LaplaceApproximation(Generic[A]):
         summary
             The curvature and the likelihood's sums at those weights.
         prior_precision
-            One number, one per parameter, or a mapping with one per layer.
+            One number, one per parameter, a mapping with one per layer, or the `precision` of an
+            earlier posterior with the same layers and structure.
+        prior_mean
+            One number, or in either form of `weights`.
         check
             False skips the checks that read values, and a failure then comes out as NaN.
 
@@ -179,31 +188,23 @@ class LaplaceApproximation(Generic[A]):
         -------
         The posterior, on the backend and in the dtype of the summary.
         """
-        mean = _flat_weights(weights, summary.layers, summary.totals, check)
-        return cls._factored(cast("A", mean), prior_precision, summary, None, check)
+        return cls._new(weights, summary, prior_precision, prior_mean, check)
 
     @classmethod
-    def _factored(
+    def _new(
         cls,
-        mean: A,
-        prior: PriorLike[A],
+        weights: WeightsLike[A],
         summary: Summary,
-        previous: tuple[Factor, ...] | None,
+        prior_precision: PriorLike[A],
+        prior_mean: WeightsLike[A],
         check: bool,
+        first_row: bool = False,
     ) -> Self:
+        mean = priors.read_weights("weights", weights, summary.layers, summary.totals, check)
+        prior = priors.read_prior(prior_precision, summary.layers, mean, check)
+        centre = priors.read_prior_mean(prior_mean, summary.layers, mean, check)
         call, _ = accept(like=mean, check=check)
-        prior = priors.read_prior(prior, summary.layers, mean, check)
-        noise, factors = summary.likelihood.curvature_scale(mean), []
-        for index, own in enumerate(priors.by_block(prior, summary.layout)):
-            operator = summary.curvature[index].operator()
-            try:
-                factors.append(
-                    operator.factorize(call, own, noise, previous[index] if previous else None)
-                )
-            except NotPositiveDefiniteError as error:
-                advice = remedies(call, operator, own)
-                raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
-        return cls(mean, prior, summary, tuple(factors))
+        return cls(mean, prior, *streaming.start(call, summary, prior, mean, first_row), centre)
 
     def check_consistent(self) -> None:
         """Raise if the parts disagree in size, as those from a damaged file may."""
@@ -211,6 +212,30 @@ class LaplaceApproximation(Generic[A]):
         if sizes != [factor.size for factor in self.factors] or sum(sizes) != self.mean.shape[0]:
             raise ShapeError(f"The blocks have sizes {sizes}, unlike the factors or the weights.")
         priors.read_prior(self.prior_precision, self.summary.layers, self.mean, True)
+        if self.prior_mean is not None:
+            priors.read_prior_mean(self.prior_mean, self.summary.layers, self.mean, True)
+
+    @property
+    def _deviation(self) -> A:
+        """The weights less the prior's mean."""
+        return self.mean if self.prior_mean is None else self.mean - self.prior_mean
+
+    @property
+    def curvature(self) -> BlockMatrix[A]:
+        """The Gauss-Newton matrix in its fitted structure, with ``@`` and ``diagonal()``."""
+        noise = self.summary.likelihood.curvature_scale(self.mean)
+        return BlockMatrix(self.summary.layers, self.summary.curvature, noise, None)
+
+    @property
+    def prior(self) -> BlockMatrix[A]:
+        """The prior's precision, with ``@`` and ``diagonal()``."""
+        return priors.as_matrix(self.prior_precision, self.summary.layers, self.mean)
+
+    @property
+    def precision(self) -> Precision[A]:
+        """``H``, with ``@``, ``diagonal()``, ``solve(v)``, ``log_det()`` and ``inverse()``."""
+        own = priors.with_curvature(self.prior_precision, self.summary, self.mean)
+        return Precision(own.layers, own.blocks, own.scale, own.shift, self.factors)
 
     @property
     def noise_variance(self) -> A | MaybeNone:
@@ -300,27 +325,20 @@ class LaplaceApproximation(Generic[A]):
 
         Returns
         -------
-        ``log p(data | w) + log N(w; 0, 1 / prior) + (d/2) log 2 pi - (1/2) log det H``, as ``()``.
+        ``log p(data | w) + log prior(w) + (d/2) log 2 pi - (1/2) log det H``, of shape ``()``.
         """
-        call, _ = accept(like=self.mean, check=check)
-        xp, summary, prior = call.xp, self.summary, self.prior_precision
-        energy = add_up(priors.energies(prior, summary.layers, self.mean))
-        fit = summary.likelihood.log_likelihood(summary.totals, normalized)
-        value = -0.5 * (energy + BlockFactor(self.factors).log_det()) + fit
-        if not normalized:
-            return value + 0.5 * self.mean.shape[0] * LOG_2PI
-        rule = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
-        layer_priors = priors.by_layer(prior, summary.layers)
-        for (_, size), own in zip(summary.layers, layer_priors, strict=True):
-            own = nan_unless(own > 0, call.require("prior_precision", own, own > 0, rule))
-            value = value + 0.5 * size * xp.mean(xp.log(own))
-        return value
+        summary, layers = self.summary, self.summary.layers
+        value = priors.log_density(self.prior_precision, layers, self._deviation, normalized, check)
+        value = value + summary.likelihood.log_likelihood(summary.totals, normalized)
+        value = value - 0.5 * BlockFactor(self.factors).log_det()
+        return value if normalized else value + 0.5 * self.mean.shape[0] * LOG_2PI
 
     @is_fitted
     def with_prior(
         self,
         prior_precision: PriorLike[A],
         *,
+        prior_mean: WeightsLike[A] | None = None,
         noise_variance: ArrayLike[A] | None = None,
         check: bool = True,
     ) -> Self:
@@ -328,8 +346,8 @@ class LaplaceApproximation(Generic[A]):
 
         Parameters
         ----------
-        prior_precision
-            One number, one per parameter, or a mapping with one per layer.
+        prior_precision, prior_mean
+            As for `from_summary`. If no mean is given, it stays as it is.
         noise_variance
             In the shape that it was fitted with. A noise that differs by output is part of the
             curvature, and may only be scaled as a whole.
@@ -340,11 +358,19 @@ class LaplaceApproximation(Generic[A]):
         -------
         A new posterior.
         """
-        summary = self.summary
+        summary, mean, centre = self.summary, self.mean, self.prior_mean
+        call, (noise,) = accept(noise_variance=noise_variance, like=mean, check=check)
         if noise_variance is not None:
-            call, (noise,) = accept(noise_variance=noise_variance, like=self.mean, check=check)
             summary = replace(summary, likelihood=summary.likelihood.with_noise(call, noise))
-        return self._factored(self.mean, prior_precision, summary, self.factors, check)
+        prior = priors.read_prior(prior_precision, summary.layers, mean, check)
+        if prior_mean is not None:
+            centre = priors.read_prior_mean(prior_mean, summary.layers, mean, check)
+        # An earlier posterior becomes part of the blocks, whose decompositions then change.
+        same_blocks = not any(isinstance(own, Precision) for own in (prior, self.prior_precision))
+        factors = streaming.factor_afresh(
+            call, summary, prior, mean, self.factors if same_blocks else None
+        )
+        return type(self)(mean, prior, summary, factors, centre)
 
     @is_fitted
     def update(
@@ -357,21 +383,71 @@ class LaplaceApproximation(Generic[A]):
     ) -> Self:
         """Add rows to the posterior of a regression, at the same weights.
 
+        With full curvature, one row costs ``d^2`` steps. Follow it with `at_mode` for recursive
+        least squares.
+
         Parameters
         ----------
         jacobian, residuals, sample_weight, check
-            As for `fit`.
+            As for `fit`. The residuals are those at this posterior's `mean`.
 
         Returns
         -------
         A new posterior.
+
+        Examples
+        --------
+        >>> posterior = LaplaceApproximation.fit([0.0], [[1.0]], [3.0]).at_mode()
+        >>> posterior.update([[1.0]], 6.0 - posterior.mean).at_mode().mean.round(9).tolist()
+        [3.0]
         """
         if self.noise_variance is None:
             raise InvalidValueError(
                 "update takes residuals, so it is for regression. Use summary.add and from_summary."
             )
-        summary = summarize_next(self.summary, jacobian, residuals, sample_weight, check)
-        return self._factored(self.mean, self.prior_precision, summary, None, check)
+        fresh = summarize_next(self.summary, jacobian, residuals, sample_weight, check, False)
+        return self._with_rows(fresh, check)
+
+    def _with_rows(self, fresh: Summary, check: bool) -> Self:
+        call, _ = accept(like=self.mean, check=check)
+        total = merged(self.summary, fresh, self.summary.likelihood)
+        factors = streaming.factor_more(
+            call, self.factors, fresh, total, self.prior_precision, self.mean
+        )
+        return replace(self, summary=total, factors=factors)
+
+    def at_mode(self, *, check: bool = True) -> Self:
+        """Move the mean by one Gauss-Newton step.
+
+        That is the exact mode for a linear Gaussian model with exact curvature. Otherwise it is the
+        mode of the quadratic approximation, whose curvature stays that of the first weights.
+
+        Parameters
+        ----------
+        check
+            False skips the checks that read values, and a failure then comes out as NaN.
+
+        Returns
+        -------
+        A new posterior with the same precision. Give `predict` and `update` the model's outputs at
+        its new `mean`.
+        """
+        call, _ = accept(like=self.mean, check=check)
+        summary, xp = self.summary, call.xp
+        if summary.gradient is None:
+            raise InvalidValueError(
+                "at_mode needs the gradient of the log-likelihood, which this summary lacks. It "
+                "is gathered from Jacobians that are given as arrays, under a likelihood with the "
+                "method gradient, and files of format version 1 do not have it."
+            )
+        data_slope = summary.gradient / summary.likelihood.curvature_scale(self.mean)
+        step = BlockFactor(self.factors).solve(data_slope - self.prior @ self._deviation)
+        operator = BlockOperator(tuple(block.operator() for block in summary.curvature))
+        change = (operator @ step[:, None])[:, 0]
+        gain = xp.sum(step * (summary.gradient - 0.5 * change))
+        totals = summary.likelihood.improved(cast("Call[Array]", call), summary.totals, gain)
+        moved = replace(summary, totals=totals, gradient=summary.gradient - change)
+        return replace(self, mean=self.mean + step, summary=moved)
 
     def tune(
         self,
@@ -434,29 +510,3 @@ class LaplaceApproximation(Generic[A]):
         shape = check_integer("count", count, 0), factor.draw_size
         reserve("The draws", shape, self.mean, "Draw fewer at a time")
         return self.mean + factor.color(backend_of(self.mean).normal(rng, shape, self.mean))
-
-
-def _flat_weights(
-    weights: ArrayLike[Array] | Mapping[str, ArrayLike[Array]],
-    layers: Layers,
-    like: Array,
-    check: bool,
-) -> Array:
-    if not isinstance(weights, Mapping):
-        named, sizes = {"weights": weights}, [sum(size for _, size in layers)]
-    elif set(weights) == set(dict(layers)):
-        named, sizes = {f"weights[{n!r}]": weights[n] for n, _ in layers}, [s for _, s in layers]
-    else:
-        raise ShapeError(
-            f"weights has the keys {list(weights)}, but the layers are {list(dict(layers))}."
-        )
-    call, arrays = accept(like=like, check=check, **named)
-    for name, x, size in zip(named, arrays, sizes, strict=True):
-        if math.prod(x.shape) != size:
-            raise ShapeError(
-                f"{name} has shape {tuple(x.shape)}, but the Jacobian has {size} columns."
-            )
-    parts = [
-        call.xp.reshape(call.finite(name, x), (-1,)) for name, x in zip(named, arrays, strict=True)
-    ]
-    return call.xp.concat(parts)

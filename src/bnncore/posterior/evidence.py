@@ -51,8 +51,11 @@ def maximize(
     """
     for name, energy in energies.items():
         if energy == 0:
-            raise _no_optimum(f"{name} are all zero, so a larger prior precision is always better")
-    if data is not None and data[1] == 0:
+            raise _no_optimum(
+                f"{name} are all zero or at the prior's mean, so a larger prior precision is "
+                "always better"
+            )
+    if data is not None and data[1] <= 0:
         raise _no_optimum("the residuals are all zero, so a smaller noise is always better")
     a, b = [0.0] * len(energies), 0.0
     for _ in range(1000):

@@ -1,78 +1,119 @@
-"""Prior precisions: one number, one per parameter, or a mapping with one per layer."""
+"""Priors: a mean, and a precision that is diagonal or is that of an earlier posterior."""
 
+import math
+import numbers
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
-from bnncore.arrays.inputs import accept, check_axes, copy, same_shape
+from bnncore.arrays.inputs import accept, copy
 from bnncore.backend import backend_of
-from bnncore.errors import InvalidValueError
-from bnncore.operators.layout import Layers, Layout, layer_spans, spans_of
-from bnncore.typing import A, ArrayLike
+from bnncore.errors import BnnError, InvalidValueError, ShapeError
+from bnncore.maths.linalg import add_up, nan_unless
+from bnncore.operators.layout import Layers
+from bnncore.operators.linear_map import LinearMap
+from bnncore.posterior import diagonal_prior
+from bnncore.posterior.diagonal_prior import DiagonalPrior
+from bnncore.posterior.matrices import BlockMatrix, Precision
+from bnncore.posterior.summary import Summary
+from bnncore.typing import A, Array, ArrayLike
 
-Prior: TypeAlias = A | dict[str, A]
-PriorLike: TypeAlias = ArrayLike[A] | Mapping[str, ArrayLike[A]]
+Prior: TypeAlias = DiagonalPrior[A] | Precision[A]
+WeightsLike: TypeAlias = ArrayLike[A] | Mapping[str, ArrayLike[A]]
+"""A flat vector, or a mapping from names to arrays."""
+PriorLike: TypeAlias = WeightsLike[A] | Precision[A]
+"""One number, one per parameter, a mapping with one per layer, or a posterior's ``precision``."""
 
 
 def read_prior(prior: PriorLike[A], layers: Layers, mean: A, check: bool) -> Prior[A]:
     """Check a prior precision, and give it the dtype and device of the weights."""
-    if isinstance(prior, Mapping):
-        if set(prior) != set(dict(layers)):
+    if not isinstance(prior, Precision):
+        if isinstance(prior, LinearMap) or hasattr(prior, "precision"):
             raise InvalidValueError(
-                f"prior_precision has the keys {list(prior)}, but the layers are "
-                f"{list(dict(layers))}."
+                "To use a posterior as the prior, pass prior_precision=posterior.precision and "
+                "prior_mean=posterior.mean."
             )
-        named = {f"prior_precision[{name!r}]": prior[name] for name, _ in layers}
-        call, values = accept(like=mean, check=check, **named)
-        result = {}
-        for (name, _), label, value in zip(layers, named, values, strict=True):
-            check_axes(label, value)
-            result[name] = copy(call.non_negative(label, value))
-        return result
-    call, (given,) = accept(prior_precision=prior, like=mean, check=check)
-    if given is None:
+        return diagonal_prior.read(prior, layers, mean, check)
+    accept(prior_precision=prior.scale, like=mean)
+    if prior.scale.dtype != mean.dtype:
         raise InvalidValueError(
-            "prior_precision must be a number, an array or a mapping, not None."
+            f"prior_precision is in {prior.scale.dtype}, but the fit in {mean.dtype}."
         )
-    given = copy(call.non_negative("prior_precision", given))
-    if tuple(given.shape) in ((), (1,)):
-        return call.xp.reshape(given, ())
-    return same_shape(call.xp, "prior_precision", given, "the weights", mean.shape)
+    if prior.layers != layers or prior.order is not None:
+        advice = " Pass laplace.posterior.precision." if prior.layers == layers else ""
+        raise ShapeError(
+            f"prior_precision is over the layers {dict(prior.layers)}, but the fit is over "
+            f"{dict(layers)}, in their own order.{advice}"
+        )
+    return prior
 
 
-def by_layer(prior: Prior[A], layers: Layers) -> list[A]:
-    """Each layer's prior: a number, or one per parameter."""
-    if isinstance(prior, dict):
-        return [prior[name] for name, _ in layers]
-    return [prior[span] if prior.ndim else prior for span in layer_spans(layers).values()]
+def read_weights(name: str, given: WeightsLike[A], layers: Layers, like: Array, check: bool) -> A:
+    """A flat vector, from one or from a mapping by layer, with the dtype and device of `like`."""
+    if not isinstance(given, Mapping):
+        named, sizes = {name: given}, [sum(size for _, size in layers)]
+    elif set(given) == set(dict(layers)):
+        named, sizes = {f"{name}[{n!r}]": given[n] for n, _ in layers}, [s for _, s in layers]
+    else:
+        raise ShapeError(
+            f"{name} has the keys {list(given)}, but the layers are {list(dict(layers))}."
+        )
+    call, arrays = accept(like=cast("A", like), check=check, **named)
+    parts = []
+    for label, x, size in zip(named, arrays, sizes, strict=True):
+        if x is None or math.prod(x.shape) != size:
+            found = None if x is None else tuple(x.shape)
+            raise ShapeError(f"{label} has shape {found}, but the Jacobian has {size} columns.")
+        parts.append(call.xp.reshape(call.finite(label, x), (-1,)))
+    return call.xp.concat(parts)
 
 
-def by_block(prior: Prior[A], layout: Layout) -> list[A]:
-    """Each block's prior: a number, or one per parameter."""
-    if not isinstance(prior, dict):
-        return [prior[span] if prior.ndim else prior for span in spans_of(layout.sizes)]
-    xp = backend_of(next(iter(prior.values()))).xp
-    return [
-        prior[block[0][0]]
-        if len(block) == 1
-        else xp.concat([xp.broadcast_to(prior[name], (size,)) for name, size in block])
-        for block in layout.blocks
-    ]
+def read_prior_mean(given: WeightsLike[A], layers: Layers, mean: A, check: bool) -> A | None:
+    """One number or a flat vector. None stands for a plain 0, which costs nothing."""
+    if isinstance(given, numbers.Real) and given == 0:
+        return None
+    if isinstance(given, numbers.Real) or getattr(given, "shape", None) == ():
+        call, (number,) = accept(prior_mean=cast("A", given), like=mean, check=check)
+        return copy(call.finite("prior_mean", number))
+    return read_weights("prior_mean", given, layers, mean, check)
 
 
-def scaled(prior: Prior[A], layers: Layers, multipliers: list[float]) -> Prior[A]:
-    """The prior times one multiplier, or times one per layer."""
-    if len(multipliers) == 1:
-        if not isinstance(prior, dict):
-            return prior * multipliers[0]
-        multipliers = multipliers * len(layers)
-    parts = [own * m for own, m in zip(by_layer(prior, layers), multipliers, strict=True)]
-    if parts[0].ndim:
-        return backend_of(parts[0]).xp.concat(parts)
-    return dict(zip(dict(layers), parts, strict=True))
+def as_matrix(prior: Prior[A], layers: Layers, like: A) -> BlockMatrix[A]:
+    """The prior's precision, to multiply with."""
+    if isinstance(prior, Precision):
+        return prior
+    ops = backend_of(like)
+    return BlockMatrix(layers, (), ops.from_host(1.0, like.dtype, ops.device(like)), prior)
 
 
-def energies(prior: Prior[A], layers: Layers, mean: A) -> list[A]:
-    """``w' P w`` of each layer."""
-    xp, spans = backend_of(mean).xp, layer_spans(layers).values()
-    pairs = zip(by_layer(prior, layers), spans, strict=True)
-    return [xp.sum(own * mean[span] ** 2) for own, span in pairs]
+def with_curvature(prior: Prior[A], summary: Summary, like: A) -> BlockMatrix[A]:
+    """The posterior's precision, before it is factored."""
+    noise = summary.likelihood.curvature_scale(like)
+    if not isinstance(prior, Precision):
+        return BlockMatrix(summary.layers, summary.curvature, noise, prior)
+    advice = "Fit with the structure of the posterior that is the prior."
+    if len(prior.blocks) != len(summary.curvature):
+        raise ShapeError(
+            f"The prior has {len(prior.blocks)} blocks, but the fit {len(summary.curvature)}. "
+            + advice
+        )
+    try:
+        pairs = zip(summary.curvature, prior.blocks, strict=True)
+        blocks = tuple(own.stacked(earlier.scaled(noise / prior.scale)) for own, earlier in pairs)
+    except BnnError as error:
+        raise ShapeError(f"{error} {advice}") from None
+    return BlockMatrix(summary.layers, blocks, noise, prior.shift)
+
+
+def log_density(prior: Prior[A], layers: Layers, deviation: A, normalized: bool, check: bool) -> A:
+    """The log density at `deviation` from the mean, but for ``-(d/2) log 2 pi``."""
+    call, _ = accept(like=deviation, check=check)
+    if isinstance(prior, Precision):
+        value = -0.5 * call.xp.sum(deviation * (prior @ deviation))
+        return value + 0.5 * prior.log_det() if normalized else value
+    value = -0.5 * add_up(diagonal_prior.energies(prior, layers, deviation))
+    if normalized:
+        rule = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
+        for (_, size), own in zip(layers, diagonal_prior.by_layer(prior, layers), strict=True):
+            own = nan_unless(own > 0, call.require("prior_precision", own, own > 0, rule))
+            value = value + 0.5 * size * call.xp.mean(call.xp.log(own))
+    return value

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Literal, ParamSpec, TypeAlias, TypeVar, cast
 
 from bnncore.arrays.inputs import accept, check_option
 from bnncore.errors import NotPositiveDefiniteError, ShapeError, TooLargeError
 from bnncore.operators.base import USE_DIAGONAL, USE_QR
-from bnncore.posterior.batch import ONLY_LAYER, JacobianLike, read_batch
-from bnncore.posterior.summary import Summary, summarize
+from bnncore.posterior.batch import ONLY_LAYER, Batch, JacobianLike, read_batch
+from bnncore.posterior.summary import Summary, continued, summarize
 from bnncore.typing import A, Array, ArrayLike
 
 Solver: TypeAlias = Literal["cholesky", "qr"] | str
@@ -43,6 +44,11 @@ is_fitted = _advising(
 )
 
 
+def _at_zero(batch: Batch) -> Batch:
+    """A batch that was read with residuals for its outputs: the targets of outputs of 0."""
+    return replace(batch, outputs=batch.call.xp.zeros_like(batch.outputs))
+
+
 def summarize_first(
     weights: ArrayLike[A],
     jacobian: JacobianLike[Array],
@@ -51,8 +57,8 @@ def summarize_first(
     noise: ArrayLike[Array],
     solver: str,
     check: bool,
-) -> tuple[A, Summary]:
-    """The weights as an array, and the summary of a regression's first batch."""
+) -> tuple[A, Summary, int]:
+    """The weights as an array, the summary of a regression's first batch, and its rows."""
     structure = SOLVERS[check_option("solver", solver, SOLVERS)]
     shape = accept(weights=weights)[1][0].shape
     if len(shape) > 2 or (len(shape) == 2 and 1 not in shape) or 0 in shape:
@@ -67,10 +73,10 @@ def summarize_first(
         residuals=residuals,
         check=check,
     )
-    zeros = batch.call.xp.zeros_like(batch.outputs)
-    return cast("A", arrays["weights"]), summarize(
-        batch, "residuals", zeros, weight, "regression", noise, structure
+    summary = summarize(
+        _at_zero(batch), "residuals", batch.outputs, weight, "regression", noise, structure
     )
+    return cast("A", arrays["weights"]), summary, batch.outputs.shape[0]
 
 
 def summarize_next(
@@ -79,8 +85,9 @@ def summarize_next(
     residuals: ArrayLike[Array],
     weight: ArrayLike[Array] | None,
     check: bool,
+    keep: bool,
 ) -> Summary:
-    """The summary with a further batch in it."""
+    """The summary of a further batch, with the rows of `summary` if it is to `keep` them."""
     batch, arrays = read_batch(
         jacobian,
         "residuals",
@@ -90,5 +97,5 @@ def summarize_next(
         sample_weight=weight,
         check=check,
     )
-    zeros = batch.call.xp.zeros_like(batch.outputs)
-    return summary.extended(batch, "residuals", zeros, arrays["sample_weight"])
+    weight = arrays["sample_weight"]
+    return continued(summary, _at_zero(batch), "residuals", batch.outputs, weight, keep)

@@ -12,6 +12,7 @@ from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.classes import class_shares
+from bnncore.maths.linalg import concat
 from bnncore.typing import Array
 
 Jacobians: TypeAlias = Mapping[str, Jacobian]
@@ -78,6 +79,11 @@ class KnownRun(Run):
 
     def jacobians(self) -> Jacobians:
         return self.by_layer
+
+    def gradient(self, slopes: Array) -> Array:
+        """``J' slopes`` summed over the rows, ``(d,)``."""
+        parts = [own.transpose_times(slopes[..., None]) for own in self.by_layer.values()]
+        return concat(parts, axis=0)[:, 0]
 
 
 class Labelled(NamedTuple):

@@ -1,8 +1,9 @@
 """All that a posterior needs from the data, as a statistic that adds over batches."""
 
 from dataclasses import replace
+from typing import Literal
 
-from bnncore.arrays.inputs import accept
+from bnncore.arrays.inputs import accept, check_axes
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.curvature.choice import (
@@ -16,7 +17,7 @@ from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
 from bnncore.operators.layout import Layers, Layout
 from bnncore.posterior.batch import Batch, JacobianLike, read_batch
-from bnncore.posterior.fitting import Plan, Sums, fit
+from bnncore.posterior.fitting import Plan, Sums, add_gradients, fit
 from bnncore.typing import Array, ArrayLike
 
 
@@ -24,7 +25,8 @@ from bnncore.typing import Array, ArrayLike
 class Summary:
     """Curvature and likelihood sums of some rows. Summaries of one model add with ``+``.
 
-    Streaming, continuing a fit and fitting on many machines are all this sum.
+    Streaming, continuing a fit and fitting on many machines are all this sum, and ``sum`` takes
+    a list of them. ``0.9 * summary`` counts each of its rows 0.9 times, which forgets old data.
 
     Attributes
     ----------
@@ -36,6 +38,9 @@ class Summary:
         The likelihood, and its three sums over the rows.
     structures
         What gathered each block. None stands for the built-in structures that the blocks name.
+    gradient
+        The log-likelihood's gradient ``(d,)``, on the scale of `curvature`. It is None for a
+        network, and for a likelihood that does not give it.
 
     Examples
     --------
@@ -49,6 +54,9 @@ class Summary:
     likelihood: Likelihood
     totals: Array
     structures: tuple[Structure, ...] | None = None
+    gradient: Array | None = None
+
+    __array_ufunc__ = None  # so that a NumPy number leaves the product to this class
 
     @classmethod
     def of(
@@ -144,14 +152,13 @@ class Summary:
 
     def extended(self, batch: Batch, name: str, targets: Array, weight: Array | None) -> "Summary":
         """Return `add` for a `batch` that has been read. Errors call the `targets` `name`."""
-        plan = Plan(self.likelihood, self.layout, self.block_structures)
-        require_additive(plan.structures)
-        sums = _fit_batch(batch, plan, name, targets, weight, Sums(self.curvature, self.totals))
-        return replace(self, curvature=sums.curvature, totals=sums.totals)
+        return continued(self, batch, name, targets, weight, keep=True)
 
     def check_consistent(self) -> None:
         """Raise if the parts disagree in size, as those from a damaged file may."""
-        blocks = len(self.layout.blocks)
+        blocks, size = len(self.layout.blocks), sum(size for _, size in self.layers)
+        if self.gradient is not None and tuple(self.gradient.shape) != (size,):
+            raise ShapeError(f"The gradient has shape {tuple(self.gradient.shape)}, not ({size},).")
         if self.structures is not None and (
             len(self.structures) != blocks
             or not all(isinstance(own, Structure) for own in self.structures)
@@ -176,9 +183,31 @@ class Summary:
             require_additive(self.block_structures)
             for own, theirs in zip(self.block_structures, other.block_structures, strict=True):
                 own.require_same(theirs)
-        curvature = tuple(a + b for a, b in zip(self.curvature, other.curvature, strict=True))
-        totals = self.totals + other.totals
-        return replace(self, likelihood=likelihood, curvature=curvature, totals=totals)
+        return merged(self, other, likelihood)
+
+    def __radd__(self, other: Literal[0]) -> "Summary":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # as sum starts
+
+    def __mul__(self, factor: ArrayLike[Array]) -> "Summary":
+        if isinstance(factor, Summary):
+            return NotImplemented
+        call, (number,) = accept(factor=factor, like=self.totals)
+        check_axes("The factor of a summary", number)
+        number = call.non_negative("The factor of a summary", number)
+        curvature = tuple(block.scaled(number) for block in self.curvature)
+        gradient = None if self.gradient is None else self.gradient * number
+        return replace(self, curvature=curvature, totals=self.totals * number, gradient=gradient)
+
+    __rmul__ = __mul__
+
+
+def merged(first: Summary, second: Summary, likelihood: Likelihood) -> Summary:
+    """The sum of two summaries that are known to have the same settings."""
+    curvature = tuple(a + b for a, b in zip(first.curvature, second.curvature, strict=True))
+    sums = Sums(
+        curvature, first.totals + second.totals, add_gradients(first.gradient, second.gradient)
+    )
+    return replace(first, likelihood=likelihood, **sums._asdict())
 
 
 def _fit_batch(
@@ -191,6 +220,16 @@ def _fit_batch(
     for block in sums.curvature:
         batch.explain(block.operator().probe())
     return sums
+
+
+def continued(
+    summary: Summary, batch: Batch, name: str, targets: Array, weight: Array | None, keep: bool
+) -> Summary:
+    """The summary of a batch under the settings of `summary`, whose rows it may `keep`."""
+    plan = Plan(summary.likelihood, summary.layout, summary.block_structures)
+    require_additive(plan.structures)
+    onto = Sums(summary.curvature, summary.totals, summary.gradient) if keep else None
+    return replace(summary, **_fit_batch(batch, plan, name, targets, weight, onto)._asdict())
 
 
 def summarize(
@@ -218,4 +257,4 @@ def summarize(
     layers = batch.layers
     plan = Plan.of(likelihood, layers, structures)
     sums = _fit_batch(batch, plan, name, targets, weight, None)
-    return Summary(layers, sums.curvature, likelihood, sums.totals, structures)
+    return Summary(layers, sums.curvature, likelihood, sums.totals, structures, sums.gradient)

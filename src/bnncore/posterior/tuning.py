@@ -13,10 +13,11 @@ from bnncore.maths.linalg import add_up
 from bnncore.operators.base import Operator
 from bnncore.operators.factor import Factor
 from bnncore.operators.layout import layer_spans
-from bnncore.posterior import prior as priors
+from bnncore.posterior import diagonal_prior as priors
+from bnncore.posterior.diagonal_prior import DiagonalPrior
 from bnncore.posterior.evidence import Share, maximize
 from bnncore.posterior.heldout import HeldOutSearch
-from bnncore.posterior.prior import Prior
+from bnncore.posterior.matrices import Precision
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array, ArrayLike
@@ -30,13 +31,15 @@ class Tunable(Protocol):
     @property
     def mean(self) -> Array: ...
     @property
-    def prior_precision(self) -> Prior: ...
+    def prior_precision(self) -> DiagonalPrior: ...
+    @property
+    def _deviation(self) -> Array: ...
     @property
     def summary(self) -> Summary: ...
     @property
     def factors(self) -> tuple[Factor, ...]: ...
     def with_prior(
-        self, prior_precision: Prior, *, noise_variance: ArrayLike | None = None
+        self, prior_precision: DiagonalPrior, *, noise_variance: ArrayLike | None = None
     ) -> Self: ...
 
 
@@ -47,7 +50,7 @@ def _read(x: Array) -> float:
     return float(backend_of(x).to_host(x))
 
 
-def _blocks(posterior: Tunable, prior: Prior) -> list[tuple[Operator, Array, Factor]]:
+def _blocks(posterior: Tunable, prior: DiagonalPrior) -> list[tuple[Operator, Array, Factor]]:
     """Each block's curvature, its part of `prior`, and its factor."""
     summary = posterior.summary
     operators = [block.operator() for block in summary.curvature]
@@ -55,7 +58,7 @@ def _blocks(posterior: Tunable, prior: Prior) -> list[tuple[Operator, Array, Fac
     return list(zip(operators, own, posterior.factors, strict=True))
 
 
-def _start(posterior: Tunable) -> Prior:
+def _start(posterior: Tunable) -> DiagonalPrior:
     """The prior whose multiples are searched."""
     prior, xp = posterior.prior_precision, backend_of(posterior.mean).xp
     if not isinstance(prior, dict) and prior.ndim == 0:
@@ -67,7 +70,7 @@ def _start(posterior: Tunable) -> Prior:
     return prior
 
 
-def _rescaled(posterior: P, prior: Prior, multipliers: list[float], noise: float) -> P:
+def _rescaled(posterior: P, prior: DiagonalPrior, multipliers: list[float], noise: float) -> P:
     fitted = posterior.summary.likelihood.observation_noise()
     return posterior.with_prior(
         priors.scaled(prior, posterior.summary.layers, multipliers),
@@ -103,7 +106,7 @@ def by_evidence(posterior: P, per_layer: bool, noise: bool) -> P:
 Shares = Callable[[list[float], float], list[Share]]
 
 
-def _shares_by_factoring(posterior: Tunable, prior: Prior) -> Shares:
+def _shares_by_factoring(posterior: Tunable, prior: DiagonalPrior) -> Shares:
     """For layers that share a block, and so have no eigenvalues of their own."""
     layout = posterior.summary.layout
 
@@ -119,7 +122,7 @@ def _shares_by_factoring(posterior: Tunable, prior: Prior) -> Shares:
     return shares
 
 
-def _shares_by_eigenvalues(posterior: Tunable, prior: Prior, per_block: bool) -> Shares:
+def _shares_by_eigenvalues(posterior: Tunable, prior: DiagonalPrior, per_block: bool) -> Shares:
     scale = _read(posterior.summary.likelihood.curvature_scale(posterior.mean))
     spectra = [
         widened(operator.eigenvalues(own, factor)) / scale
@@ -142,7 +145,9 @@ def _search(posterior: P, per_layer: bool, noise: bool) -> P:
     layers, likelihood = summary.layers, summary.likelihood
     energies = {
         f"the weights of layer {name!r}": _read(energy)
-        for (name, _), energy in zip(layers, priors.energies(prior, layers, mean), strict=True)
+        for (name, _), energy in zip(
+            layers, priors.energies(prior, layers, posterior._deviation), strict=True
+        )
     }
     if not per_layer or len(layers) == 1:
         energies = {"the weights": math.fsum(energies.values())}
@@ -165,9 +170,9 @@ def _search(posterior: P, per_layer: bool, noise: bool) -> P:
     return _rescaled(posterior, prior, multipliers, 1 / precision)
 
 
-def _energy(posterior: Tunable, prior: Prior) -> float:
+def _energy(posterior: Tunable, prior: DiagonalPrior) -> float:
     """``w' P w``."""
-    return _read(add_up(priors.energies(prior, posterior.summary.layers, posterior.mean)))
+    return _read(add_up(priors.energies(prior, posterior.summary.layers, posterior._deviation)))
 
 
 def _warn_if_underconfident(tuned: Tunable) -> None:
@@ -216,6 +221,11 @@ def tune(
     """The tuned posterior. `read` turns either kind of batches into labelled runs."""
     summary, batches = posterior.summary, left_out if validation is None else validation
     likelihood = summary.likelihood
+    if isinstance(posterior.prior_precision, Precision):
+        raise InvalidValueError(
+            "tune searches diagonal priors, but this prior is an earlier posterior. Compare "
+            "multiples of it with with_prior(factor * earlier.precision)."
+        )
     if batches is None:
         tuned = by_evidence(posterior, per_layer, noise)
         if likelihood.takes_logits:

@@ -89,17 +89,17 @@ class Trainer:
 
     def _linearize(self) -> None:
         """Sum ``J'J``, ``J'r`` and ``r'r`` over runs of rows."""
-        products = []
 
         def read() -> Iterator[Labelled]:
             for x, y in self._runs():
                 outputs, jacobian = factored(self.network, x)
-                products.append(jacobian.transpose_times((y - outputs)[..., None])[:, 0])
                 yield Labelled(KnownRun(outputs, outputs.shape, {"weights": jacobian}), y, None)
 
-        plan = Plan.of(Gaussian(self.noise), self.layers, [self.structure])
-        (self.curvature,), self.totals = fit(self.call, plan, read, self.prior)
-        self.data_gradient, self.misfit = add_up(products), self.totals[1]
+        # Under a noise of 1, the sums are those that any other noise stores too.
+        plan = Plan.of(Gaussian(self.call.xp.ones_like(self.noise)), self.layers, [self.structure])
+        (self.curvature,), self.totals, gradient = fit(self.call, plan, read, self.prior)
+        assert gradient is not None
+        self.data_gradient, self.misfit = gradient, self.totals[1]
 
     def _factor(self, prior: Array) -> Factor:
         operator = self.curvature.operator()
@@ -152,5 +152,12 @@ class Trainer:
     def member(self) -> Member:
         """The network with its posterior at the present weights."""
         weights, factor = self.network.weights, self._factor(self.prior)
-        summary = Summary(self.layers, (self.curvature,), Gaussian(self.noise), self.totals)
+        summary = Summary(
+            self.layers,
+            (self.curvature,),
+            Gaussian(self.noise),
+            self.totals,
+            None,
+            self.data_gradient,
+        )
         return Member(self.network, LaplaceApproximation(weights, self.prior, summary, (factor,)))

@@ -1,0 +1,197 @@
+"""A posterior's curvature and precision, as matrices that are never formed."""
+
+from dataclasses import field, replace
+from typing import Protocol, Self, cast
+
+from bnncore.arrays.inputs import Call, accept, check_axes
+from bnncore.backend import backend_of
+from bnncore.backend.records import record
+from bnncore.curvature.base import Curvature
+from bnncore.errors import NotPositiveDefiniteError, ShapeError
+from bnncore.maths.linalg import transpose
+from bnncore.operators.base import remedies
+from bnncore.operators.blocks import BlockFactor, BlockOperator
+from bnncore.operators.factor import Factor
+from bnncore.operators.layout import Layers, Layout
+from bnncore.operators.linear_map import LinearMap
+from bnncore.posterior import diagonal_prior
+from bnncore.posterior.diagonal_prior import DiagonalPrior
+from bnncore.typing import A, ArrayLike
+
+
+class Order(Protocol):
+    """Another order of the parameters than that of the layers, along the last axis."""
+
+    def to_model(self, by_layer: A) -> A: ...
+    def to_layers(self, flat: A) -> A: ...
+
+
+@record(static=("layers", "order"), scale="")
+class BlockMatrix(LinearMap[A]):
+    """Blocks of curvature over a `scale`, plus a diagonal `shift`, in the order of the mean.
+
+    It multiplies with ``@``, for vectors ``(d,)`` or ``(d, k)``.
+
+    Examples
+    --------
+    >>> from bnncore import LaplaceApproximation
+    >>> posterior = LaplaceApproximation.fit([0, 0], [[1, 2]], [0.5], prior_precision=10)
+    >>> (posterior.curvature @ [1, 0]).tolist(), posterior.precision.diagonal().tolist()
+    ([1.0, 2.0], [11.0, 14.0])
+    """
+
+    layers: Layers
+    blocks: tuple[Curvature, ...]
+    scale: A
+    shift: DiagonalPrior[A] | None
+    order: Order | None = field(default=None, kw_only=True)
+
+    def check_consistent(self) -> None:
+        """Raise if the parts disagree in size, as those from a damaged file may."""
+        if self.order is not None:
+            raise ShapeError("A network's matrices are saved as a part of its posterior.")
+        if self.blocks:
+            _ = self._layout
+
+    @property
+    def _like(self) -> A:
+        return self.scale
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout.of(self.layers, [block.size for block in self.blocks])
+
+    @property
+    def _operator(self) -> BlockOperator:
+        return BlockOperator(tuple(block.operator() for block in self.blocks))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """``(d, d)``."""
+        size = sum(size for _, size in self.layers)
+        return size, size
+
+    def _to_layers(self, columns: A) -> A:
+        return transpose(self.order.to_layers(transpose(columns))) if self.order else columns
+
+    def _to_model(self, columns: A) -> A:
+        return transpose(self.order.to_model(transpose(columns))) if self.order else columns
+
+    def _shift(self) -> A:
+        assert self.shift is not None
+        (shift,) = diagonal_prior.by_block(self.shift, Layout((self.layers,)))
+        return backend_of(shift).xp.broadcast_to(shift, self.shape[:1])
+
+    def _times(self, columns: A) -> A:
+        columns = self._to_layers(columns)
+        terms = [] if self.shift is None else [self._shift()[:, None] * columns]
+        if self.blocks:
+            terms.append(cast("A", self._operator @ columns) / self.scale)
+        return self._to_model(terms[0] if len(terms) == 1 else terms[0] + terms[1])
+
+    def diagonal(self) -> A:
+        """Compute the diagonal.
+
+        Returns
+        -------
+        ``(d,)``.
+        """
+        own = cast("A", self._operator.diagonal()) / self.scale if self.blocks else 0 * self.scale
+        own = own if self.shift is None else own + self._shift()
+        return self.order.to_model(own) if self.order else own
+
+
+def factor_blocks(
+    call: Call[A], matrix: BlockMatrix[A], previous: tuple[Factor, ...] | None
+) -> tuple[Factor, ...]:
+    """Factor each block. `previous` are the factors of the same blocks under another shift."""
+    assert matrix.shift is not None
+    factors = []
+    for index, shift in enumerate(diagonal_prior.by_block(matrix.shift, matrix._layout)):
+        operator, earlier = matrix.blocks[index].operator(), previous[index] if previous else None
+        try:
+            factors.append(operator.factorize(call, shift, matrix.scale, earlier))
+        except NotPositiveDefiniteError as error:
+            advice = remedies(call, operator, shift)
+            raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
+    return tuple(factors)
+
+
+@record()
+class Precision(BlockMatrix[A]):
+    """A posterior's precision ``H``, with its factors.
+
+    It can be the ``prior_precision`` of a later fit, and a number times it is a weaker or a
+    stronger one.
+    """
+
+    factors: tuple[Factor, ...]
+
+    def check_consistent(self) -> None:
+        """Raise if the parts disagree in size, as those from a damaged file may."""
+        super().check_consistent()
+        if self._layout.sizes != [factor.size for factor in self.factors]:
+            raise ShapeError("The precision's factors do not fit its blocks.")
+
+    def solve(self, vectors: ArrayLike[A]) -> A:
+        """Multiply by the covariance.
+
+        Parameters
+        ----------
+        vectors
+            ``(d,)`` or ``(d, k)``.
+
+        Returns
+        -------
+        ``H^-1 vectors``, in their shape.
+        """
+        return self.inverse() @ vectors
+
+    def inverse(self) -> "Covariance[A]":
+        """Give the covariance without forming it.
+
+        Returns
+        -------
+        ``H^-1``, which multiplies with ``@``. SciPy's solvers take it as the preconditioner ``M``.
+        """
+        return Covariance(self)
+
+    def log_det(self) -> A:
+        """Compute the log-determinant.
+
+        Returns
+        -------
+        ``log det H``, of shape ``()``.
+        """
+        return cast("A", BlockFactor(self.factors).log_det())
+
+    def __mul__(self, factor: ArrayLike[A]) -> Self:
+        call, (number,) = accept(factor=factor, like=self.scale)
+        check_axes("The factor of a precision", number)
+        number = call.positive("The factor of a precision", number)
+        assert self.shift is not None
+        shift = diagonal_prior.scaled(self.shift, self.layers, [number])
+        scaled = replace(self, scale=self.scale / number, shift=shift)
+        return replace(scaled, factors=factor_blocks(call, scaled, self.factors))
+
+    __rmul__ = __mul__
+
+
+@record()
+class Covariance(LinearMap[A]):
+    """The inverse of a `precision`. It multiplies with ``@``."""
+
+    precision: Precision[A]
+
+    @property
+    def _like(self) -> A:
+        return self.precision.scale
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """``(d, d)``."""
+        return self.precision.shape
+
+    def _times(self, columns: A) -> A:
+        own = self.precision
+        return own._to_model(cast("A", BlockFactor(own.factors).solve(own._to_layers(columns))))
