@@ -60,7 +60,7 @@ def test_each_passes_the_check_and_has_every_constant(name):
 def test_the_check_finds_a_wrong_gradient():
     wrong = variant(Counts, gradient=lambda self, f, y: np.exp(f) - y)
     with pytest.raises(AssertionError, match="opposite sign"):
-        check_likelihood(wrong(), F, targets("poisson"), saves=False)
+        check_likelihood(wrong, F, targets("poisson"), saves=False)
 
 
 @pytest.mark.parametrize(

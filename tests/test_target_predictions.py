@@ -192,6 +192,29 @@ def test_cauchy_noise_gives_the_voigt_profile_and_a_finite_crps():
         predicted(StudentT(0.5), [0.0], 0.0).crps([0])
 
 
+@pytest.mark.parametrize("rates", [(1e-3, 2), (50, 50.01, 51), (3, 4000, 90_000)])
+def test_crps_of_counts_whose_passes_are_close_or_far_apart(rates):
+    k = np.arange(100_000 if rates[-1] > 99 else 200)
+    wanted = ((special.pdtr(k[:, None], rates).mean(1) - (k >= 40)) ** 2).sum()
+    found = from_passes(Poisson(), np.log(rates)[:, None]).crps([40])
+    np.testing.assert_allclose(found, wanted, rtol=1e-7)
+
+
+def test_crps_of_a_rare_count():
+    prediction = predicted(Poisson(), [-6.0], 0.0)
+    np.testing.assert_allclose(prediction.crps([1]), np.exp(-2 * np.exp(-6)), rtol=1e-9)
+
+
+def test_crps_of_cauchy_passes_that_are_far_apart():
+    def at(gap, scale):  # what a gap adds to E |X|
+        return 2 / np.pi * (gap * np.arctan(gap / scale) - scale * np.log1p((gap / scale) ** 2) / 2)
+
+    wanted = np.log(4) / np.pi + (at(3, 1) + at(997, 1)) / 2 - at(1000, 2) / 4
+    np.testing.assert_allclose(
+        from_passes(StudentT(1), [[0.0], [1e3]]).crps([3]), wanted, rtol=1e-8
+    )
+
+
 def test_joint_draws_of_targets_share_their_function():
     draws = predicted(Poisson(), [2.0, 2.0], 0.25, joint=True).sample_targets(4000, rng=0)
     wanted = stats.lognorm.var(0.5, scale=np.exp(2))
@@ -248,4 +271,6 @@ def test_what_has_no_meaning_is_refused():
         metrics.crps(predicted("binary", [0.0], 1.0), [1])
     with pytest.raises(bnncore.InvalidValueError, match="noise_variance is for"):
         predicted(StudentT(), [0.0], 1.0, noise_variance=2.0)
+    with pytest.raises(bnncore.InvalidValueError, match="far tails decide"):
+        predicted(Poisson(), [0.0], 400.0).crps([1])
     assert Prediction.from_draws([[2.0], [2.0]]).crps([5.0]) == 3

@@ -14,7 +14,7 @@ from bnncore.arrays.inputs import (
     same_shape,
 )
 from bnncore.arrays.memory import capacity, reserve
-from bnncore.backend import backend_of, hookimpl, register, unregister
+from bnncore.backend import backend_of, get_backend, hookimpl, register, unregister
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.curvature.choice import StructureLike
@@ -37,7 +37,7 @@ from bnncore.likelihoods.roots import DiagonalRoot, SoftmaxRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.maths.decompositions import orthonormal_basis, triangular_root
-from bnncore.maths.gaussian import log_density
+from bnncore.maths.gaussian import log_density, mean_distance
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
 from bnncore.maths.linalg import epsilon, nan_unless, project, transpose, with_ones
 from bnncore.maths.nystrom import first_test_vectors, nystrom
@@ -148,12 +148,14 @@ __all__ = [
     "finite_losses",
     "first_test_vectors",
     "fit_tap",
+    "get_backend",
     "hookimpl",
     "log_density",
     "log_integral",
     "log_mean_exp",
     "log_sigmoid",
     "log_softmax",
+    "mean_distance",
     "nan_unless",
     "negligible_nats",
     "noise_for_rows",

@@ -76,8 +76,9 @@ class DerivedLikelihood(Likelihood, Generic[A]):
         return column if tuple(found) in ((2,), (2, 1)) else column[..., 0]
 
     def gradient(self, outputs: Array, targets: Array) -> A:
-        xp = backend_of(outputs).xp
-        return self._differentiate(lambda x: xp.sum(self.log_prob(x, targets)), cast("A", outputs))
+        at = cast("A", outputs)
+        xp = backend_of(at).xp
+        return self._differentiate(lambda x: xp.sum(self.log_prob(x, targets)), at)
 
     def _hessian(self, outputs: A, targets: A) -> A:
         """That of ``-log_prob``. The rows are independent, so one pass gives a column of each."""

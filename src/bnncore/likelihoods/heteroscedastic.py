@@ -11,6 +11,7 @@ from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
+from bnncore.maths.gaussian import mean_distance
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
 from bnncore.maths.special import normal_cdf, safe_log, safe_sqrt
 from bnncore.typing import A, Array
@@ -91,8 +92,13 @@ class Heteroscedastic(ScalarLikelihood):
         z = (targets - outputs[..., 0]) * inverse
         return xp.stack([z * inverse, z * z - 1], axis=-1)
 
-    def as_gaussian(self, outputs: Array) -> tuple[Array, Array]:
-        return outputs[..., 0], backend_of(outputs).xp.exp(2 * outputs[..., 1])
+    def target_distance(self, outputs: Array, y: Array) -> Array:
+        return mean_distance(y - outputs[..., 0], backend_of(y).xp.exp(outputs[..., 1]))
+
+    def pair_distance(self, first: Array, second: Array) -> Array:
+        xp = backend_of(first).xp
+        deviation = xp.exp(xp.logaddexp(2 * first[..., 1], 2 * second[..., 1]) / 2)
+        return mean_distance(first[..., 0] - second[..., 0], deviation)
 
     def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array:
         xp = backend_of(mean).xp

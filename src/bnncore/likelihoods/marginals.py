@@ -11,13 +11,13 @@ from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.maths.integration import quadrature_rule
 from bnncore.maths.inversion import find_zero
-from bnncore.maths.linalg import concat, epsilon
+from bnncore.maths.linalg import add_up, concat, epsilon, nan_unless
 from bnncore.maths.special import log_mean_exp
-from bnncore.typing import Array
+from bnncore.typing import A, Array
 
 _POINTS = 160  # about how many an integral takes
 _EXACT_COUNTS = 32
-_CRPS_CUTS = (0.6, 1.2, 1.8, 2.6, 4.0, 7.0, 14.0)
+_CRPS_CUTS = (0.6, 1.2, 1.8, 2.6, 4.0, 7.0, 13.0, 24.0)
 
 
 def quiet(like: Array) -> contextlib.AbstractContextManager[object]:
@@ -28,7 +28,7 @@ def quiet(like: Array) -> contextlib.AbstractContextManager[object]:
 
 def run_entries(like: Array) -> int:
     """Small runs stay in the cache. A tracer would compile each of them, so it gets large ones."""
-    return CHUNK // 16 if backend_of(like).readable(like[..., :0]) else 16 * CHUNK
+    return CHUNK // 32 if backend_of(like).readable(like[..., :0]) else 16 * CHUNK
 
 
 class Family(Protocol):
@@ -45,9 +45,10 @@ class Family(Protocol):
     def target_mean(self, mean: Array, covariance: Array) -> Array: ...
     def target_variances(self, mean: Array, covariance: Array) -> tuple[Array, Array]: ...
     def draw_targets(self, outputs: Array, normal: Array) -> Array: ...
-    def as_gaussian(self, outputs: Array) -> tuple[Array, Array] | None: ...
+    def target_distance(self, outputs: Array, y: Array) -> Array: ...
+    def pair_distance(self, first: Array, second: Array) -> Array: ...
     def tail_power(self) -> float: ...
-    def check_values(self, call: Call[Array], name: str, targets: Array) -> Array: ...
+    def check_values(self, call: Call[A], name: str, targets: A) -> A: ...
 
 
 class Marginals(NamedTuple):
@@ -203,8 +204,12 @@ def _squared_error(
     x = xp.maximum(centre + width * _expand(t), start)
     beyond = _tail(marginals, x, side)
     between = xp.astype(side * (target - t) > 0, t.dtype)
-    total = xp.sum(weights * xp.exp(xp.abs(t)) * beyond * (beyond - 2 * between), axis=0)
-    return xp.abs(ops.constant(y) - centre) + width * total
+    terms = weights * xp.exp(xp.abs(t)) * beyond
+    total = xp.abs(ops.constant(y) - centre) + width * xp.sum(
+        terms * (beyond - 2 * between), axis=0
+    )
+    # The range is too short for a tail that still counts at its end.
+    return nan_unless(width * (terms * beyond)[-1, :] < 1e-6 * (total + width), total)
 
 
 def _real_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
@@ -231,8 +236,24 @@ def _count_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
     return head + rest + correction(cdf[-8:-4, :] ** 2) - 2 * correction(cdf[-4:, :])
 
 
+def _mean_distance(family: Family, outputs: Array, y: Array) -> Array:
+    return backend_of(y).xp.mean(family.target_distance(outputs, y), axis=0)
+
+
+def _summed_pairs(family: Family, some: Array, outputs: Array) -> Array:
+    return backend_of(some).xp.sum(family.pair_distance(some[:, None, ...], outputs), axis=(0, 1))
+
+
+def known_crps(marginals: Marginals, y: Array) -> Array:
+    """``E |Y - y| - E |Y - Y'| / 2`` for known outputs, whose mixture may have many peaks."""
+    ops, (family, outputs, _), (s, n, _) = backend_of(y), marginals, marginals.means.shape
+    runs = chunks(s, s * n * _POINTS, 2 * run_entries(y))
+    pairs = add_up(ops.fused(_summed_pairs, family, outputs[some, ...], outputs) for some in runs)
+    return ops.fused(_mean_distance, family, outputs, y) - pairs / (2 * s * s)
+
+
 def crps(marginals: Marginals, y: Array) -> Array:
-    """The continuous ranked probability score of each target ``(n,)``."""
+    """The CRPS of each target ``(n,)`` from its tails. It is NaN if they are too heavy."""
     ops = backend_of(y)
     ends, _ = _ends(marginals, ops.xp.full_like(y, 0.25))
     score = _count_crps if marginals.family.discrete else _real_crps
@@ -240,4 +261,4 @@ def crps(marginals: Marginals, y: Array) -> Array:
     def scored(part: Marginals, y: Array, ends: Array) -> Array:
         return ops.fused(score, part, y, ends)
 
-    return marginals.in_runs(scored, y, ends, cost=32)
+    return marginals.in_runs(scored, y, ends, cost=_POINTS)

@@ -163,5 +163,28 @@ class Poisson(ScalarLikelihood):
         rate = self.target_mean(mean, covariance)
         return rate, rate * backend_of(mean).xp.expm1(covariance[..., 0, 0]) * rate
 
+    def target_distance(self, outputs: Array, y: Array) -> Array:
+        xp = backend_of(y).xp
+        rate, cdf = xp.exp(outputs[..., 0]), _known_tail(outputs[..., 0], y, -xp.ones_like(y))
+        return (y - rate) * (2 * cdf - 1) + 2 * rate * xp.exp(
+            self.target_log_prob(outputs, None, y)
+        )
+
+    def pair_distance(self, first: Array, second: Array) -> Array:
+        # The difference has Skellam's distribution, whose Bessel functions are integrals over an
+        # angle. With a and b the roots of the rates, and q = |a - b exp(i angle)|^2, the mean
+        # distance is |a^2 - b^2| + (4 / pi) int exp(-q) (a b sin(angle))^2 / q.
+        ops = backend_of(first)
+        xp, a, b = ops.xp, ops.xp.exp(first[..., 0] / 2), ops.xp.exp(second[..., 0] / 2)
+        product = a * b
+        width = 1 / xp.sqrt(ops.constant(product))
+        end = xp.clip(math.pi / 2 * math.sqrt(negligible_nats(a)) * width, max=math.pi)
+        near = xp.minimum(xp.abs(ops.constant(a - b)) * width * 2, end / 16)
+        angle, weights = quadrature_rule([0 * end, near, xp.sqrt(near * end / 4), end / 4, end], 14)
+        q = ((a - b) ** 2)[..., None] + 4 * product[..., None] * xp.sin(angle / 2) ** 2
+        share = product[..., None] * xp.sin(angle) ** 2 / xp.where(q == 0, xp.ones_like(q), q)
+        total = product * xp.sum(weights * xp.exp(-q) * share, axis=-1)
+        return xp.abs(a - b) * (a + b) + 4 / math.pi * total
+
     def draw_targets(self, outputs: Array, normal: Array) -> Array:
         return _invert(outputs[..., 0], normal[..., 0])

@@ -76,9 +76,13 @@ class ScalarLikelihood(Likelihood):
     def draw_targets(self, outputs: Array, normal: Array) -> Array:
         """Return a target for each row of `outputs` ``(m, p)``, from normals ``(m, 2)``."""
 
-    def as_gaussian(self, outputs: Array) -> tuple[Array, Array] | None:
-        """Return a target's mean and variance if it is Gaussian given the `outputs`, or None."""
-        return None
+    @abstractmethod
+    def target_distance(self, outputs: Array, y: Array) -> Array:
+        """Return ``E |Y - y|`` for a target at known `outputs`, less any constant."""
+
+    @abstractmethod
+    def pair_distance(self, first: Array, second: Array) -> Array:
+        """Return ``E |Y - Y'|`` for targets at two known outputs, less twice that constant."""
 
     def tail_power(self) -> float:
         """Return the power of `y` by which a tail falls. Moments exist below this order."""

@@ -4,18 +4,22 @@ Student's t is a Gaussian whose precision is multiplied by a gamma variable. Wit
 added, it is still such a mixture, so each integral here is over that variable's logarithm.
 """
 
+import functools
 import math
-from typing import ClassVar, final
+from typing import ClassVar, TypeAlias, final
 
 from bnncore.arrays.inputs import check_number
-from bnncore.backend import backend_of
+from bnncore.backend import backend_of, get_backend
 from bnncore.backend.records import record
-from bnncore.likelihoods.loggamma import log_gamma_density, reach
+from bnncore.likelihoods.loggamma import exp_remainder, log_gamma_density, reach
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
+from bnncore.maths.gaussian import mean_distance
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
 from bnncore.maths.special import normal_cdf, safe_log
-from bnncore.typing import A, Array
+from bnncore.typing import A, Array, HostArray
+
+_Rule: TypeAlias = tuple[HostArray, HostArray]  # deviations, and their weights
 
 
 def _log_peak(degrees: float) -> float:
@@ -32,6 +36,28 @@ def _log1p_square(x: Array) -> Array:
     xp = backend_of(x).xp
     large = xp.where(xp.abs(x) > 1, xp.abs(x), xp.ones_like(x))
     return 2 * xp.log(large) + xp.log1p(xp.where(xp.abs(x) > 1, 1 / large, x) ** 2)
+
+
+@functools.lru_cache(maxsize=16)
+def _deviation_rules(degrees: float) -> tuple[_Rule, _Rule, float]:
+    """Gaussian mixtures for a standard t and for the difference of two, and the CRPS at 0.
+
+    The distances in a CRPS are measured from their values at 0, which are infinite up to 1 degree.
+    """
+    host, shape = get_backend("numpy").xp, degrees / 2
+    below, above = map(float, reach(host.asarray(shape)))
+    step = 0.55 / math.sqrt(1 + shape)
+    u = step * host.arange(-math.ceil(below / step), math.ceil(above / step))
+    one, deviations = host.exp(-shape * exp_remainder(u)), host.exp(-u / 2)
+    one = one / host.sum(one)
+    # The precisions of two have a sum that is gamma and a share that is beta, here by its logit.
+    count = math.ceil(2 * (below + math.sqrt(below)) / step)
+    shares = -host.log1p(host.sinh(step / 2 * host.arange(-count, count))[:, None] ** 2)
+    two = host.sum(host.exp(shape * (shares - 2 * exp_remainder(u - shares))), axis=0)
+    first, second = deviations[:, None], deviations
+    at_zero = first * second / (first + second + host.hypot(first, second))
+    score = math.sqrt(2 / math.pi) * float(one @ at_zero @ one)
+    return (deviations, one), (math.sqrt(2) * deviations, two / host.sum(two)), score
 
 
 @final
@@ -112,7 +138,7 @@ class StudentT(ScalarLikelihood):
         # From there on, cosh grows by the factor cosh(s) + tanh sinh(s).
         drop = negligible_nats(t) / degrees
         most = xp.full_like(x, drop + math.log1p(math.sqrt(-math.expm1(-2 * drop))))
-        length = xp.minimum(most, drop / ops.constant(tanh))
+        length = xp.minimum(most, drop / xp.abs(ops.constant(tanh)))
         cuts = xp.clip(length / 4, max=2.0), xp.clip(length / 2, max=10.0)
         s, weights = quadrature_rule([0 * length, *cuts, length], 14)
         if degrees > 4:  # the steps are small, and the other form would cancel
@@ -158,6 +184,21 @@ class StudentT(ScalarLikelihood):
         degrees, own = self.degrees, covariance[..., 0, 0]
         noise = self.scale**2 * degrees / (degrees - 2) if degrees > 2 else math.inf
         return backend_of(mean).xp.full_like(own, noise), own
+
+    def _added_distance(self, gap: Array, rule: _Rule) -> Array:
+        ops = backend_of(gap)
+        deviations, weights = (ops.from_host(x, gap.dtype, ops.device(gap)) for x in rule)
+        added = mean_distance(gap[..., None] / self.scale, deviations, added=True)
+        return self.scale * ops.xp.sum(weights * added, axis=-1)
+
+    def target_distance(self, outputs: Array, y: Array) -> Array:
+        one, _, score = _deviation_rules(self.degrees)
+        return self._added_distance(y - outputs[..., 0], one) + self.scale * score
+
+    def pair_distance(self, first: Array, second: Array) -> Array:
+        return self._added_distance(
+            first[..., 0] - second[..., 0], _deviation_rules(self.degrees)[1]
+        )
 
     def draw_targets(self, outputs: Array, normal: Array) -> Array:
         # Bailey's (1994) polar method: a normal pair keeps its direction, and gets a new length.

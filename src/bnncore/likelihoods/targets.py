@@ -18,7 +18,6 @@ from bnncore.likelihoods.prediction import (
     sum_by_row,
     tail_chance,
 )
-from bnncore.maths.gaussian import mixture_crps
 from bnncore.maths.linalg import concat
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import A, Array, ArrayLike, Rng
@@ -130,10 +129,12 @@ class TargetPrediction(Prediction[A]):
                 f"The targets' tails fall only by the power {power:g} (the degrees of freedom). "
                 "The CRPS is infinite up to 0.5, and out of reach below 0.7. Use log_prob."
             )
-        own, (_, flat) = self._marginals, self._flat(y, True)
-        if own.covariances is None and (members := self.likelihood.as_gaussian(own.means)):
-            return self._shaped(mixture_crps(*members, flat))
-        return self._shaped(own.in_runs(marginals.crps, flat, cost=2))
+        own, (call, flat) = self._marginals, self._flat(y, True)
+        if own.covariances is None:
+            return self._shaped(own.in_runs(marginals.known_crps, flat))
+        scores = self._shaped(own.in_runs(marginals.crps, flat, cost=2))
+        rule = "within reach (the posterior is so wide that its far tails decide: use log_prob)"
+        return call.require("The CRPS", scores, call.xp.isfinite(scores), rule)
 
     def sample_targets(self, count: int, *, rng: Rng) -> A:
         ops, shape = backend_of(self.mean), draw_shape(self, count)

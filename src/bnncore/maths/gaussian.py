@@ -52,12 +52,23 @@ def log_density(residual: A, variance: A) -> A:
     return -0.5 * LOG_2PI - negative_log_kernel(residual, xp.sqrt(variance), 0.5 * xp.log(variance))
 
 
-def _mean_distance(mean: A, variance: A) -> A:
-    """``E |X|`` for ``X ~ N(mean, variance)``."""
-    xp, deviation = backend_of(mean).xp, safe_sqrt(variance)
-    certain = is_zero(deviation)
+def mean_distance(mean: A, deviation: A, *, added: bool = False) -> A:
+    """Compute ``E |X|`` for a Gaussian ``X``.
+
+    Parameters
+    ----------
+    mean, deviation
+        Arrays that broadcast together. A deviation may be 0.
+    added
+        Whether to give only what the mean adds, which stays small when the deviation is large.
+
+    Returns
+    -------
+    An array in their common shape.
+    """
+    xp, certain = backend_of(mean).xp, is_zero(deviation)
     z = mean / xp.where(certain, xp.ones_like(deviation), deviation)
-    bump = deviation * math.sqrt(2 / math.pi) * xp.exp(-0.5 * z * z)
+    bump = deviation * math.sqrt(2 / math.pi) * (xp.expm1 if added else xp.exp)(-0.5 * z * z)
     return xp.where(certain, xp.abs(mean), mean * (1 - 2 * normal_cdf(-z)) + bump)
 
 
@@ -68,14 +79,13 @@ def mixture_crps(means: A, variances: A, y: A) -> A:
     """
     xp, count = backend_of(y).xp, means.shape[0]
     means, variances = xp.broadcast_arrays(means, variances)
-    pairs = (
-        xp.sum(
-            _mean_distance(means[some, None, ...] - means, variances[some, None, ...] + variances),
-            axis=(0, 1),
-        )
-        for some in chunks(count, math.prod(means.shape))
-    )
-    return xp.mean(_mean_distance(y - means, variances), axis=0) - add_up(pairs) / (2 * count**2)
+
+    def pairs(some: slice) -> A:
+        deviations = safe_sqrt(variances[some, None, ...] + variances)
+        return xp.sum(mean_distance(means[some, None, ...] - means, deviations), axis=(0, 1))
+
+    spread = add_up(map(pairs, chunks(count, math.prod(means.shape)))) / count**2
+    return xp.mean(mean_distance(y - means, safe_sqrt(variances)), axis=0) - spread / 2
 
 
 def _reduce(call: Call[A], terms: A, reduction: Reduction) -> A:
