@@ -24,6 +24,7 @@ bensemble==0.2.2 mlxtend
 """.split()  # noqa: SIM905
 BENCHMARKS = [
     "dense",
+    "updates",
     "pbp",
     "pbp_stability",
     "layer",

@@ -1,5 +1,5 @@
 """The table of cases."""
 
-from bnn_conformance.cases import functions, posteriors, primitives
+from bnn_conformance.cases import functions, posteriors, primitives, updates
 
-CASES = [*primitives.CASES, *functions.CASES, *posteriors.CASES]
+CASES = [*primitives.CASES, *functions.CASES, *posteriors.CASES, *updates.CASES]

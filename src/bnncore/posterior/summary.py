@@ -1,7 +1,6 @@
 """All that a posterior needs from the data, as a statistic that adds over batches."""
 
 from dataclasses import replace
-from typing import Literal
 
 from bnncore.arrays.inputs import accept, check_axes
 from bnncore.backend.records import record
@@ -185,7 +184,7 @@ class Summary:
                 own.require_same(theirs)
         return merged(self, other, likelihood)
 
-    def __radd__(self, other: Literal[0]) -> "Summary":
+    def __radd__(self, other: int) -> "Summary":
         return self if isinstance(other, int) and other == 0 else NotImplemented  # as sum starts
 
     def __mul__(self, factor: ArrayLike[Array]) -> "Summary":
