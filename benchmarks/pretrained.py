@@ -86,7 +86,7 @@ def kronecker(lora):
     what = f"DistilBERT, {layers}: {len(laplace.posterior.mean):,} parameters"
     show(
         what,
-        f"{peak_memory() / 1e9:.1f} GB; fit {seconds:.1f} s; {predicting / 16:.2f} s a row",
+        f"{peak_memory() / 1e9:.1f} GB; fit {seconds:.1f} s; {predicting / 16:.2f} s per row",
         "fits in memory",
     )
 

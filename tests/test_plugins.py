@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import bnncore
 from bnncore import backend
@@ -251,6 +252,8 @@ def test_arrays_that_no_backend_serves_are_refused(kind, call):
 def test_the_refusal_says_what_to_do():
     with pytest.raises(bnncore.BackendError, match=r"numpy\.asarray.*bnn_adapters\.dask"):
         bnncore.cholesky(da.eye(2))
+    with pytest.raises(bnncore.BackendError, match=r"x\.toarray\(\)"):
+        bnncore.cholesky(sparse.eye_array(2))
     namespace = ModuleType("partial")
     partial = type("Partial", (Foreign,), {"__array_namespace__": lambda self, **_: namespace})
     with pytest.raises(bnncore.BackendError, match="lacks the Array API's linalg extension"):

@@ -81,6 +81,13 @@ CASES = [
     _case(
         "matmul", "7 x 5 by 5 x 3", np.matmul, [normal(1, 7, 5), normal(2, 5, 3)], "return a @ b"
     ),
+    _case(
+        "multiply_add",
+        "9 x 4",
+        lambda a, b, c: a + b * c,
+        [normal(k, 9, 4) for k in range(3)],
+        "add the product of the last two arguments to the first",
+    ),
     _case("gram", "9 x 4", lambda x: x.T @ x, [normal(1, 9, 4)], _GRAM),
     _case("gram", "one column", lambda x: x.T @ x, [normal(1, 9, 1)], _GRAM),
     _case("gram", "onto a matrix", lambda x, p: x.T @ x + p, [normal(1, 3, 6), _MATRIX], _GRAM),

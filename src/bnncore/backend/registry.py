@@ -271,6 +271,10 @@ def _unclaimed(x: object) -> Primitives:
     cls = type(x)
     name = cls.__module__.partition(".")[0]
     if not hasattr(x, "__array_namespace__"):
+        if hasattr(cls, "toarray"):
+            raise BackendError(
+                f"bnncore takes no sparse arrays, such as this {cls.__qualname__}. Pass x.toarray()."
+            )
         if hasattr(cls, "shape") and any(hasattr(cls, marker) for marker in _ARRAY_PROTOCOLS):
             lazy = " To fit on Dask arrays, use bnn_adapters.dask." if name == "dask" else ""
             raise BackendError(

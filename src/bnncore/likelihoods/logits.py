@@ -19,7 +19,7 @@ from bnncore.likelihoods.classes import (
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.typing import A, Array, HostArray
 
-# Above the marginal likelihood's prior, five a decade. At the top the variance vanishes.
+# Above the marginal likelihood's prior, five per decade. At the top the variance vanishes.
 _DECADES = (*(k / 5 for k in range(61)), 14, 16, 20)
 _TIE = 0.01
 

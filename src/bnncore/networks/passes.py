@@ -23,7 +23,7 @@ _OUTPUTS_AT_ONCE = 16
 
 
 def _budget(tap: Tap) -> int:
-    """A run must be large beside the curvature, which is touched once a run."""
+    """A run must be large beside the curvature, which is touched once per run."""
     return max(4 * CHUNK, 4 * sum(part.size for part in tap.parts))
 
 

@@ -17,7 +17,7 @@ from bnncore.posterior.run import Labelled, Outputs
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array
 
-# Priors relative to the largest eigenvalue, five a decade. At the top the variance vanishes,
+# Priors relative to the largest eigenvalue, five per decade. At the top the variance vanishes,
 # which is the plain network with no correction.
 _DECADES = (*(k / 5 for k in range(-50, 16)), 4, 5, 6, 8, 12, 16)
 
