@@ -1,5 +1,5 @@
 """The table of cases."""
 
-from bnn_conformance.cases import functions, likelihoods, posteriors, primitives
+from bnn_conformance.cases import functions, likelihoods, posteriors, primitives, updates
 
-CASES = [*primitives.CASES, *functions.CASES, *posteriors.CASES, *likelihoods.CASES]
+CASES = [*primitives.CASES, *functions.CASES, *posteriors.CASES, *updates.CASES, *likelihoods.CASES]
