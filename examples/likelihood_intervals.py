@@ -51,7 +51,8 @@ def report(laplace, tests):
         scores.append([metrics.log_loss(prediction, y), crps, negative])
     loss, crps, negative = torch.tensor(scores).mean(0)
     thirds = " ".join(f"{share:.1%}" for share in coverage)
-    return f"covers {thirds}, log loss {loss:.3f}, CRPS {crps:.3f}, lower ends < 0 {negative:.0%}"
+    line = f"covers {thirds}, log loss {loss:.3f}, CRPS {crps:.3f}"
+    return line + (f", {negative:.0%} of lower ends negative" if y.min() >= 0 else "")
 
 
 for seed in map(int, sys.argv[1:] or ["0"]):

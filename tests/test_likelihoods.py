@@ -57,6 +57,11 @@ def test_each_passes_the_check_and_has_every_constant(name):
     assert type(Summary.of(J, F, y, likelihood=name).likelihood) is type(likelihood)
 
 
+def test_an_impossible_count_has_no_probability():
+    y = np.array([[-1], [0.5], [2.5], [2]])
+    np.testing.assert_allclose(Poisson().log_prob(0 * y, y), stats.poisson.logpmf(y[:, 0], 1))
+
+
 def test_the_check_finds_a_wrong_gradient():
     wrong = variant(Counts, gradient=lambda self, f, y: np.exp(f) - y)
     with pytest.raises(AssertionError, match="opposite sign"):

@@ -112,7 +112,8 @@ class Poisson(ScalarLikelihood):
         excess = mean[..., 0] - xp.log(unit)
         known = _log_mass(excess, y)
         if covariance is None:
-            return known
+            impossible = (y < 0) | (y > xp.floor(y))
+            return xp.where(impossible, xp.full_like(known, -math.inf), known)
         certain = covariance[..., 0, 0] == 0
         variance = xp.where(certain, xp.ones_like(known), covariance[..., 0, 0])
         deviation = xp.sqrt(variance)
