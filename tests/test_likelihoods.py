@@ -257,6 +257,17 @@ def test_a_hessian_that_is_indefinite_is_refused_and_a_sampler_mends_it():
         Summary.of(j, f, y, likelihood=bnn.LogDensity(lambda f, y: -(f - y).abs()))
 
 
+def test_the_evidence_is_differentiable_in_what_a_function_closes_over():
+    j, f, w = map(torch.tensor, (J[:, 0], F[:, 0], W))
+
+    def evidence(precision):
+        density = bnn.LogDensity(lambda f, y: -precision * (f - y) ** 2)
+        summary = Summary.of(j, f, f + 1, likelihood=density)
+        return LaplaceApproximation.from_summary(w, summary).log_marginal_likelihood()
+
+    assert torch.autograd.gradcheck(evidence, torch.tensor(2.0).double().requires_grad_())
+
+
 def test_a_jax_function_under_jit(jax):
     from bnn_adapters.jax import LogDensity
 

@@ -262,6 +262,12 @@ def test_a_fit_and_its_prediction_trace(jax):
     np.testing.assert_allclose([x[1] for x in found], predict(j[1], f[1], y[1])[1:], rtol=1e-9)
 
 
+def test_an_interval_under_torchs_vmap():
+    rates = torch.tensor([[0.5], [40.0]])
+    found = torch.vmap(lambda f: from_passes(Poisson(), f[None]).interval(0.9))(rates.log())
+    np.testing.assert_array_equal(found, stats.poisson.interval(0.9, rates))
+
+
 def test_what_has_no_meaning_is_refused():
     counts = predicted(Poisson(), [0.0], 1.0)
     for call in (counts.log_prob, counts.crps, lambda y: metrics.interval_coverage(counts, y)):

@@ -15,7 +15,8 @@ class LogDensity(DerivedLikelihood[jax.Array]):
 
     Without `sample`, the curvature is the Hessian at the targets. If that is not positive
     semidefinite, a fit is refused, or gives NaN under a tracer. Its posteriors predict the outputs
-    only, and cannot be saved.
+    only. To save them, declare a subclass with `~bnncore.extend.record`, and give it `function` as
+    a method.
 
     Parameters
     ----------

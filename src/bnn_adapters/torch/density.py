@@ -15,7 +15,8 @@ class LogDensity(DerivedLikelihood[Tensor]):
     """A likelihood whose curvature and gradient come from autograd.
 
     Without `sample`, the curvature is the Hessian at the targets, and a fit is refused if that is
-    not positive semidefinite. Its posteriors predict the outputs only, and cannot be saved.
+    not positive semidefinite. Its posteriors predict the outputs only. To save
+    them, declare a subclass with `~bnncore.extend.record`, and give it `function` as a method.
 
     Parameters
     ----------
@@ -48,8 +49,8 @@ class LogDensity(DerivedLikelihood[Tensor]):
         super().__init__(function, sample, samples)
 
     def _differentiate(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        # A tensor that the function closes over must not tie the result to a graph.
-        with torch.inference_mode(False), torch.set_grad_enabled(x.requires_grad):
+        enabled = torch.is_grad_enabled()  # leaving inference mode would turn it on
+        with torch.inference_mode(False), torch.set_grad_enabled(enabled):
             gradient: Tensor = torch.func.grad(function)(x.clone() if x.is_inference() else x)
         return gradient
 

@@ -20,6 +20,9 @@ class DerivedLikelihood(Likelihood, Generic[A]):
     """The part of an adapter's ``LogDensity`` that needs no framework."""
 
     backend: ClassVar[str]
+    # A subclass that is a record has its own __init__, and may leave these out.
+    sample: Callable[..., A] | None = None
+    samples: int = 256
 
     def __init__(
         self, function: Callable[[A, A], A], sample: Callable[..., A] | None, samples: int

@@ -118,7 +118,8 @@ def tail(marginals: Marginals, y: Array, side: Array) -> Array:
 def _compress(x: Array) -> Array:
     """A scale on which heavy tails are short. Infinity goes to a number that still expands."""
     xp = backend_of(x).xp
-    return xp.sign(x) * xp.clip(xp.log1p(xp.abs(x)), max=_longest(x))
+    size = xp.clip(xp.log1p(xp.abs(x)), max=_longest(x))
+    return xp.where(x < 0, -size, size)  # xp.sign fails under torch.vmap
 
 
 def _longest(like: Array) -> float:
@@ -127,7 +128,8 @@ def _longest(like: Array) -> float:
 
 def _expand(t: Array) -> Array:
     xp = backend_of(t).xp
-    return xp.sign(t) * xp.expm1(xp.abs(t))
+    size = xp.expm1(xp.abs(t))
+    return xp.where(t < 0, -size, size)
 
 
 class _Shortfall(NamedTuple):
