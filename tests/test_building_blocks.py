@@ -124,8 +124,18 @@ def test_a_step_that_cannot_be_right_is_refused():
     rough = LaplaceApproximation.from_summary(
         np.zeros(8), Summary.of(j, 0 * y, y, structure="diag")
     )
-    with pytest.raises(bnncore.InvalidValueError, match="too rough"):
-        rough.at_mode()
+    with pytest.warns(bnncore.BnnWarning, match="too rough"):
+        moved = rough.at_mode()
+    np.testing.assert_allclose(moved.mean, 5 / 6)
+    for call in (moved.log_marginal_likelihood, moved.tune):
+        with pytest.raises(bnncore.InvalidValueError, match="Summarise the data again"):
+            call()
+    row = normal(0, 1, 8).astype(np.float32)
+    vague = LaplaceApproximation.fit(
+        0 * row[0], row, 1e4 * row[:, 0], prior_precision=1e-7, solver="qr"
+    )
+    with pytest.raises(bnncore.InvalidValueError, match=r"lost in rounding.*float64 or a larger"):
+        vague.at_mode()
     plain = LaplaceApproximation.from_summary(np.zeros(8), Summary.of(j, y, y, likelihood=Counts()))
     with pytest.raises(bnncore.InvalidValueError, match="the method gradient"):
         plain.at_mode()
@@ -156,7 +166,7 @@ def test_one_more_row_factors_no_large_matrix(rows, monkeypatch):
     monkeypatch.setattr(
         ops, "cholesky", lambda a, shift: sizes.append(len(a)) or cholesky(a, shift)
     )
-    covariance = posterior.update(j[:1], y[:1]).at_mode().covariance()
+    covariance = posterior.update(j[0], y[0]).at_mode().covariance()
     assert max(sizes, default=0) <= 1
     np.testing.assert_allclose(covariance, np.linalg.inv(j.T @ j + np.eye(70)), atol=1e-12)
 

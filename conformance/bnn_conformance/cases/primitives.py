@@ -84,9 +84,9 @@ CASES = [
     _case(
         "multiply_add",
         "9 x 4",
-        lambda a, b, c: a + b * c,
+        lambda a, b, plus: plus + a * b,
         [normal(k, 9, 4) for k in range(3)],
-        "add the product of the last two arguments to the first",
+        "return plus + a * b",
     ),
     _case("gram", "9 x 4", lambda x: x.T @ x, [normal(1, 9, 4)], _GRAM),
     _case("gram", "one column", lambda x: x.T @ x, [normal(1, 9, 1)], _GRAM),

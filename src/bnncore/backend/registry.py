@@ -273,7 +273,7 @@ def _unclaimed(x: object) -> Primitives:
     if not hasattr(x, "__array_namespace__"):
         if hasattr(cls, "toarray"):
             raise BackendError(
-                f"bnncore takes no sparse arrays, such as this {cls.__qualname__}. Pass x.toarray()."
+                f"This {cls.__qualname__} is sparse, which no backend serves. Pass x.toarray()."
             )
         if hasattr(cls, "shape") and any(hasattr(cls, marker) for marker in _ARRAY_PROTOCOLS):
             lazy = " To fit on Dask arrays, use bnn_adapters.dask." if name == "dask" else ""

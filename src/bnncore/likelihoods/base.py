@@ -221,9 +221,9 @@ class Likelihood(Choice, ABC):
         """Return the log-likelihood from the `totals`. Unless `normalized`, constants may go."""
         return -totals[1]
 
-    def improved(self, call: Call[Array], totals: Array, gain: Array) -> Array:
+    def improved(self, totals: Array, gain: Array) -> Array:
         """Return the `totals` after the log-likelihood, times `curvature_scale`, rose by `gain`."""
-        return call.xp.stack([totals[0], totals[1] - gain, totals[2]])
+        return backend_of(totals).xp.stack([totals[0], totals[1] - gain, totals[2]])
 
     def stored_root(self, call: Call, outputs: Array, targets: Array) -> Root:
         """Return the checked root of the curvature that is stored: times `curvature_scale`."""

@@ -141,15 +141,8 @@ class Gaussian(Likelihood):
             return fit
         return fit + 0.5 * (totals[2] - totals[0] * backend_of(totals).xp.log(math.tau * scale))
 
-    def improved(self, call: Call[Array], totals: Array, gain: Array) -> Array:
-        misfit = totals[1] - 2 * gain
-        impossible = misfit < -math.sqrt(epsilon(misfit)) * call.xp.abs(totals[1])
-        if call.reads(impossible) and bool(impossible):
-            raise InvalidValueError(
-                "The curvature is too rough for a Gauss-Newton step: it promises a sum of squares "
-                'below 0. Fit with structure="full" or "qr".'
-            )
-        return call.xp.stack([totals[0], nan_unless(~impossible, misfit), totals[2]])
+    def improved(self, totals: Array, gain: Array) -> Array:
+        return backend_of(totals).xp.stack([totals[0], totals[1] - 2 * gain, totals[2]])
 
     def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
         mean = moments.mean

@@ -16,12 +16,13 @@ from bnncore.errors import (
 )
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.special import LOG_2PI
-from bnncore.operators.blocks import BlockFactor, BlockOperator
+from bnncore.operators.blocks import BlockFactor
 from bnncore.operators.factor import Factor
 from bnncore.posterior import predictive, streaming, tuning
 from bnncore.posterior import prior as priors
 from bnncore.posterior.batch import Batch, JacobianLike, iterate, read_batch, unpack
 from bnncore.posterior.matrices import BlockMatrix, Precision
+from bnncore.posterior.mode import require_totals, step_to_mode
 from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
 from bnncore.posterior.regression import (
     Solver,
@@ -328,6 +329,7 @@ class LaplaceApproximation(Generic[A]):
         ``log p(data | w) + log prior(w) + (d/2) log 2 pi - (1/2) log det H``, of shape ``()``.
         """
         summary, layers = self.summary, self.summary.layers
+        require_totals(summary, check)
         value = priors.log_density(self.prior_precision, layers, self._deviation, normalized, check)
         value = value + summary.likelihood.log_likelihood(summary.totals, normalized)
         value = value - 0.5 * BlockFactor(self.factors).log_det()
@@ -389,7 +391,8 @@ class LaplaceApproximation(Generic[A]):
         Parameters
         ----------
         jacobian, residuals, sample_weight, check
-            As for `fit`. The residuals are those at this posterior's `mean`.
+            As for `fit`. The residuals are those at this posterior's `mean`. One row may also be a
+            vector ``(d,)`` with one number.
 
         Returns
         -------
@@ -432,22 +435,12 @@ class LaplaceApproximation(Generic[A]):
         A new posterior with the same precision. Give `predict` and `update` the model's outputs at
         its new `mean`.
         """
-        call, _ = accept(like=self.mean, check=check)
-        summary, xp = self.summary, call.xp
-        if summary.gradient is None:
-            raise InvalidValueError(
-                "at_mode needs the gradient of the log-likelihood, which this summary lacks. It "
-                "is gathered from Jacobians that are given as arrays, under a likelihood with the "
-                "method gradient, and files of format version 1 do not have it."
-            )
-        data_slope = summary.gradient / summary.likelihood.curvature_scale(self.mean)
-        step = BlockFactor(self.factors).solve(data_slope - self.prior @ self._deviation)
-        operator = BlockOperator(tuple(block.operator() for block in summary.curvature))
-        change = (operator @ step[:, None])[:, 0]
-        gain = xp.sum(step * (summary.gradient - 0.5 * change))
-        totals = summary.likelihood.improved(cast("Call[Array]", call), summary.totals, gain)
-        moved = replace(summary, totals=totals, gradient=summary.gradient - change)
-        return replace(self, mean=self.mean + step, summary=moved)
+        call, _ = accept(like=cast("Array", self.mean), check=check)
+        prior = cast("BlockMatrix[Array]", self.prior)
+        mean, summary = step_to_mode(
+            call, self.summary, BlockFactor(self.factors), prior, self.mean, self._deviation
+        )
+        return replace(self, mean=cast("A", mean), summary=summary)
 
     def tune(
         self,
@@ -480,6 +473,7 @@ class LaplaceApproximation(Generic[A]):
         -------
         A new posterior.
         """
+        require_totals(self.summary)
         return tuning.tune(self, validation, leave_one_out, self._labelled, per_layer, noise)
 
     def _labelled(self, batches: Iterable[object]) -> Generator[Labelled, None, None]:

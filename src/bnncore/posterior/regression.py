@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Literal, ParamSpec, TypeAlias, TypeVar, cast
@@ -88,6 +89,11 @@ def summarize_next(
     keep: bool,
 ) -> Summary:
     """The summary of a further batch, with the rows of `summary` if it is to `keep` them."""
+    if isinstance(residuals, numbers.Real) or getattr(residuals, "shape", None) == ():  # one row
+        _, (row, residual) = accept(
+            jacobian=cast("Array", jacobian), residuals=residuals, like=summary.totals
+        )
+        jacobian, residuals = row[None, :] if row.ndim == 1 else row, residual[None]
     batch, arrays = read_batch(
         jacobian,
         "residuals",
