@@ -6,25 +6,18 @@ from typing import NamedTuple
 
 from bnncore.arrays.inputs import Call
 from bnncore.curvature.base import Curvature, Structure
-from bnncore.errors import ShapeError
 from bnncore.jacobians.joined import by_block
 from bnncore.likelihoods.base import Likelihood
 from bnncore.operators.layout import Layers, Layout
-from bnncore.posterior.run import KnownRun, Labelled
+from bnncore.posterior.run import Labelled
 from bnncore.typing import Array, Rng
 
 
 class Sums(NamedTuple):
-    """The curvature of each block, the likelihood's totals, and its gradient if that is known."""
+    """The curvature of each block, and the likelihood's totals."""
 
     curvature: tuple[Curvature, ...]
     totals: Array
-    gradient: Array | None
-
-
-def add_gradients(first: Array | None, second: Array | None) -> Array | None:
-    """The sum, which is unknown if either term is."""
-    return None if first is None or second is None else first + second
 
 
 class Plan(NamedTuple):
@@ -45,23 +38,6 @@ class Plan(NamedTuple):
     def passes(self) -> int:
         """How often the data are read."""
         return max(structure.passes for structure in self.structures)
-
-
-def _gradient(likelihood: Likelihood, labelled: Labelled) -> Array | None:
-    """The gradient in the weights, on the curvature's scale. A network's would cost a pass more."""
-    run, targets, weight = labelled
-    if (
-        not isinstance(run, KnownRun)
-        or (slopes := likelihood.gradient(run.outputs, targets)) is None
-    ):
-        return None
-    if slopes.shape != run.outputs.shape:
-        raise ShapeError(
-            f"{likelihood.name}.gradient must give the outputs' shape {tuple(run.outputs.shape)}, "
-            f"but gave {tuple(slopes.shape)}."
-        )
-    scale = likelihood.curvature_scale(slopes)
-    return run.gradient(slopes * (scale if weight is None else scale * weight[:, None]))
 
 
 def fit(
@@ -87,9 +63,8 @@ def fit(
     for index in range(plan.passes):
         active = [k for k, structure in enumerate(structures) if index < structure.passes]
         blocks: list[Curvature | None] = [*onto.curvature] if onto else [None] * len(structures)
-        totals, gradient = (onto.totals, onto.gradient) if onto else (None, None)
-        for labelled in read():
-            run, targets, weight = labelled
+        totals = onto.totals if onto else None
+        for run, targets, weight in read():
             own = likelihood.totals(call, run.outputs, targets, weight)
             root = likelihood.stored_root(call, run.outputs, targets)
             for jacobians, rest in run.under(
@@ -98,8 +73,6 @@ def fit(
                 parts = by_block(layout, jacobians)
                 for k in active:
                     blocks[k] = structures[k].accumulate(blocks[k], parts[k], rest, results[k])
-            slope = _gradient(likelihood, labelled)
-            gradient = slope if totals is None else add_gradients(gradient, slope)
             totals = own if totals is None else totals + own
         assert totals is not None
         if after_pass:
@@ -109,4 +82,4 @@ def fit(
             assert total is not None
             results[k] = structures[k].finish(total, index)
     assert totals is not None
-    return Sums(tuple(result for result in results if result is not None), totals, gradient)
+    return Sums(tuple(result for result in results if result is not None), totals)

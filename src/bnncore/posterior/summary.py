@@ -16,7 +16,7 @@ from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
 from bnncore.operators.layout import Layers, Layout
 from bnncore.posterior.batch import Batch, JacobianLike, read_batch
-from bnncore.posterior.fitting import Plan, Sums, add_gradients, fit
+from bnncore.posterior.fitting import Plan, Sums, fit
 from bnncore.typing import Array, ArrayLike
 
 
@@ -203,22 +203,44 @@ class Summary:
 def merged(first: Summary, second: Summary, likelihood: Likelihood) -> Summary:
     """The sum of two summaries that are known to have the same settings."""
     curvature = tuple(a + b for a, b in zip(first.curvature, second.curvature, strict=True))
-    sums = Sums(
-        curvature, first.totals + second.totals, add_gradients(first.gradient, second.gradient)
+    totals, gradient = first.totals + second.totals, _add_gradients(first.gradient, second.gradient)
+    return replace(
+        first, curvature=curvature, likelihood=likelihood, totals=totals, gradient=gradient
     )
-    return replace(first, likelihood=likelihood, **sums._asdict())
+
+
+def _add_gradients(first: Array | None, second: Array | None) -> Array | None:
+    """The sum, which is unknown if either term is."""
+    return None if first is None or second is None else first + second
+
+
+def _gradient(
+    batch: Batch, likelihood: Likelihood, targets: Array, weight: Array | None
+) -> Array | None:
+    """The log-likelihood's gradient in the weights, on the scale of the stored curvature."""
+    slopes = likelihood.gradient(batch.outputs, targets)
+    if slopes is None:
+        return None
+    if slopes.shape != batch.outputs.shape:
+        raise ShapeError(
+            f"{likelihood.name}.gradient must give the outputs' shape "
+            f"{tuple(batch.outputs.shape)}, but gave {tuple(slopes.shape)}."
+        )
+    scale = likelihood.curvature_scale(slopes)
+    return batch.gradient(slopes * (scale if weight is None else scale * weight[:, None]))
 
 
 def _fit_batch(
     batch: Batch, plan: Plan, name: str, targets: Array, weight: Array | None, onto: Sums | None
-) -> Sums:
+) -> tuple[Sums, Array | None]:
+    """The sums with those that the batch is added `onto`, and the batch's own gradient."""
     labelled = batch.labelled(plan.likelihood, name, targets, weight)
     if plan.passes > 1:  # a later pass could not say where the NaN came from
         batch.require_finite()
     sums = fit(batch.call, plan, lambda: [labelled], batch.outputs, onto=onto)
     for block in sums.curvature:
         batch.explain(block.operator().probe())
-    return sums
+    return sums, _gradient(batch, plan.likelihood, labelled.targets, labelled.weight)
 
 
 def continued(
@@ -227,8 +249,10 @@ def continued(
     """The summary of a batch under the settings of `summary`, whose rows it may `keep`."""
     plan = Plan(summary.likelihood, summary.layout, summary.block_structures)
     require_additive(plan.structures)
-    onto = Sums(summary.curvature, summary.totals, summary.gradient) if keep else None
-    return replace(summary, **_fit_batch(batch, plan, name, targets, weight, onto)._asdict())
+    onto = Sums(summary.curvature, summary.totals) if keep else None
+    sums, gradient = _fit_batch(batch, plan, name, targets, weight, onto)
+    gradient = _add_gradients(summary.gradient, gradient) if keep else gradient
+    return replace(summary, curvature=sums.curvature, totals=sums.totals, gradient=gradient)
 
 
 def summarize(
@@ -255,5 +279,5 @@ def summarize(
     )
     layers = batch.layers
     plan = Plan.of(likelihood, layers, structures)
-    sums = _fit_batch(batch, plan, name, targets, weight, None)
-    return Summary(layers, sums.curvature, likelihood, sums.totals, structures, sums.gradient)
+    sums, gradient = _fit_batch(batch, plan, name, targets, weight, None)
+    return Summary(layers, sums.curvature, likelihood, sums.totals, structures, gradient)

@@ -89,17 +89,18 @@ class Trainer:
 
     def _linearize(self) -> None:
         """Sum ``J'J``, ``J'r`` and ``r'r`` over runs of rows."""
+        gradients = []
 
         def read() -> Iterator[Labelled]:
             for x, y in self._runs():
                 outputs, jacobian = factored(self.network, x)
-                yield Labelled(KnownRun(outputs, outputs.shape, {"weights": jacobian}), y, None)
+                run = KnownRun(outputs, outputs.shape, {"weights": jacobian})
+                gradients.append(run.gradient(y - outputs))
+                yield Labelled(run, y, None)
 
-        # Under a noise of 1, the sums are those that any other noise stores too.
-        plan = Plan.of(Gaussian(self.call.xp.ones_like(self.noise)), self.layers, [self.structure])
-        (self.curvature,), self.totals, gradient = fit(self.call, plan, read, self.prior)
-        assert gradient is not None
-        self.data_gradient, self.misfit = gradient, self.totals[1]
+        plan = Plan.of(Gaussian(self.noise), self.layers, [self.structure])
+        (self.curvature,), self.totals = fit(self.call, plan, read, self.prior)
+        self.data_gradient, self.misfit = add_up(gradients), self.totals[1]
 
     def _factor(self, prior: Array) -> Factor:
         operator = self.curvature.operator()
