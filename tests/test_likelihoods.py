@@ -268,6 +268,13 @@ def test_the_evidence_is_differentiable_in_what_a_function_closes_over():
     assert torch.autograd.gradcheck(evidence, torch.tensor(2.0).double().requires_grad_())
 
 
+def test_a_networks_fit_keeps_no_graph_of_what_a_function_closes_over():
+    (model, x), precision = network(), nn.Parameter(torch.ones(()))
+    batches = [(x, model(x).detach() + 1)]
+    laplace = bnn.fit_laplace(model, batches, likelihood=lambda f, y: -precision * (f - y) ** 2)
+    assert not laplace.update(batches).log_marginal_likelihood().requires_grad
+
+
 def test_a_jax_function_under_jit(jax):
     from bnn_adapters.jax import LogDensity
 

@@ -155,6 +155,10 @@ class Likelihood(Choice, ABC):
             raise self._has_no_noise()
         return self
 
+    def as_constant(self) -> Self:
+        """Return the likelihood for a network's fit, with no gradient to arrays it closes over."""
+        return self
+
     def _has_no_noise(self) -> InvalidValueError:
         return InvalidValueError(f'noise_variance is for "regression", not for "{self.name}".')
 

@@ -1,14 +1,17 @@
 """A likelihood that is given as a log density, whose curvature a framework derives."""
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Generic, cast
+from typing import ClassVar, Generic, Self, cast
 
 from bnncore.arrays.inputs import Call, check_integer
 from bnncore.arrays.memory import chunks, reserve
-from bnncore.backend import backend_of
+from bnncore.backend import backend_of, get_backend
+from bnncore.backend.records import RECORDS
 from bnncore.errors import BackendError, InvalidValueError, ShapeError, warn
+from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.maths.linalg import add_up, diagonal, epsilon, nan_unless, transpose
@@ -23,6 +26,7 @@ class DerivedLikelihood(Likelihood, Generic[A]):
     # A subclass that is a record has its own __init__, and may leave these out.
     sample: Callable[..., A] | None = None
     samples: int = 256
+    _keep: Callable[[Array], Array] = staticmethod(lambda x: x)
 
     def __init__(
         self, function: Callable[[A, A], A], sample: Callable[..., A] | None, samples: int
@@ -47,6 +51,21 @@ class DerivedLikelihood(Likelihood, Generic[A]):
     @abstractmethod
     def _draw(self, outputs: A, seed: int) -> A:
         """Targets from `sample`, which are the same for the same `seed`."""
+
+    def as_constant(self) -> Self:
+        if type(self) in RECORDS:  # the fit has cut its fields off already
+            return self
+        constant = copy.copy(self)
+        constant._keep = get_backend(self.backend).constant
+        return constant
+
+    def totals(
+        self, call: Call[Array], outputs: Array, targets: Array, weight: Array | None
+    ) -> Array:
+        return self._keep(super().totals(call, outputs, targets, weight))
+
+    def stored_root(self, call: Call, outputs: Array, targets: Array) -> Root:
+        return super().stored_root(call, outputs, targets).map(self._keep)
 
     def _call(self, outputs: Array, targets: Array) -> A:
         if (found := backend_of(outputs).name) != self.backend:

@@ -171,7 +171,7 @@ def _summarize(tap: Tap, stream: Stream, settings: Settings, structure: Structur
     _, (noise,) = accept(
         noise_variance=convert(settings.noise_variance, "noise_variance"), like=weights
     )
-    likelihood = make_likelihood(call, settings.likelihood, noise, convert)
+    likelihood = make_likelihood(call, settings.likelihood, noise, convert).as_constant()
     while True:
         structures = block_structures(structure, [part.kind != "other" for part in tap.parts])
         plan = Plan.of(likelihood, _layers(tap), structures)
