@@ -36,6 +36,7 @@ from bnncore.models.layers import layer_classes
 from bnncore.models.mlp import MLP
 from bnncore.models.pbp.trainer import ProbabilisticBackpropagation
 from bnncore.models.regressor.estimator import LaplaceRegressor
+from bnncore.models.regressor.functions import RegressorFunctions
 from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.batch import LayerJacobian
@@ -71,6 +72,7 @@ __all__ = [
     "NotPositiveDefiniteError",
     "Prediction",
     "ProbabilisticBackpropagation",
+    "RegressorFunctions",
     "ShapeError",
     "Summary",
     "TooLargeError",

@@ -35,6 +35,7 @@ from bnncore.maths.special import log_mean_exp, log_sigmoid, log_softmax
 from bnncore.networks.checks import GradientCheck, require_independent, require_repeatable
 from bnncore.networks.fitting import Settings, summarize_model
 from bnncore.networks.laplace import fingerprint, fit_tap, require_detached
+from bnncore.networks.order import ParameterOrder
 from bnncore.networks.tap import (
     Linearization,
     Part,
@@ -90,6 +91,7 @@ __all__ = [
     "LowRankOperator",
     "Moments",
     "Operator",
+    "ParameterOrder",
     "Part",
     "PriorLike",
     "QROperator",

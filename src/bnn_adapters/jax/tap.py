@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnn_adapters.jax.dense import Survey
+from bnn_adapters.jax.derivatives import Derivatives
 from bnn_adapters.jax.graph import Graph
 from bnn_adapters.jax.mixing import may_mix, telltale_rows
 from bnn_adapters.jax.program import Named, Program, layer_parts, widened
@@ -21,6 +22,7 @@ from bnncore.extend import (
     GradientCheck,
     Jacobian,
     Linearization,
+    ParameterOrder,
     Part,
     RuleBook,
     Rules,
@@ -68,6 +70,7 @@ class _Traced:
     slow: set[str] = field(default_factory=set)
     independent: set[int] = field(default_factory=set)
     explained: bool = False
+    derivatives: Derivatives | None = None
 
 
 class JaxTap(Tap):
@@ -350,9 +353,22 @@ class JaxTap(Tap):
             traced.explained = True
             return jacobians
 
-        linear = Linearization(outputs, pullback, None, program.epsilon, program.squashed)
+        linear = Linearization(outputs, pullback, None, program.epsilon, program.squashed, inputs)
         if program.is_direct and program.untrusted:
             self._test_rules(linear)
         if self._program(traced, testable=readable) is not program:
             return linear
         return replace(linear, direct=program.direct(outputs, layer_inputs))
+
+    def _derivatives(self, inputs: object) -> Derivatives:
+        traced, order = self._trace(inputs), ParameterOrder.of(self)
+        if traced.derivatives is None or traced.derivatives.order != order:
+            traced.derivatives = Derivatives(traced.graph, self._floats, order)
+        return traced.derivatives
+
+    def times(self, linear: Linearization, vectors: Array) -> Array:
+        return self._derivatives(linear.saved).times(linear.saved, cast(jax.Array, vectors))
+
+    def transpose_times(self, linear: Linearization, directions: Array) -> Array:
+        own = cast(jax.Array, directions)
+        return self._derivatives(linear.saved).transpose_times(linear.saved, own)

@@ -182,6 +182,13 @@ class Forward:
         found = self._parameter_gradients(parts, directions, self.differentiable)
         return {name: DenseJacobian(x[None]) for name, x in found.items()}
 
+    def transpose_times(
+        self, parts: Collection[Part], directions: Tensor, differentiable: bool
+    ) -> Tensor:
+        """Autograd's own gradients ``(k, d)`` in all `parts`, for `directions` ``(k, n, ...)``."""
+        found = self._parameter_gradients(parts, directions.transpose(0, 1), differentiable)
+        return torch.cat(list(found.values()), dim=1)
+
     def _parameter_gradients(
         self, parts: Collection[Part], directions: Tensor, differentiable: bool
     ) -> dict[str, Tensor]:

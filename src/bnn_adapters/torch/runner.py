@@ -56,12 +56,16 @@ class Runner:
         self._shared: set[str] = set()
         self._flags = contextlib.ExitStack()
 
+    def turn(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which no other thread is inside `evaluating`."""
+        return _LOCKS.setdefault(self.model, threading.RLock())
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Put the model in eval mode. All other methods must be called inside this context."""
         with contextlib.ExitStack() as stack:
             enter = stack.enter_context
-            enter(_LOCKS.setdefault(self.model, threading.RLock()))
+            enter(self.turn())
             parameters, modules = list(self.model.parameters()), list(self.model.modules())
             self.like, self._switched = parameters[0], any(m.training for m in modules)
             enter(torch.inference_mode(False))

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from bnn_adapters.torch import survey
+from bnn_adapters.torch.derivatives import Derivatives
 from bnn_adapters.torch.forward import Forward, RowOrders, fixed_draws
 from bnn_adapters.torch.graph import is_squashed
 from bnn_adapters.torch.guard import Guard
@@ -15,9 +17,11 @@ from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.runner import Runner, detached
 from bnncore import InvalidValueError, ShapeError
 from bnncore.extend import (
+    Array,
     DirectJacobian,
     Jacobian,
     Linearization,
+    ParameterOrder,
     Part,
     RuleBook,
     Rules,
@@ -64,6 +68,7 @@ class TorchTap(Tap):
         self._model, self._subset, self._runner = model, subset, Runner(model, RuleBook(rules))
         self._trainable = trainable or [name for name, p in parameters.items() if p.requires_grad]
         self._guard = Guard(self._runner)
+        self._derivatives = Derivatives(self._runner)
         # What the checks have shown so far.
         self._explained: set[int] = set()
         self._independent: set[tuple[int, int]] = set()
@@ -74,7 +79,8 @@ class TorchTap(Tap):
         return {name: x.detach() for name, x in items}
 
     def require_unchanged(self, thorough: bool = False) -> None:
-        self._guard.check(None if thorough else set(self.parameter_names))
+        with self._runner.turn():
+            self._guard.check(None if thorough else set(self.parameter_names))
 
     def evaluating(self) -> contextlib.AbstractContextManager[object]:
         return self._runner.evaluating()
@@ -225,7 +231,22 @@ class TorchTap(Tap):
 
         outputs = run.outputs if differentiable else run.outputs.detach()
         direct = self._direct(run, self.parts)
-        return Linearization(outputs, pullback, direct, run.epsilon, is_squashed(run.outputs))
+        return Linearization(outputs, pullback, direct, run.epsilon, is_squashed(run.outputs), run)
+
+    def times(self, linear: Linearization, vectors: Array) -> Array:
+        run: Forward = linear.saved
+        changes = None
+        if not run.transformed:  # no shortcut can be tested there
+            order = ParameterOrder.of(self)
+            changes = self._derivatives.times(run, order, cast(Tensor, vectors))
+        return super().times(linear, vectors) if changes is None else changes
+
+    def transpose_times(self, linear: Linearization, directions: Array) -> Array:
+        run: Forward = linear.saved
+        if run.transformed:
+            return super().transpose_times(linear, directions)
+        own = cast(Tensor, directions)
+        return run.transpose_times(self.parts, own, own.requires_grad).to(own.dtype)
 
     def _slow(self, run: Forward, part: Part) -> bool:
         """Whether a part needs autograd's own Jacobian."""

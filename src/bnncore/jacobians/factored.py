@@ -230,6 +230,21 @@ class DirectJacobian(WeightJacobian):
     def _is_plain(self) -> bool:
         return self.mixing is None and not self.is_centred
 
+    def times(self, vectors: Array) -> Array:
+        if not self._is_plain:
+            return self._factored().times(vectors)
+        xp, (n, _, width), r = backend_of(self.a).xp, self.a.shape, vectors.shape[1]
+        weights = xp.reshape(transpose(vectors), (r * self.outputs, width))
+        changes = project(self.a[:, 0, :], transpose(weights))
+        return transpose(xp.reshape(changes, (n, r, self.outputs)))
+
+    def transpose_times(self, z: Array) -> Array:
+        if not self._is_plain:
+            return self._factored().transpose_times(z)
+        xp, (n, c, d), r = backend_of(self.a).xp, self.shape, z.shape[2]
+        weights = project(transpose(xp.reshape(transpose(z), (n, r * c))), self.a[:, 0, :])
+        return transpose(xp.reshape(weights, (r, d)))
+
     def output_gram(self, root: Root) -> Array:
         if not self._is_plain:
             return self._factored().output_gram(root)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from bnncore.backend import backend_of
-from bnncore.maths.linalg import identity
+from bnncore.maths.linalg import identity, transpose
 from bnncore.typing import Array
 
 
@@ -43,6 +43,19 @@ class Root:
     def directions(self, z: Array) -> Array:
         """Return ``R z`` without the weights, ``(n, m, ..., c)``, for `z` ``(n, m, ..., k)``."""
         return z
+
+    def curvature_times(self, x: Array) -> Array:
+        """Return ``R R' x`` without the weights, for `x` ``(m, n, ..., c)``."""
+        if type(self) is Root:
+            return x
+        ops, rank = backend_of(x), self.rank(x.shape[-1])
+        xp = ops.xp
+        units = xp.reshape(identity(rank, x), (rank, *[1] * (x.ndim - 3), rank))
+        columns = self.directions(xp.broadcast_to(units, (x.shape[1], rank, *x.shape[2:-1], rank)))
+        columns = xp.permute_dims(columns, (0, *range(2, x.ndim), 1))  # R, (n, ..., c, k)
+        x = xp.permute_dims(x, (*range(1, x.ndim), 0))
+        product = ops.matmul(columns, ops.matmul(transpose(columns), x))
+        return xp.permute_dims(product, (x.ndim - 1, *range(x.ndim - 1)))
 
     def _transpose_times(self, x: Array) -> Array:
         """``R'x`` for `x` ``(n, c, m)``. Any other root of the same curvature serves as well."""

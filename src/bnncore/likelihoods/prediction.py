@@ -221,7 +221,12 @@ class Prediction(Generic[A]):
         ``(count, *mean.shape)``.
         """
         if self.covariance is None:
-            raise InvalidValueError("Function draws need a covariance: predict with joint=True.")
+            raise InvalidValueError(
+                "This prediction has no covariance between its rows, so it cannot draw functions. "
+                "For a Laplace posterior, predict with joint=True. For "
+                "ProbabilisticBackpropagation, the estimator's own sample(count, rng=...) draws "
+                "networks. For a Monte Carlo prediction, the draws are the model's own passes."
+            )
         ops = backend_of(self.mean)
         shape = check_integer("count", count, 0), self.covariance.shape[0]
         reserve("The draws", shape, self.mean, "Draw fewer at a time")
@@ -308,6 +313,13 @@ class MixturePrediction(Prediction[A]):
     def log_prob(self, y: ArrayLike[A]) -> A:
         _, y = read_targets(self, "y", y)
         return sum_by_row(log_mean_exp(log_density(y - self.member_means, self.member_variances)))
+
+    def sample(self, count: int, *, rng: Rng) -> A:
+        """Refused: the mixture keeps no covariance. Use the estimator's ``sample_functions``."""
+        raise InvalidValueError(
+            "A mixture has no covariance between its rows, so it cannot draw functions. Use the "
+            "estimator's sample_functions(count, rng=...), and call the result on the inputs."
+        )
 
     def _quantile(self, means: A, tail: float) -> A:
         """Bisect between the members' own quantiles, which enclose the mixture's."""

@@ -60,6 +60,9 @@ class DiagonalRoot(Root):
     def directions(self, z: Array) -> Array:
         return z * self.scale[:, None, ...]
 
+    def curvature_times(self, x: Array) -> Array:
+        return self.scale * self.scale * x
+
     def _transpose_times(self, x: Array) -> Array:
         return self.scale[..., None] * x
 
@@ -92,6 +95,12 @@ class SoftmaxRoot(Root):
         last = -xp.sum(z * scale[..., :-1], axis=-1, keepdims=True) / (1 + scale[..., -1:])
         z = xp.concat([z, last], axis=-1) * scale
         return z - scale * scale * xp.sum(z, axis=-1, keepdims=True)
+
+    def curvature_times(self, x: Array) -> Array:
+        xp, p = backend_of(x).xp, self.scale * self.scale
+        for _ in range(2):  # for a confident class, the first difference is mostly rounding
+            x = x - xp.sum(p * x, axis=-1, keepdims=True)
+        return p * x
 
     def _transpose_times(self, x: Array) -> Array:
         p = self.scale * self.scale

@@ -33,11 +33,19 @@ def _gelu(z: A) -> tuple[A, A]:
     return z * cdf, cdf + z * backend_of(z).xp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
 
 
-def _squareplus(z: A) -> tuple[A, A]:
-    """A ReLU with a rounded corner: ``(z + sqrt(z^2 + 0.03)) / 2``."""
-    root = backend_of(z).xp.sqrt(z * z + 0.03)
+_CORNER = 0.03
+
+
+def squareplus(z: A) -> tuple[A, A]:
+    """A ReLU with a rounded corner, ``(z + sqrt(z^2 + 0.03)) / 2``, and its slope."""
+    root = backend_of(z).xp.sqrt(z * z + _CORNER)
     value = 0.5 * (z + root)
     return value, value / root
+
+
+def squareplus_bend(z: A) -> A:
+    """The second derivative of `squareplus`."""
+    return 0.5 * _CORNER * (z * z + _CORNER) ** -1.5
 
 
 class _ValueAndSlope(Protocol):
@@ -49,7 +57,7 @@ ACTIVATIONS: dict[str, _ValueAndSlope] = {
     "relu": _relu,
     "tanh": _tanh,
     "gelu": _gelu,
-    "squareplus": _squareplus,
+    "squareplus": squareplus,
 }
 """Each function gives the activation's value and its slope."""
 

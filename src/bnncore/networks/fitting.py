@@ -1,6 +1,5 @@
 """From a tapped model and its batches to a summary."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -12,8 +11,7 @@ from bnncore.curvature.choice import StructureLike, block_structures, find_struc
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
-from bnncore.maths.linalg import epsilon
-from bnncore.networks.passes import NetworkRun, labelled_runs
+from bnncore.networks.passes import NetworkRun, labelled_runs, same_misfit
 from bnncore.networks.stream import Stream, split_batch
 from bnncore.networks.tap import Tap
 from bnncore.operators.layout import Layers
@@ -109,12 +107,7 @@ class _Reader:
     def require_same_pass(self, totals: Array) -> None:
         """Refuse a pass whose misfit differs from the last by more than a new order can cause."""
         last, self.last_pass = self.last_pass, (self.rows, totals)
-        if last is None:
-            return
-        ops = backend_of(totals)
-        count, old, new = (float(ops.to_host(x)) for x in (totals[0], last[1][1], totals[1]))
-        slack = math.sqrt(max(self.epsilon, epsilon(totals))) * abs(old) + self.epsilon * count
-        if abs(new - old) > slack:
+        if last is not None and not same_misfit(last[1], totals, self.epsilon):
             raise self._passes_differ()
 
     def _passes_differ(self) -> InvalidValueError:

@@ -1,7 +1,7 @@
 """The Laplace posterior of a framework's model."""
 
 import hashlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, cast
 
 from bnncore.arrays.inputs import accept
@@ -14,10 +14,12 @@ from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.linalg import transpose
 from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.networks.functions import NetworkFunctions, read_inputs
+from bnncore.networks.gauss_newton import GaussNewton
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.passes import explain, labelled_runs, runs
-from bnncore.networks.stream import without_targets
 from bnncore.networks.tap import Part, Tap
+from bnncore.operators.linear_map import LinearMap
 from bnncore.posterior import predictive, tuning
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.prior import Prior, PriorLike
@@ -240,6 +242,46 @@ class NetworkLaplace(Generic[A]):
         """
         return self._order.named(self.posterior.sample(count, rng=rng))
 
+    def sample_functions(self, count: int, *, rng: Rng) -> Callable[[object], A]:
+        """Draw whole functions of the linearised model, ``f(x) + J(x) (w - mean)``.
+
+        The weights ``w`` are those that `sample` gives for the same `count` and `rng`.
+
+        Parameters
+        ----------
+        count, rng
+            As for `sample`.
+
+        Returns
+        -------
+        A callable that maps one batch of inputs, in the form that the fit took, to the outputs
+        ``(count, *outputs.shape)`` without noise. It evaluates the same functions at every call,
+        is differentiable in the inputs, and refuses a model that has changed.
+        """
+        return NetworkFunctions.draw(self._tap, self.posterior, count, rng)
+
+    def gauss_newton(self, batches: Iterable[object], *, prior: bool = False) -> LinearMap[A]:
+        """Give the exact Gauss-Newton matrix of some data, without forming it.
+
+        It is under the fitted likelihood and noise, whichever structure was fitted. Each product
+        reads all the batches once.
+
+        Parameters
+        ----------
+        batches
+            As for the fit, with any sample weights. A loader must give the same rows in each pass.
+            An iterator's batches are copied and kept.
+        prior
+            Whether to add the prior's precision, which gives the matrix that `precision`
+            approximates.
+
+        Returns
+        -------
+        A `LinearMap` ``(d, d)`` in the order of `mean`, which multiplies with ``@``.
+        """
+        likelihood, plus = self.posterior.summary.likelihood, self.prior if prior else None
+        return GaussNewton(self._tap, batches, likelihood, self.posterior.mean, plus)
+
     def log_marginal_likelihood(self, *, normalized: bool = True) -> A:
         """Compute the Laplace estimate of the evidence.
 
@@ -333,10 +375,7 @@ class NetworkLaplace(Generic[A]):
         call, (noise,) = accept(noise_variance=noise_variance, like=self.posterior.mean)
         tracked = tap.tracks(x)
         with tap.evaluating():
-            inputs = tap.convert(without_targets(x) if isinstance(x, Mapping) else x, "x")
-            if tap.count_rows(inputs) == 0:
-                raise ShapeError("x has no rows.")
-            tap.prepare(inputs)
+            inputs = read_inputs(tap, x)
             found = (
                 runs(tap, inputs, None, tracked)
                 if joint

@@ -12,14 +12,15 @@ from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.classes import class_shares
+from bnncore.maths.linalg import concat, epsilon, transpose
 from bnncore.networks.checks import require_logits
 from bnncore.networks.stream import SEVERAL_INPUTS, split_batch
-from bnncore.networks.tap import Linearization, Tap
+from bnncore.networks.tap import Linearization, Tap, unit_directions
 from bnncore.posterior.batch import iterate
 from bnncore.posterior.run import Jacobians, Outputs, Run
 from bnncore.typing import Array, Rng
 
-_OUTPUTS_AT_ONCE = 16
+OUTPUTS_AT_ONCE = 16
 
 
 def _budget(tap: Tap) -> int:
@@ -41,12 +42,7 @@ class NetworkRun(Run):
 
     def _units(self, shape: tuple[int, ...], some: slice) -> Array:
         """Directions ``(n, k, *shape)`` that each pick one of some entries."""
-        ops, n = backend_of(self.outputs), self.outputs.shape[0]
-        xp, index = ops.xp, ops.xp.arange(math.prod(shape), device=ops.device(self.outputs))
-        units = xp.reshape(
-            xp.astype(index[some, None] == index, self.outputs.dtype), (1, -1, *shape)
-        )
-        return xp.broadcast_to(units, (n, *units.shape[1:]))
+        return unit_directions(shape, some, self.outputs)
 
     def _some(self, count: int, outputs: int = 1) -> Iterator[slice]:
         """Runs of `count` items that have so many `outputs` each."""
@@ -114,6 +110,37 @@ class NetworkRun(Run):
             signs = _signs(ops.normal(stream, shape, self.outputs)) / math.sqrt(samples)
             yield self._along(root.directions(signs)), Root(weight=root.weight)
 
+    def vectors_at_once(self, count: int) -> Iterator[slice]:
+        """Runs of so many vectors, whose products fit in the memory."""
+        cost = self.outputs.shape[0] * self.tap.output_cost + math.prod(self.shape)
+        return chunks(count, cost, 2 * _budget(self.tap))
+
+    def times(self, vectors: Array) -> Array:
+        """``J v``, ``(k, *outputs.shape)``, for `vectors` ``(k, d)``."""
+        ops, shape = backend_of(vectors), (vectors.shape[0], *self.outputs.shape)
+        if shape[0] == 0:
+            return ops.xp.zeros(shape, dtype=vectors.dtype, device=ops.device(vectors))
+        if self.linear.direct is not None:
+            return ops.xp.permute_dims(self.linear.direct.times(transpose(vectors)), (2, 0, 1))
+        slices = self.vectors_at_once(shape[0])
+        changes = concat([self.tap.times(self.linear, vectors[own, :]) for own in slices], axis=0)
+        return ops.xp.reshape(changes, shape)
+
+    def transpose_times(self, directions: Array) -> Array:
+        """``J'u`` summed over the rows, ``(k, d)``, for `directions` ``(k, *outputs.shape)``."""
+        xp, direct = backend_of(directions).xp, self.linear.direct
+        if direct is not None:
+            return transpose(direct.transpose_times(xp.permute_dims(directions, (1, 2, 0))))
+        shape = directions.shape[0], *self.shape
+        return self.tap.transpose_times(self.linear, xp.reshape(directions, shape))
+
+
+def same_misfit(old: Array, new: Array, model_epsilon: float) -> bool:
+    """Whether the likelihood's totals in two passes differ by no more than a new order causes."""
+    count, before, now = (float(backend_of(x).to_host(x)) for x in (new[0], old[1], new[1]))
+    slack = math.sqrt(max(model_epsilon, epsilon(new))) * abs(before) + model_epsilon * count
+    return not abs(now - before) > slack
+
 
 def explain(tap: Tap, inputs: object, name: str, result: Array) -> None:
     """Refuse a result that is not finite, and blame the inputs if they are not."""
@@ -126,7 +153,7 @@ def explain(tap: Tap, inputs: object, name: str, result: Array) -> None:
 
 
 def runs(
-    tap: Tap, inputs: object, outputs: int | None = _OUTPUTS_AT_ONCE, differentiable: bool = False
+    tap: Tap, inputs: object, outputs: int | None = OUTPUTS_AT_ONCE, differentiable: bool = False
 ) -> Iterator[NetworkRun]:
     """Linearise the inputs in runs of rows that leave room for so many outputs; None is one run."""
     cost = 0 if outputs is None else tap.row_cost + outputs * tap.output_cost
@@ -141,7 +168,7 @@ def runs(
 
 
 def labelled_runs(
-    tap: Tap, batches: Iterable[object], likelihood: Likelihood, outputs: int = _OUTPUTS_AT_ONCE
+    tap: Tap, batches: Iterable[object], likelihood: Likelihood, outputs: int = OUTPUTS_AT_ONCE
 ) -> Iterator[tuple[NetworkRun, Array, Array | None]]:
     """Each run of each batch, with its checked targets and weights."""
     first = True

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 from bnncore.arrays.inputs import copy
+from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.factored import DirectJacobian
+from bnncore.jacobians.joined import JoinedJacobian
 from bnncore.jacobians.rules import WeightKind
-from bnncore.maths.linalg import epsilon, transpose
+from bnncore.maths.linalg import concat, epsilon, transpose
 from bnncore.typing import A, Array
 
 
@@ -137,6 +139,8 @@ class Linearization:
         The precision that the model works in. If it is left out, it is that of the outputs.
     squashed
         Whether the model is known to end in a softmax or a sigmoid.
+    saved
+        Whatever the tap's own `Tap.times` and `Tap.transpose_times` need of this pass.
     """
 
     outputs: Array
@@ -144,10 +148,19 @@ class Linearization:
     direct: DirectJacobian | None = None
     epsilon: float = 0.0
     squashed: bool = False
+    saved: Any = None
 
     def __post_init__(self) -> None:
         if not self.epsilon:
             object.__setattr__(self, "epsilon", epsilon(self.outputs))
+
+
+def unit_directions(shape: tuple[int, ...], some: slice, like: A) -> A:
+    """Directions ``(n, k, *shape)`` that each pick one of some entries, for the rows of `like`."""
+    ops = backend_of(like)
+    xp, index = ops.xp, ops.xp.arange(math.prod(shape), device=ops.device(like))
+    units = xp.reshape(xp.astype(index[some, None] == index, like.dtype), (1, -1, *shape))
+    return xp.broadcast_to(units, (like.shape[0], *units.shape[1:]))
 
 
 class Tap(ABC):
@@ -208,6 +221,55 @@ class Tap(ABC):
         -------
         The outputs and the way to their Jacobians, with any shortcut in them checked.
         """
+
+    def times(self, linear: Linearization, vectors: Array) -> Array:
+        """Compute ``J v``: how the outputs change along some directions in the parameters.
+
+        The default pulls back every output. Override it if the framework has a forward mode, whose
+        cost does not grow with the number of outputs.
+
+        Parameters
+        ----------
+        linear
+            What `linearize` gave. If that is differentiable in the inputs, the result must be too.
+        vectors
+            ``(k, d)``, in the order of `weights`, with ``k`` at least 1.
+
+        Returns
+        -------
+        The changes ``(k, n, ...)``, in the dtype of `vectors`.
+        """
+        xp, (n, *shape) = backend_of(vectors).xp, linear.outputs.shape
+        size, like, parts = math.prod(shape), xp.zeros_like(linear.outputs, dtype=vectors.dtype), []
+        for some in chunks(size, n * max(size, self.output_cost), 4 * CHUNK):
+            jacobians = linear.pullback(unit_directions(tuple(shape), some, like))
+            parts.append(JoinedJacobian(list(jacobians.values())).times(transpose(vectors)))
+        changes = xp.permute_dims(concat(parts, axis=1), (2, 0, 1))
+        return xp.reshape(changes, (vectors.shape[0], n, *shape))
+
+    def transpose_times(self, linear: Linearization, directions: Array) -> Array:
+        """Compute ``J'u``: the gradients of ``sum(u * outputs)``, summed over the rows.
+
+        The default pulls back each direction. Override it if the framework can give that sum
+        without each row's own gradient.
+
+        Parameters
+        ----------
+        linear
+            What `linearize` gave.
+        directions
+            ``(k, n, ...)``, with ``k`` at least 1.
+
+        Returns
+        -------
+        The gradients ``(k, d)``, in the order of `weights` and the dtype of `directions`.
+        """
+        ops, (k, n), columns = backend_of(directions), directions.shape[:2], []
+        ones = ops.xp.ones((n, 1, 1), dtype=directions.dtype, device=ops.device(directions))
+        for index in range(k):
+            jacobians = linear.pullback(directions[index, ...][:, None, ...])
+            columns.append(JoinedJacobian(list(jacobians.values())).transpose_times(ones)[:, 0])
+        return ops.xp.stack(columns)
 
     def prepare(self, inputs: Any) -> None:
         """Look at the model before a batch is used, and set `parts` if they are still empty.

@@ -14,10 +14,11 @@ from bnncore.errors import ShapeError
 from bnncore.likelihoods.prediction import MixturePrediction
 from bnncore.maths.linalg import add_up
 from bnncore.models.mlp import MLP
+from bnncore.models.regressor.functions import RegressorFunctions, draw_functions
 from bnncore.models.regressor.member import Member, Trainer, initial_network
 from bnncore.models.tables.model import FittedState, TableModel, host_generator
 from bnncore.models.tables.scaling import Scaling
-from bnncore.typing import A, Array, ArrayLike, Namespace
+from bnncore.typing import A, Array, ArrayLike, Namespace, Rng
 
 
 @record(static=("hidden", "steps", "seed"), relevance="d")
@@ -164,6 +165,34 @@ class LaplaceRegressor(TableModel[RegressorState]):
 
         mixture = MixturePrediction.of(*scaling.restore(*map(by_member, (means, variances, noise))))
         return replace(mixture, columns=scaling.y_columns)
+
+    def sample_functions(self, count: int, *, rng: Rng) -> RegressorFunctions[Any]:
+        """Draw whole functions from the posterior, as Thompson sampling needs them.
+
+        For each output, a function takes one member at random and a draw of its linearised
+        network. So its value at any row has the mean and the variance that `predict` gives.
+
+        Parameters
+        ----------
+        count
+            The number of functions.
+        rng
+            An integer seed, or the backend's generator or key.
+
+        Returns
+        -------
+        A callable that maps inputs ``(n, in)`` to values ``(count, n, out)``, or ``(count, n)`` if
+        ``y`` was a vector. Its method ``gradient`` gives their slopes on any backend.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> x = np.linspace(-2, 2, 50)
+        >>> functions = LaplaceRegressor(5, members=1).fit(x, x**2).sample_functions(3, rng=0)
+        >>> functions([-1.0, 1.0]).shape, functions.gradient([-1.0, 1.0]).shape
+        ((3, 2), (3, 2, 1))
+        """
+        return draw_functions(self.state.scaling, self.state.members, count, rng)
 
     @property
     def relevance(self) -> Any:

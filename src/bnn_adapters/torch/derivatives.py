@@ -1,0 +1,121 @@
+"""A model's Jacobian times vectors, at a cost that does not grow with the number of outputs.
+
+Forward mode ignores ``no_grad`` and backward hooks, and cannot see into TorchScript. So each
+result is tested against one backward pass before it is used.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from bnn_adapters.torch.forward import Forward, fixed_draws
+from bnn_adapters.torch.inputs import map_tensors, run_model
+from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.recorder import Recorder
+from bnn_adapters.torch.runner import Runner
+from bnncore.extend import ParameterOrder, Part
+
+
+class _Substitution(TorchFunctionMode):
+    """Gives each call other tensors in place of some parameters, and leaves the model alone."""
+
+    def __init__(self, by_id: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._by_id = by_id
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        args, kwargs = map_tensors(lambda x: self._by_id.get(id(x), x), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Undo what a pass stores on the modules, since a transform's tensors must not outlive it."""
+    tables = [table for m in model.modules() for table in (vars(m), m._buffers)]
+    before = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, own in zip(tables, before, strict=True):
+            table.update(own)
+            for name in table.keys() - own.keys():
+                del table[name]
+
+
+def _forward_mode(runner: Runner, run: Forward, order: ParameterOrder, vectors: Tensor) -> Tensor:
+    """One pass for all vectors, in which whatever comes before the chosen layers runs once."""
+    chosen = {name: x.detach() for name, x in runner.chosen.items()}
+    tangents = {name: x.to(chosen[name].dtype) for name, x in order.named(vectors).items()}
+
+    def outputs(parameters: dict[str, Tensor]) -> Tensor:
+        by_id = {id(runner.chosen[name]): x for name, x in parameters.items()}
+        # With nothing to watch, the recorder only lets a layer take a table of integers.
+        with _Substitution(by_id), Recorder({}, (), run.rows, False):
+            return run_model(runner.model, runner.arguments(run.inputs))
+
+    def change(tangent: dict[str, Tensor]) -> Tensor:
+        found: Tensor = torch.func.jvp(outputs, (chosen,), ({k: tangent[k] for k in chosen},))[1]
+        return found
+
+    # Fused attention has no forward derivative, and vmap warns of each kernel that it loops over.
+    with _attributes_kept(runner.model), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        changes: Tensor = torch.vmap(change, randomness="same")(tangents)
+    return changes.reshape(len(vectors), *run.outputs.shape)
+
+
+def _backward_twice(runner: Runner, run: Forward, order: ParameterOrder, vectors: Tensor) -> Tensor:
+    """``J'u`` is linear in ``u``, so the gradient of ``v'J'u`` in ``u`` is ``J v``."""
+    u = torch.zeros_like(run.outputs, requires_grad=True)
+    (pulled,) = run.transpose_times(order.parts, u[None], True)
+    keep = run.differentiable or vectors.requires_grad
+    return torch.stack(
+        [
+            torch.autograd.grad(pulled, u, v.to(pulled), retain_graph=True, create_graph=keep)[0]
+            for v in vectors
+        ]
+    )
+
+
+def _is_transpose(run: Forward, parts: Sequence[Part], vectors: Tensor, changes: Tensor) -> bool:
+    """Whether ``u'(J v) = (J'u)'v`` for a random ``u`` and each ``v``."""
+    u = fixed_draws(*run.outputs.shape).to(changes)
+    pulled = run.transpose_times(parts, u[None], False)
+    left, right = (u * changes.detach()).reshape(len(changes), -1), pulled * vectors.detach()
+    scale = left.norm(dim=1) + right.norm(dim=1)
+    close = (left.sum(1) - right.sum(1)).abs() <= run.epsilon**0.5 * scale
+    return bool((close & scale.isfinite()).all())
+
+
+class Derivatives:
+    """The quick ways to ``J v``, and for which sequences of calls each of them has failed."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._failed = runner, set[tuple[int, str]]()
+
+    def times(self, run: Forward, order: ParameterOrder, vectors: Tensor) -> Tensor | None:
+        """``J v`` ``(k, n, ...)`` for `vectors` ``(k, d)``, or None if no quick way is right."""
+        for way in (_forward_mode, _backward_twice):
+            if (run.calls, way.__name__) in self._failed:
+                continue
+            try:
+                changes = widened(way(self._runner, run, order, vectors)).to(vectors.dtype)
+                if _is_transpose(run, order.parts, vectors, changes):
+                    return changes
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # the model's own code ran, and may object in any way
+                pass
+            self._failed.add((run.calls, way.__name__))
+        return None

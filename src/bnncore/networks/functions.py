@@ -1,0 +1,71 @@
+"""Functions that are drawn from the posterior of a linearised network."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Generic, cast
+
+from bnncore.arrays.memory import reserve
+from bnncore.backend import backend_of
+from bnncore.errors import ShapeError
+from bnncore.maths.linalg import concat
+from bnncore.networks.passes import OUTPUTS_AT_ONCE, explain, runs
+from bnncore.networks.stream import without_targets
+from bnncore.networks.tap import Tap
+from bnncore.posterior.approximation import LaplaceApproximation
+from bnncore.typing import A, Array, Rng
+
+
+def draw_offsets(posterior: LaplaceApproximation[A], count: int, rng: Rng) -> A:
+    """The draws of `sample` less their mean, ``(count, d)``.
+
+    Subtracting the mean afterwards would cancel the digits of a narrow posterior.
+    """
+    zeros = backend_of(posterior.mean).xp.zeros_like(posterior.mean)
+    return replace(posterior, mean=zeros).sample(count, rng=rng)
+
+
+def read_inputs(tap: Tap, x: object) -> object:
+    """One batch of new inputs as the tap takes them. The tap must be `evaluating`."""
+    inputs = tap.convert(without_targets(x) if isinstance(x, Mapping) else x, "x")
+    if tap.count_rows(inputs) == 0:
+        raise ShapeError("x has no rows.")
+    tap.prepare(inputs)
+    return inputs
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkFunctions(Generic[A]):
+    """The functions ``f(x) + J(x) v``, one for each row ``v`` of the `offsets` ``(count, d)``."""
+
+    tap: Tap
+    offsets: A
+
+    @classmethod
+    def draw(
+        cls, tap: Tap, posterior: LaplaceApproximation[A], count: int, rng: Rng
+    ) -> "NetworkFunctions[A]":
+        """Draw so many functions from a model's posterior."""
+        tap.require_unchanged()
+        with tap.evaluating():  # arrays from a framework's inference mode could take no gradient
+            return cls(tap, draw_offsets(posterior, count, rng))
+
+    def __repr__(self) -> str:
+        return f"<{self.offsets.shape[0]} functions drawn from a linearised network>"
+
+    def __call__(self, x: object) -> A:
+        """The functions' values ``(count, *outputs.shape)`` at one batch of inputs."""
+        tap, count, parts = self.tap, self.offsets.shape[0], list[Array]()
+        tap.require_unchanged()
+        tracked = tap.tracks(x)
+        with tap.evaluating():
+            inputs = read_inputs(tap, x)
+            for run in runs(tap, inputs, min(count, OUTPUTS_AT_ONCE), tracked):
+                if not parts:
+                    shape = count, tap.count_rows(inputs), *run.shape[1:]
+                    advice = "Draw fewer functions or pass fewer rows"
+                    reserve("The functions' values", shape, run.outputs, advice)
+                values = run.outputs + run.times(self.offsets)
+                parts.append(backend_of(values).xp.reshape(values, (count, *run.shape)))
+            values = concat(parts, axis=1)
+        explain(tap, inputs, "The functions' values", values)
+        return cast("A", values)
