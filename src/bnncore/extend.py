@@ -52,9 +52,11 @@ from bnncore.operators.blocks import BlockOperator
 from bnncore.operators.diagonal import DiagonalOperator
 from bnncore.operators.factor import Factor
 from bnncore.operators.kronecker import KroneckerOperator
+from bnncore.operators.linear_map import LinearMap
 from bnncore.operators.lowrank import LowRankOperator, RowOperator
 from bnncore.operators.qr import QROperator
-from bnncore.posterior.prior import PriorLike
+from bnncore.posterior.matrices import BlockMatrix, Precision
+from bnncore.posterior.prior import PriorLike, WeightsLike
 from bnncore.typing import Array
 
 __all__ = [
@@ -62,6 +64,7 @@ __all__ = [
     "USE_DIAGONAL",
     "Array",
     "Basis",
+    "BlockMatrix",
     "BlockOperator",
     "Call",
     "Curvature",
@@ -86,6 +89,7 @@ __all__ = [
     "LayerUses",
     "Likelihood",
     "LikelihoodLike",
+    "LinearMap",
     "Linearization",
     "LowRank",
     "LowRankOperator",
@@ -93,6 +97,7 @@ __all__ = [
     "Operator",
     "ParameterOrder",
     "Part",
+    "Precision",
     "PriorLike",
     "QROperator",
     "Ranking",
@@ -112,6 +117,7 @@ __all__ = [
     "WeightJacobian",
     "WeightKind",
     "WeightLayout",
+    "WeightsLike",
     "accept",
     "backend_of",
     "candidate_sums",

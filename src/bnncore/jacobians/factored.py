@@ -230,21 +230,6 @@ class DirectJacobian(WeightJacobian):
     def _is_plain(self) -> bool:
         return self.mixing is None and not self.is_centred
 
-    def times(self, vectors: Array) -> Array:
-        if not self._is_plain:
-            return self._factored().times(vectors)
-        xp, (n, _, width), r = backend_of(self.a).xp, self.a.shape, vectors.shape[1]
-        weights = xp.reshape(transpose(vectors), (r * self.outputs, width))
-        changes = project(self.a[:, 0, :], transpose(weights))
-        return transpose(xp.reshape(changes, (n, r, self.outputs)))
-
-    def transpose_times(self, z: Array) -> Array:
-        if not self._is_plain:
-            return self._factored().transpose_times(z)
-        xp, (n, c, d), r = backend_of(self.a).xp, self.shape, z.shape[2]
-        weights = project(transpose(xp.reshape(transpose(z), (n, r * c))), self.a[:, 0, :])
-        return transpose(xp.reshape(weights, (r, d)))
-
     def output_gram(self, root: Root) -> Array:
         if not self._is_plain:
             return self._factored().output_gram(root)
@@ -273,6 +258,22 @@ class DirectJacobian(WeightJacobian):
             for part in chunks(c, c, CHUNK // 4)
         ]
         return transpose(xp.concat(parts, axis=-1))
+
+    def times(self, vectors: Array) -> Array:
+        if not self._is_plain:
+            return super().times(vectors)
+        xp, (n, c, _), r = backend_of(self.a).xp, self.shape, vectors.shape[1]
+        by_input = xp.permute_dims(xp.reshape(vectors, (*self.weight_shape, r)), (1, 0, 2))
+        return xp.reshape(
+            project(self.a, xp.reshape(by_input, (self.a.shape[2], c * r))), (n, c, r)
+        )
+
+    def transpose_times(self, z: Array) -> Array:
+        if not self._is_plain:
+            return super().transpose_times(z)
+        ops, (n, c, d), r = backend_of(z), self.shape, z.shape[2]
+        product = ops.matmul(transpose(ops.xp.reshape(z, (n, c * r))), self.a[:, 0, :])
+        return ops.xp.reshape(transpose(ops.xp.reshape(product, (c, r, d // c))), (d, r))
 
     def variances(self, factor: Factor, centre: Centre | None = None) -> Array:
         n, c, d = self.shape

@@ -7,6 +7,7 @@ from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.base import Likelihood
 from bnncore.maths.linalg import concat, transpose
+from bnncore.networks.fitting import EMPTY_LOADER
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, labelled_runs, same_misfit
 from bnncore.networks.stream import Stream
@@ -81,7 +82,7 @@ class GaussNewton(LinearMap[A]):
             totals = own if totals is None else totals + own
             rows, epsilon = rows + run.shape[0], run.linear.epsilon
         if totals is None:
-            raise ShapeError("The loader is empty: it gave no rows.")
+            raise ShapeError(EMPTY_LOADER)
         self._require_same_pass(rows, totals, epsilon)
         return product / likelihood.curvature_scale(product)
 
