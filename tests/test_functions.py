@@ -52,7 +52,10 @@ def no_pullback(monkeypatch):
 def test_each_kind_of_layer(name, no_pullback):
     model, x = make(name)
     laplace, loader, y = fitted(model, x, "classification", structure="diag")
-    close(laplace.sample_functions(3, rng=0)(x), linearised(model, laplace, x))
+    functions = laplace.sample_functions(3, rng=0)
+    close(functions(x), linearised(model, laplace, x))
+    if x.is_floating_point():
+        assert torch.autograd.gradcheck(functions, x[:4].requires_grad_(), fast_mode=True)
     vectors = torch.randn(len(laplace.mean), 2).double()
     wanted = gauss_newton("classification", *dense(model, laplace, x), y) @ vectors
     close(laplace.gauss_newton(loader) @ vectors, wanted)
@@ -133,6 +136,16 @@ def test_a_model_with_only_one_backward_pass():
     model = Custom(lambda m, x: m.b(OpaqueCube.apply(m.a(x))), a=nn.Linear(3, 4), b=nn.Linear(4, 2))
     laplace, *_ = fitted(model.double(), x := make("routed")[1])
     close(laplace.sample_functions(3, rng=0)(x), linearised(model, laplace, x))
+
+
+def test_a_quick_way_whose_input_gradient_torch_gets_wrong():
+    def forward(m, x):
+        return m.b(torch.layer_norm(m.a(x), (4,)))
+
+    model = Custom(forward, a=nn.Linear(3, 4), b=nn.Linear(4, 2))
+    laplace, *_ = fitted(model.double(), x := make("routed")[1])
+    functions = laplace.sample_functions(3, rng=0)
+    assert torch.autograd.gradcheck(functions, x[:2].requires_grad_())
 
 
 def test_the_model_keeps_no_tensor_of_a_transform():
@@ -258,7 +271,8 @@ def test_a_half_precision_model_takes_tiny_vectors():
 def test_the_precision_preconditions_conjugate_gradients():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)).double()
-    x = torch.randn(40, 6).double() * torch.logspace(-1, 1, 6)
+    x, scales = torch.randn(40, 6).double(), torch.logspace(-1, 2, 6)
+    x, model[0].weight.data = x * scales, model[0].weight.data / scales  # columns in any units
     loader = [(x, y := torch.randn(40, 3).double())]
     prior = {"0": 0.5, "2": 2.0}
     laplace = fit_laplace(

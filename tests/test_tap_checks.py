@@ -111,6 +111,13 @@ def test_the_example_tap_runs_and_gives_the_exact_posterior(capsys):
     np.testing.assert_allclose(laplace.covariance(), np.linalg.inv(flat.T @ flat + np.eye(26)))
 
 
+@pytest.mark.parametrize("name", ["times", "transpose_times"])
+def test_a_wrong_product_is_found(name):
+    wrong = {name: lambda *arguments: 2 * getattr(Tap, name)(*arguments)}
+    with pytest.raises(AssertionError, match=rf"^{name}\(\) differs from what the pullback"):
+        check_tap(type("Wrong", (NumPyTap,), wrong), PARAMETERS, X)
+
+
 class Smallest(Tap):
     """A linear model, with only the three methods that a tap must have."""
 

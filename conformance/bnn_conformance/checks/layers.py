@@ -10,6 +10,7 @@ from bnn_conformance import exact
 from bnn_conformance.case import normal
 from bnn_conformance.target import Target
 from bnncore.maths import variational
+from bnncore.typing import HostArray
 
 _PARAMETER_NAMES = ("w_mu", "w_rho", "b_mu", "b_rho")
 _PARAMETERS = normal(1, 3, 4), normal(2, 3, 4) - 2, normal(3, 3), normal(4, 3) - 2
@@ -31,6 +32,20 @@ def _linear(on: Target, parameters: Any) -> Any:
 
 def _rounded_exact(on: Target, *arrays: Any) -> list[Any]:
     return [exact.lift(on.host(on.array(x))) for x in arrays]
+
+
+def _check_functions(
+    on: Target, model: bnn.LaplaceRegressor, x: HostArray, prediction: bnn.Prediction
+) -> None:
+    """Draws have the prediction's moments, and their gradient is that of central differences."""
+    functions, step = model.sample_functions(400, rng=0), np.array([0.002, -0.001])
+    errors = on.host(functions(on.array(x))) - on.host(prediction.mean)
+    errors /= np.sqrt(on.host(prediction.variance))
+    assert np.abs(errors.mean(axis=0)).max() < 0.25
+    assert 0.85 < np.mean(errors**2) < 1.15
+    change = on.host(functions(on.array(x + step))) - on.host(functions(on.array(x - step)))
+    slopes = on.host(functions.gradient(on.array(x))) @ step
+    assert np.abs(change / 2 - slopes).max() < 0.01 * np.abs(slopes).max()
 
 
 class LayerChecks:
@@ -164,3 +179,5 @@ class LayerChecks:
         # The true model scores -1.42, and the best straight line -3.2.
         assert on.host(prediction.log_prob(on.array(y[200:]))).mean() > -1.9
         assert on.host(bnn.metrics.interval_coverage(prediction, on.array(y[200:]))) > 0.88
+        if estimator == "regressor":
+            _check_functions(on, model, x[200:], prediction)

@@ -16,6 +16,7 @@ from bnncore.extend import (
     Jacobian,
     LayerRule,
     LayerUses,
+    Linearization,
     Part,
     RuleBook,
     RuleMatch,
@@ -175,7 +176,7 @@ def _rule_fault(match: RuleMatch) -> str | None:
 def check_tap(
     make_tap: Callable[[Mapping[str, A]], Tap], parameters: Mapping[str, A], inputs: object
 ) -> None:
-    """Check a tap's parts, its outputs, its handling of rows, and its Jacobians.
+    """Check a tap's parts, its outputs, its handling of rows, its Jacobians and its products.
 
     Parameters
     ----------
@@ -240,6 +241,23 @@ def check_tap(
             fault is None,
             f"Linearization.direct's {fault} Give it only if there is one part, and the model "
             "returns that layer's outputs untouched. Otherwise leave it out.",
+        )
+    with tap.evaluating():
+        _check_products(tap, tap.linearize(batch, False), outputs)
+
+
+def _check_products(tap: Tap, linear: Linearization, outputs: Array) -> None:
+    """Hold a tap's own products to those through its pullback, which has been checked."""
+    normal = np.random.default_rng(0).standard_normal
+    sizes = {"times": (sum(part.size for part in tap.parts),), "transpose_times": outputs.shape}
+    for name, size in sizes.items():
+        given = beside(normal((2, *size)), outputs)
+        found, wanted = (host(getattr(own, name)(tap, linear, given)) for own in (type(tap), Tap))
+        require(
+            _close(found, wanted, _epsilon(outputs)),
+            f"{name}() differs from what the pullback gives. It must have the shape "
+            f"{wanted.shape} here, with the vectors on its first axis. Parameters are in the "
+            "order of weights(), which ParameterOrder.named and .packed convert from and to.",
         )
 
 

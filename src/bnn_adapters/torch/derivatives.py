@@ -1,7 +1,8 @@
 """A model's Jacobian times vectors, at a cost that does not grow with the number of outputs.
 
-Forward mode ignores ``no_grad`` and backward hooks, and cannot see into TorchScript. So each
-result is tested against one backward pass before it is used.
+Forward mode ignores ``no_grad`` and backward hooks, and cannot see into TorchScript. For some
+operations, torch also gives a wrong gradient of either quick result. So each is tested against a
+plain backward pass before it is used.
 """
 
 import contextlib
@@ -14,19 +15,35 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from bnn_adapters.torch.forward import Forward, fixed_draws
-from bnn_adapters.torch.inputs import map_tensors, run_model
+from bnn_adapters.torch.graph import gradients
+from bnn_adapters.torch.inputs import map_tensors, named_tensors, run_model
 from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.runner import Runner
 from bnncore.extend import ParameterOrder, Part
 
 
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """The fused kernel's forward derivative takes the mean and the variance for constants."""
+    x, axes = widened(input), tuple(range(-len(normalized_shape), 0))
+    x = x - x.mean(axes, keepdim=True)
+    x = x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()
+    x = x if weight is None else x * weight
+    return (x if bias is None else x + bias).to(input.dtype)
+
+
 class _Substitution(TorchFunctionMode):
     """Gives each call other tensors in place of some parameters, and leaves the model alone."""
 
-    def __init__(self, by_id: Mapping[int, Tensor]) -> None:
+    def __init__(self, by_id: Mapping[int, Tensor], differentiable: bool) -> None:
         super().__init__()
-        self._by_id = by_id
+        self._by_id, self._differentiable = by_id, differentiable
 
     def __torch_function__(
         self,
@@ -36,6 +53,8 @@ class _Substitution(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         args, kwargs = map_tensors(lambda x: self._by_id.get(id(x), x), (args, kwargs or {}))
+        if self._differentiable and func is nn.functional.layer_norm:
+            func = _layer_norm
         return func(*args, **kwargs)
 
 
@@ -61,7 +80,7 @@ def _forward_mode(runner: Runner, run: Forward, order: ParameterOrder, vectors: 
     def outputs(parameters: dict[str, Tensor]) -> Tensor:
         by_id = {id(runner.chosen[name]): x for name, x in parameters.items()}
         # With nothing to watch, the recorder only lets a layer take a table of integers.
-        with _Substitution(by_id), Recorder({}, (), run.rows, False):
+        with _Substitution(by_id, run.differentiable), Recorder({}, (), run.rows, False):
             return run_model(runner.model, runner.arguments(run.inputs))
 
     def change(tangent: dict[str, Tensor]) -> Tensor:
@@ -88,26 +107,43 @@ def _backward_twice(runner: Runner, run: Forward, order: ParameterOrder, vectors
     )
 
 
-def _is_transpose(run: Forward, parts: Sequence[Part], vectors: Tensor, changes: Tensor) -> bool:
-    """Whether ``u'(J v) = (J'u)'v`` for a random ``u`` and each ``v``."""
-    u = fixed_draws(*run.outputs.shape).to(changes)
-    pulled = run.transpose_times(parts, u[None], False)
-    left, right = (u * changes.detach()).reshape(len(changes), -1), pulled * vectors.detach()
+def _agree(run: Forward, gap: Tensor, left: Tensor, right: Tensor) -> bool:
+    """Whether each `gap` ``(k,)`` is rounding, beside the terms ``(k, m)`` that it came from."""
     scale = left.norm(dim=1) + right.norm(dim=1)
-    close = (left.sum(1) - right.sum(1)).abs() <= run.epsilon**0.5 * scale
-    return bool((close & scale.isfinite()).all())
+    return bool(((gap.abs() <= run.epsilon**0.5 * scale) & scale.isfinite()).all())
+
+
+def _input_gradient(run: Forward, terms: Tensor) -> Tensor:
+    """The gradient ``(1, m)`` in the inputs of a fixed random mix of the sums of `terms`."""
+    inputs = [x for x in named_tensors(run.inputs).values() if x.requires_grad]
+    mix = fixed_draws(len(terms), 1).to(terms)
+    found = gradients(terms.sum(1), inputs, mix, False)
+    return torch.cat([widened(x).flatten(1) for x in found], dim=1)
+
+
+def _is_transpose(run: Forward, parts: Sequence[Part], vectors: Tensor, changes: Tensor) -> bool:
+    """Whether ``u'(J v) = (J'u)'v`` for a random ``u``, and also in the inputs' gradient."""
+    u = fixed_draws(*run.outputs.shape).to(changes)
+    left = (u * changes).reshape(len(changes), -1)
+    right = run.transpose_times(parts, u[None], run.differentiable) * vectors
+    if not _agree(run, left.sum(1) - right.sum(1), left, right):
+        return False
+    if not run.differentiable:
+        return True
+    left, right = _input_gradient(run, left), _input_gradient(run, right)
+    return _agree(run, (left - right).norm(dim=1), left, right)
 
 
 class Derivatives:
     """The quick ways to ``J v``, and for which sequences of calls each of them has failed."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._failed = runner, set[tuple[int, str]]()
+        self._runner, self._failed = runner, set[tuple[int, bool, str]]()
 
     def times(self, run: Forward, order: ParameterOrder, vectors: Tensor) -> Tensor | None:
         """``J v`` ``(k, n, ...)`` for `vectors` ``(k, d)``, or None if no quick way is right."""
         for way in (_forward_mode, _backward_twice):
-            if (run.calls, way.__name__) in self._failed:
+            if (key := (run.calls, run.differentiable, way.__name__)) in self._failed:
                 continue
             try:
                 changes = widened(way(self._runner, run, order, vectors)).to(vectors.dtype)
@@ -117,5 +153,5 @@ class Derivatives:
                 raise
             except Exception:  # the model's own code ran, and may object in any way
                 pass
-            self._failed.add((run.calls, way.__name__))
+            self._failed.add(key)
         return None

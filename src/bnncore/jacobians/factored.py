@@ -263,10 +263,8 @@ class DirectJacobian(WeightJacobian):
         if not self._is_plain:
             return super().times(vectors)
         xp, (n, c, _), r = backend_of(self.a).xp, self.shape, vectors.shape[1]
-        by_input = xp.permute_dims(xp.reshape(vectors, (*self.weight_shape, r)), (1, 0, 2))
-        return xp.reshape(
-            project(self.a, xp.reshape(by_input, (self.a.shape[2], c * r))), (n, c, r)
-        )
+        weights = xp.reshape(transpose(vectors), (r * c, self.a.shape[2]))
+        return transpose(xp.reshape(project(self.a, transpose(weights)), (n, r, c)))
 
     def transpose_times(self, z: Array) -> Array:
         if not self._is_plain:

@@ -20,13 +20,33 @@ class ParameterOrder(NamedTuple):
 
     @classmethod
     def of(cls, tap: Tap) -> "ParameterOrder":
-        """The order of a tap whose parts are known."""
+        """Read the order of a model's parameters.
+
+        Parameters
+        ----------
+        tap
+            A tap whose parts are known.
+
+        Returns
+        -------
+        Its order.
+        """
         chosen = set(tap.parameter_names)
         shapes = tuple((name, tuple(x.shape)) for name, x in tap.state().items() if name in chosen)
         return cls(tap.parts, shapes)
 
     def named(self, by_layer: A) -> dict[str, A]:
-        """Arrays ``(..., *shape)`` by parameter name, from vectors in the layers' order."""
+        """Split vectors into the parameters' own shapes.
+
+        Parameters
+        ----------
+        by_layer
+            ``(..., d)``, in the layers' order, which is that of `Tap.weights`.
+
+        Returns
+        -------
+        An array ``(..., *shape)`` for the name of each parameter.
+        """
         xp, named, stacks = backend_of(by_layer).xp, dict[str, A](), dict[str, list[A]]()
         for part, span in zip(self.parts, spans_of(part.size for part in self.parts), strict=True):
             for name, x in part.unpack(by_layer[..., span]).items():
@@ -38,18 +58,48 @@ class ParameterOrder(NamedTuple):
         return {name: named[name] for name, _ in self.shapes}
 
     def packed(self, named: dict[str, A]) -> A:
-        """Vectors in the layers' order, from arrays ``(..., *shape)`` by parameter name."""
+        """Undo `named`.
+
+        Parameters
+        ----------
+        named
+            An array ``(..., *shape)`` for the name of each parameter.
+
+        Returns
+        -------
+        ``(..., d)``, in the layers' order.
+        """
         parts = [part.pack(named) for part in self.parts]
         return backend_of(parts[0]).xp.concat(parts, axis=-1)
 
     def to_model(self, by_layer: A) -> A:
-        """Vectors in the model's order, from vectors in the layers' order."""
+        """Put vectors into the model's order.
+
+        Parameters
+        ----------
+        by_layer
+            ``(..., d)``, in the layers' order.
+
+        Returns
+        -------
+        ``(..., d)``, in the model's order.
+        """
         xp, named, lead = backend_of(by_layer).xp, self.named(by_layer), by_layer.shape[:-1]
         flat = [xp.reshape(named[name], (*lead, math.prod(shape))) for name, shape in self.shapes]
         return xp.concat(flat, axis=-1)
 
     def to_layers(self, flat: A) -> A:
-        """Vectors in the layers' order, from vectors in the model's order."""
+        """Undo `to_model`.
+
+        Parameters
+        ----------
+        flat
+            ``(..., d)``, in the model's order.
+
+        Returns
+        -------
+        ``(..., d)``, in the layers' order.
+        """
         xp, lead = backend_of(flat).xp, flat.shape[:-1]
         pairs = zip(
             self.shapes, spans_of(math.prod(shape) for _, shape in self.shapes), strict=True
