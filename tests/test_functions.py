@@ -148,6 +148,14 @@ def test_a_quick_way_whose_input_gradient_torch_gets_wrong():
     assert torch.autograd.gradcheck(functions, x[:2].requires_grad_())
 
 
+def test_input_gradients_of_a_force_field_with_layer_normalisation():
+    first = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4))
+    model, x = Custom(force, a=first, b=nn.Linear(4, 2)).double(), make("routed")[1]
+    laplace = fit_laplace(model, [(x, x)], likelihood="regression", subset="all")
+    for function in (laplace.sample_functions(2, rng=0), lambda z: laplace.predict(z).variance):
+        assert torch.autograd.gradcheck(function, x[:2].requires_grad_(), fast_mode=True)
+
+
 def test_the_model_keeps_no_tensor_of_a_transform():
     model = Custom(remembering, a=nn.Linear(3, 4), b=nn.Linear(4, 2)).double()
     laplace, *_ = fitted(model, x := make("routed")[1])

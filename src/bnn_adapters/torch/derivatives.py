@@ -23,27 +23,12 @@ from bnn_adapters.torch.runner import Runner
 from bnncore.extend import ParameterOrder, Part
 
 
-def _layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """The fused kernel's forward derivative takes the mean and the variance for constants."""
-    x, axes = widened(input), tuple(range(-len(normalized_shape), 0))
-    x = x - x.mean(axes, keepdim=True)
-    x = x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()
-    x = x if weight is None else x * weight
-    return (x if bias is None else x + bias).to(input.dtype)
-
-
 class _Substitution(TorchFunctionMode):
     """Gives each call other tensors in place of some parameters, and leaves the model alone."""
 
-    def __init__(self, by_id: Mapping[int, Tensor], differentiable: bool) -> None:
+    def __init__(self, by_id: Mapping[int, Tensor]) -> None:
         super().__init__()
-        self._by_id, self._differentiable = by_id, differentiable
+        self._by_id = by_id
 
     def __torch_function__(
         self,
@@ -53,8 +38,6 @@ class _Substitution(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         args, kwargs = map_tensors(lambda x: self._by_id.get(id(x), x), (args, kwargs or {}))
-        if self._differentiable and func is nn.functional.layer_norm:
-            func = _layer_norm
         return func(*args, **kwargs)
 
 
@@ -79,8 +62,8 @@ def _forward_mode(runner: Runner, run: Forward, order: ParameterOrder, vectors: 
 
     def outputs(parameters: dict[str, Tensor]) -> Tensor:
         by_id = {id(runner.chosen[name]): x for name, x in parameters.items()}
-        # With nothing to watch, the recorder only lets a layer take a table of integers.
-        with _Substitution(by_id, run.differentiable), Recorder({}, (), run.rows, False):
+        # With nothing to watch, the recorder only adapts the calls, as it did in `run`.
+        with _Substitution(by_id), Recorder({}, (), run.rows, differentiates=True):
             return run_model(runner.model, runner.arguments(run.inputs))
 
     def change(tangent: dict[str, Tensor]) -> Tensor:

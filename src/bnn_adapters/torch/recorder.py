@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from bnn_adapters.torch.graph import Graph
 from bnn_adapters.torch.inputs import tensors_in
-from bnn_adapters.torch.primitives import untransformed
+from bnn_adapters.torch.primitives import untransformed, widened
 from bnn_adapters.torch.uses import Use
 from bnncore.extend import RuleBook
 
@@ -40,6 +40,21 @@ def _with_float_input(
     weights = (w for w in tensors_in([args, kwargs]) if w.is_floating_point() or w.is_complex())
     x = x.to(next(weights, x).dtype)
     return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, "input": x})
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Written out, since the kernel's higher derivatives take its mean and variance as constant."""
+    x, axes = widened(input), tuple(range(-len(normalized_shape), 0))
+    x = x - x.mean(axes, keepdim=True)
+    x = x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()
+    x = x if weight is None else x * weight
+    return (x if bias is None else x + bias).to(input.dtype)
 
 
 class InnerDerivative(BaseException):
@@ -114,6 +129,8 @@ class Recorder(TorchFunctionMode):
         if func in _TAKE_FLOATS:
             args, kwargs = _with_float_input(args, kwargs)
         use = self._use(name, func, args, kwargs)
+        if self._differentiates and func is functional.layer_norm:
+            func = _layer_norm
         result = func(*args, **kwargs) if use is None else use.output
         if not isinstance(result, Tensor):
             self.reads_data |= name in _READS_VALUES

@@ -87,6 +87,7 @@ def _slopes(layers: Sequence[_Layer], x: Array) -> Array:
 class RegressorFunctions(Generic[A]):
     """Functions from `LaplaceRegressor.sample_functions`. Call it to get their values.
 
+    Inputs ``(n, in)`` give values ``(count, n, out)``, or ``(count, n)`` if ``y`` was a vector.
     The functions stay the same at every call, and also if the estimator is fitted again.
     """
 
