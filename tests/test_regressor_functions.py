@@ -70,6 +70,13 @@ def test_the_gradient_is_that_of_autodiff(model, jax):
     np.testing.assert_allclose(*both(jax.random.key(0), NEW), rtol=1e-9)
 
 
+def test_a_constant_column_has_a_gradient_too():
+    x = torch.tensor(np.c_[X[:, 0], np.full(30, 2.0)])
+    model = bnncore.LaplaceRegressor(3, members=1, steps=2).fit(x, x[:, 0].sin())
+    functions = model.sample_functions(2, rng=0)
+    assert torch.autograd.gradcheck(functions, x[:2].requires_grad_())
+
+
 def test_a_prediction_that_cannot_draw_says_what_can(model):
     with pytest.raises(bnncore.InvalidValueError, match=r"sample_functions\(count, rng=") as caught:
         model.predict(NEW).sample(2, rng=0)

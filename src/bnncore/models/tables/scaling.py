@@ -71,7 +71,8 @@ class _Standardisation(NamedTuple, Generic[A]):
         pairs = zip(table.rounding, self.constant, strict=True)
         rounding = _vector_like([max(own, least) if flag else 0.0 for own, flag in pairs], centred)
         unchanged = xp.abs(centred) < rounding * xp.abs(self.mean)
-        return xp.where(unchanged, xp.zeros_like(centred), centred)
+        zeros = centred - backend_of(centred).constant(centred)  # they keep the inputs' gradient
+        return xp.where(unchanged, zeros, centred)
 
     def changed(self, centred: A) -> A:
         """Which of the constant columns have a different value in these centred rows."""
