@@ -52,6 +52,7 @@ from bnncore.maths.special import (
 from bnncore.networks.checks import GradientCheck, require_independent, require_repeatable
 from bnncore.networks.fitting import Settings, summarize_model
 from bnncore.networks.laplace import fingerprint, fit_tap, require_detached
+from bnncore.networks.order import ParameterOrder
 from bnncore.networks.tap import (
     Linearization,
     Part,
@@ -111,6 +112,7 @@ __all__ = [
     "LowRankOperator",
     "Moments",
     "Operator",
+    "ParameterOrder",
     "Part",
     "Precision",
     "PriorLike",

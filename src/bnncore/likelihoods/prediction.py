@@ -300,7 +300,12 @@ class Prediction(Generic[A]):
         ``(count, *mean.shape)``.
         """
         if self.covariance is None:
-            raise InvalidValueError("Function draws need a covariance: predict with joint=True.")
+            raise InvalidValueError(
+                "This prediction has no covariance between its rows, so it cannot draw functions. "
+                "For a Laplace posterior, predict with joint=True. For "
+                "ProbabilisticBackpropagation, the estimator's own sample(count, rng=...) draws "
+                "networks. For a Monte Carlo prediction, the draws are the model's own passes."
+            )
         ops = backend_of(self.mean)
         shape = check_integer("count", count, 0), self.covariance.shape[0]
         reserve("The draws", shape, self.mean, "Draw fewer at a time")
@@ -420,6 +425,13 @@ class MixturePrediction(Prediction[A]):
     def _members(self) -> tuple[A, A]:
         means, variances = self.member_means, self.member_variances
         return means, backend_of(means).xp.broadcast_to(variances, means.shape)
+
+    def sample(self, count: int, *, rng: Rng) -> A:
+        """Refused: the mixture keeps no covariance. Use the estimator's ``sample_functions``."""
+        raise InvalidValueError(
+            "A mixture has no covariance between its rows, so it cannot draw functions. Use the "
+            "estimator's sample_functions(count, rng=...), and call the result on the inputs."
+        )
 
     def _quantile(self, means: A, tail: float) -> A:
         """Bisect between the members' own quantiles, which enclose the mixture's."""
