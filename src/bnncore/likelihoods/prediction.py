@@ -430,7 +430,8 @@ class MixturePrediction(Prediction[A]):
         """Refused: the mixture keeps no covariance. Use the estimator's ``sample_functions``."""
         raise InvalidValueError(
             "A mixture has no covariance between its rows, so it cannot draw functions. Use the "
-            "estimator's sample_functions(count, rng=...), and call the result on the inputs."
+            "estimator's sample_functions(count, rng=...), and call the result on the inputs. "
+            "With variational layers, each run of the model is a draw."
         )
 
     def _quantile(self, means: A, tail: float) -> A:
