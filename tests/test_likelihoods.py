@@ -243,6 +243,31 @@ def test_a_function_of_one_output_takes_a_column_or_a_vector(column, index):
     assert summary.totals[1] == pytest.approx(((F[:, 0] - F[:, 1]) ** 2).sum())
 
 
+ONE_TARGET_PER_ROW = {
+    "vector": lambda f, y: f[..., 0] - y,
+    "indexed column": lambda f, y: f[..., 0] - y[..., 0],
+    "summed column": lambda f, y: (f[..., :1] - y).sum(-1),
+    "indexed product": lambda f, y: (f[..., :1] - y)[..., 0],
+    "widened vector": lambda f, y: (f[..., :1] - y[..., None]).sum(-1),
+}
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (2, 2), (5, 2), (3, 2, 2)])
+@pytest.mark.parametrize("style", ONE_TARGET_PER_ROW)
+def test_one_target_per_row_meets_its_own_row_however_the_density_is_written(style, shape):
+    def density(outputs, targets):
+        return -(ONE_TARGET_PER_ROW[style](outputs, targets) ** 2)
+
+    class Plain(bnncore.extend.Likelihood):
+        log_prob, fisher_root = staticmethod(density), None
+
+    f, y = torch.randn(shape).double(), torch.randn(shape[:-1]).double()
+    for likelihood in Plain(), bnn.LogDensity(density):
+        for targets in y, y[..., None]:
+            loss = bnncore.negative_log_likelihood(f, targets, likelihood=likelihood)
+            assert torch.isclose(loss, ((f[..., 0] - y) ** 2).sum())
+
+
 def test_a_hessian_that_is_indefinite_is_refused_and_a_sampler_mends_it():
     j, f, y = map(torch.tensor, (J, F, F + 2 * (np.arange(18).reshape(9, 2) == 5)))
     function, state = (lambda f, y: student(f).log_prob(y)), torch.get_rng_state()

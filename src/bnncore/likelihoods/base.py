@@ -1,11 +1,13 @@
 """The interface of a likelihood: two methods that it needs, and defaults for all the rest."""
 
+import itertools
 from abc import ABC, abstractmethod
 from typing import ClassVar, Generic, NamedTuple, Self
 
 from bnncore.arrays.inputs import Call, accept
 from bnncore.backend import backend_of
 from bnncore.backend.choices import Choice
+from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.drawn import DrawnPrediction
@@ -176,7 +178,8 @@ class Likelihood(Choice, ABC):
 
         Returns
         -------
-        The targets. By default they must be finite, and share the outputs' leading axes.
+        The targets. By default they must be finite, and share the outputs' leading axes. One
+        target per row becomes a vector or a column, whichever `log_prob` is written for.
         """
         lead, xp = tuple(shape[:-1]), call.xp
         if tuple(targets.shape[: len(lead)]) != lead:
@@ -187,13 +190,39 @@ class Likelihood(Choice, ABC):
         targets = call.finite(name, targets)
         if tuple(targets.shape) not in (lead, (*lead, 1)):
             return targets
-        # A column and a vector mean the same, but only one of them broadcasts as log_prob expects.
-        column = xp.reshape(targets, (*lead, 1))
-        if shape[-1] == 1:
-            first = column[:1, ...]
-            if self.log_prob(xp.ones_like(first), first).ndim == len(lead):
-                return column
-        return column[..., 0]
+        return self._column_or_vector(xp.reshape(targets, (*lead, 1)), shape)
+
+    def _column_or_vector(self, column: A, shape: tuple[int, ...]) -> A:
+        """One target per row, in the form that `log_prob` pairs with that row's outputs.
+
+        The other form may broadcast to a result of the right shape and the wrong value. So each is
+        tried on a number of rows that no other axis has, and then against one row of outputs,
+        where the result's rows can only come from the targets.
+        """
+        xp = backend_of(column).xp
+        forms = [column, column[..., 0]] if shape[-1] == 1 else [column[..., 0], column]
+        if 0 in shape:
+            return forms[0]
+        rows = next(count for count in itertools.count(2) if count not in shape[1:])
+
+        def fits(form: A, output_rows: int) -> bool:
+            outputs = xp.ones_like(xp.broadcast_to(column[:1, ...], (output_rows, *shape[1:])))
+            targets = xp.concat([form[:1, ...]] * rows)
+            try:
+                with numpy().errstate(all="ignore"):
+                    return self._result_shape(outputs, targets) == (rows, *shape[1:-1])
+            except Exception:  # a fault that both forms share is raised by the real call
+                return False
+
+        usable = (form for form in forms if fits(form, rows))
+        first = next(usable, None)
+        if first is None or fits(first, 1):
+            return forms[0] if first is None else first
+        return next((form for form in usable if fits(form, 1)), first)
+
+    def _result_shape(self, outputs: Array, targets: Array) -> tuple[int, ...]:
+        """The shape of `log_prob`, for arguments whose rows may only broadcast."""
+        return tuple(self.log_prob(outputs, targets).shape)
 
     def merged(self, call: Call, other: "Likelihood") -> "Likelihood":
         """Return the likelihood of the sum of two summaries, or raise if `other` is another one."""

@@ -85,17 +85,9 @@ class DerivedLikelihood(Likelihood, Generic[A]):
             )
         return backend_of(logs).xp.sum(logs, axis=-1) if found == shape else logs
 
-    def check_targets(self, call: Call, name: str, targets: A, shape: tuple[int, ...]) -> A:  # type: ignore[override]
-        lead, xp = tuple(shape[:-1]), call.xp
-        if shape[-1] != 1 or tuple(targets.shape) not in (lead, tuple(shape)):
-            return cast("A", super().check_targets(call, name, targets, shape))
-        # Either a column or a vector broadcasts as the function expects, which two rows show.
-        column: A = xp.reshape(call.finite(name, targets), shape)
-        if math.prod(shape) == 0:
-            return column
-        pair = xp.broadcast_to(xp.reshape(column, (-1, 1))[:1, :], (2, 1))
-        found = getattr(self._call(xp.ones_like(pair), pair), "shape", ())
-        return column if tuple(found) in ((2,), (2, 1)) else column[..., 0]
+    def _result_shape(self, outputs: Array, targets: Array) -> tuple[int, ...]:
+        found = tuple(self._call(outputs, targets).shape)
+        return found[:-1] if found[1:] == tuple(outputs.shape[1:]) else found
 
     def gradient(self, outputs: Array, targets: Array) -> A:
         at = cast("A", outputs)
