@@ -5,6 +5,7 @@ from bnncore.arrays.memory import set_memory_limit
 from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backends
 from bnncore.backend.imports import watch_frameworks as _watch_frameworks
+from bnncore.conversion import convert, stop_gradient
 from bnncore.curvature.lowrank import LowRankCurvature
 from bnncore.errors import (
     BackendError,
@@ -37,6 +38,7 @@ from bnncore.models.mlp import MLP
 from bnncore.models.pbp.trainer import ProbabilisticBackpropagation
 from bnncore.models.regressor.estimator import LaplaceRegressor
 from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace
+from bnncore.networks.learning import LearntPrior
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.batch import LayerJacobian
 from bnncore.posterior.summary import Summary
@@ -63,6 +65,7 @@ __all__ = [
     "LaplaceApproximation",
     "LaplaceRegressor",
     "LayerJacobian",
+    "LearntPrior",
     "LowRankCurvature",
     "MixturePrediction",
     "NetworkLaplace",
@@ -79,6 +82,7 @@ __all__ = [
     "cholesky_inverse",
     "cholesky_log_det",
     "cholesky_solve",
+    "convert",
     "extend",
     "gaussian_kl",
     "gaussian_kl_full",
@@ -93,5 +97,6 @@ __all__ = [
     "relu_moments",
     "save",
     "set_memory_limit",
+    "stop_gradient",
     "to_backend",
 ]

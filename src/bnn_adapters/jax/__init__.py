@@ -8,11 +8,13 @@ from bnn_adapters.jax.layers import (
     ProbLinear,
     set_sampling,
 )
+from bnn_adapters.jax.learning import LearntPrior
 from bnncore.models.sampling import predict_monte_carlo, total_kl
 
 __all__ = [
     "BayesianLinear",
     "GaussianLikelihood",
+    "LearntPrior",
     "PBPNet",
     "ProbLinear",
     "attach",

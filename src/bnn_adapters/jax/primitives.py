@@ -138,6 +138,9 @@ class JaxPrimitives(Primitives[jax.Array]):
         except (RuntimeError, IndexError, ValueError) as error:
             raise BackendError(f"jax cannot use device {device!r}: {error}") from error
 
+    def to_device(self, x: jax.Array, device: Device) -> jax.Array:
+        return jax.device_put(x, device)  # a tracer has no method for it
+
     def default_float(self) -> DType:
         return jax.dtypes.canonicalize_dtype(np.float64)
 

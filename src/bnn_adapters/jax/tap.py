@@ -1,6 +1,7 @@
 """A JAX function of a pytree, as the core's `Tap`."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -110,6 +111,13 @@ class JaxTap(Tap):
         return {
             k: v for k, v in self._state.items() if not jnp.issubdtype(v.dtype, jax.dtypes.prng_key)
         }
+
+    def converted(self, convert: Callable[[Array], Array]) -> Tap:
+        arrays = {name: cast("jax.Array", convert(x)) for name, x in self.state().items()}
+        tap = copy.copy(self)  # without the programs, which were traced for the old dtype
+        tap._all, tap._state = self._all | arrays, self._state | arrays
+        tap._floats = {name: arrays[name] for name in self._floats}
+        return tap
 
     def evaluating(self) -> contextlib.AbstractContextManager[object]:
         return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]

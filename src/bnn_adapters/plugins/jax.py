@@ -1,8 +1,8 @@
 """The entry point of the jax adapter."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
-from bnncore.backend import Adapter, Primitives, Transforms, hookimpl
+from bnncore.backend import Adapter, Primitives, Transforms, field_names, hookimpl
 from bnncore.backend.hooks import Function
 
 
@@ -52,5 +52,10 @@ def bnncore_transforms() -> Transforms:
 def bnncore_register_record(cls: type, flatten: Function, unflatten: Function) -> None:
     import jax
 
+    def with_keys(obj: object) -> tuple[list[tuple[object, object]], Hashable]:
+        children, context = flatten(obj)
+        keys = map(jax.tree_util.GetAttrKey, field_names(context))
+        return list(zip(keys, children, strict=True)), context
+
     if not jax.tree_util.is_tree_node(cls):
-        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from bnncore.backend import Adapter, Primitives, Transforms, hookimpl
+from bnncore.backend import Adapter, Primitives, Transforms, field_names, hookimpl
 from bnncore.backend.hooks import Function
 
 
@@ -55,7 +55,15 @@ def bnncore_transforms() -> Transforms:
 def bnncore_register_record(cls: type, flatten: Function, unflatten: Function) -> None:
     from torch.utils import _pytree
 
+    def with_keys(obj: object) -> tuple[list[tuple[_pytree.KeyEntry, object]], object]:
+        children, context = flatten(obj)
+        keys = map(_pytree.GetAttrKey, field_names(context))
+        return list(zip(keys, children, strict=True)), context
+
     if cls not in _pytree.SUPPORTED_NODES:
         _pytree.register_pytree_node(
-            cls, flatten, lambda children, context: unflatten(context, children)
+            cls,
+            flatten,
+            lambda children, context: unflatten(context, children),
+            flatten_with_keys_fn=with_keys,
         )

@@ -3,6 +3,7 @@
 from bnn_adapters.torch.distributed import all_reduce
 from bnn_adapters.torch.laplace import attach, fit_laplace
 from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, GaussianLikelihood
+from bnn_adapters.torch.learning import LearntPrior
 from bnn_adapters.torch.models import make_bayesian, predict_monte_carlo, set_sampling, total_kl
 from bnn_adapters.torch.pbp import PBPNet, ProbLinear
 
@@ -10,6 +11,7 @@ __all__ = [
     "BayesianConv2d",
     "BayesianLinear",
     "GaussianLikelihood",
+    "LearntPrior",
     "PBPNet",
     "ProbLinear",
     "all_reduce",

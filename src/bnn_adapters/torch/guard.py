@@ -1,12 +1,14 @@
 """Noticing that a model is no longer the one that a posterior was fitted at."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
 from bnn_adapters.torch.forward import Forward
+from bnn_adapters.torch.inputs import map_tensors
 from bnn_adapters.torch.runner import Runner
 from bnncore import InvalidValueError
 
@@ -21,7 +23,7 @@ def _multipliers(device: torch.device) -> Tensor:
     return (torch.randint(2**62, (_CHUNK,), generator=generator, device="cpu") * 2 + 1).to(device)
 
 
-def _digest(x: Tensor, most: int | None = None) -> object:
+def _digest(x: Tensor, most: int | None = None) -> tuple[torch.Size, torch.dtype, list[int]]:
     """The shape, the dtype and a hash of all entries, or of about `most` that are spread evenly.
 
     Each word has a random multiplier for its place, and integers add up alike on any device.
@@ -49,6 +51,10 @@ def _readable(x: object) -> bool:
 class Guard:
     """Hashes of a model's saved state, and a record of its other settings."""
 
+    # A guard from an old pickle has neither.
+    _device: torch.device | None = None
+    _narrowed: Mapping[str, object] = MappingProxyType({})
+
     def __init__(self, runner: Runner) -> None:
         self._runner, self._model = runner, runner.model
         self._probe: tuple[object, Tensor, bool, torch.dtype] | None = None
@@ -58,12 +64,58 @@ class Guard:
         self._samples = {name: _digest(x, self._most) for name, x in state.items()}
         self._versions = {name: _version(x) for name, x in state.items()}
         self._settings = self._read_settings()
+        self._device = runner.like.device
+        # A cast to float32 cannot be undone to test it, so its result is noted beforehand.
+        self._narrowed = {
+            name: _digest(x.float()) for name, x in state.items() if x.dtype == torch.float64
+        }
 
     def remember(self, run: Forward) -> None:
         """Keep a few rows and their outputs, to tell later whether a changed setting matters."""
         kind = run.outputs.device.type
         enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
         self._probe = run.inputs, run.outputs.detach(), enabled, dtype
+
+    def has_moved(self) -> bool:
+        """Whether the model has been cast, or has gone to another device."""
+        return next(self._model.parameters()).device != self._device or any(
+            name in self._digests and x.dtype != self._digests[name][1]
+            for name, x in self._state().items()
+        )
+
+    def moved(self, runner: Runner) -> "Guard":
+        """The guard of the model as it is now, which may differ only by a cast or a move."""
+        guard = Guard(runner)
+        for name, x in self._same_names().items():
+            dtype = self._digests[name][1]
+            if x.dtype != dtype and x.is_floating_point() and x.itemsize < 4:
+                raise _changed(name, "was rounded to half precision")
+            if x.dtype == torch.float32 and name in self._narrowed:
+                same = guard._digests[name] == self._narrowed[name]
+            else:
+                back = x.detach().to_dense().to(dtype)
+                same = _digest(back) == self._digests[name] and (
+                    x.dtype == dtype or torch.equal(back.to(x.dtype), x.to_dense())
+                )
+            if not same:
+                raise _changed(name)
+        if self._probe is not None:
+            inputs, wanted, enabled, autocast = self._probe
+            like = runner.like
+            inputs = map_tensors(
+                lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None), inputs
+            )
+            guard._probe = inputs, wanted.to(like.device), enabled, autocast
+        guard._settings = self._settings
+        guard._check_settings()
+        return guard
+
+    def _same_names(self) -> dict[str, Tensor]:
+        state = self._state()
+        for name in self._digests | state:
+            if name not in state or name not in self._digests:
+                raise _changed(name, "was removed" if name in self._digests else "was added")
+        return state
 
     def _state(self) -> dict[str, Tensor]:
         return {k: x for k, x in self._model.state_dict(keep_vars=True).items() if _readable(x)}
@@ -97,11 +149,9 @@ class Guard:
         torch's own counter as it was, so the other arrays are read too; in a large model, only a
         sample of each.
         """
-        state = self._state()
-        for name in self._digests | state:
-            if name not in state or name not in self._digests:
-                raise _changed(name, "was removed" if name in self._digests else "was added")
-            x = state[name]
+        for name, x in self._same_names().items():
+            if x.dtype != self._digests[name][1]:
+                raise _moved(name)
             if in_full is None or name in in_full or _version(x) != self._versions[name]:
                 same = _digest(x) == self._digests[name]
             else:
@@ -122,13 +172,23 @@ class Guard:
             try:
                 with self._runner.evaluating(), torch.autocast(wanted.device.type, dtype, enabled):
                     run = self._runner.run(inputs, False)
-                slack = run.epsilon**0.75
+                slack = max(run.epsilon, torch.finfo(wanted.dtype).eps) ** 0.75
                 torch.testing.assert_close(
-                    run.outputs, wanted, rtol=slack, atol=slack * float(wanted.abs().median())
+                    run.outputs.to(wanted.dtype),
+                    wanted,
+                    rtol=slack,
+                    atol=slack * float(wanted.abs().median()),
                 )
             except Exception as error:
                 raise _changed(names[0]) from error
         self._settings = new
+
+
+def _moved(name: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"The model's {name!r} has changed its dtype since the fit. Let the posterior follow with "
+        "bnncore.convert, or fit again."
+    )
 
 
 def _changed(name: str, how: str = "has changed") -> InvalidValueError:

@@ -56,6 +56,10 @@ class Runner:
         self._shared: set[str] = set()
         self._flags = contextlib.ExitStack()
 
+    def anew(self) -> "Runner":
+        """A runner of the same model and rules that has learnt nothing yet."""
+        return Runner(self.model, self._rules)
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Put the model in eval mode. All other methods must be called inside this context."""

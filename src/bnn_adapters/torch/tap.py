@@ -1,7 +1,7 @@
 """A torch module, as the core's `Tap`."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.runner import Runner, detached
 from bnncore import InvalidValueError, ShapeError
 from bnncore.extend import (
+    Array,
     DirectJacobian,
     Jacobian,
     Linearization,
@@ -75,6 +76,15 @@ class TorchTap(Tap):
 
     def require_unchanged(self, thorough: bool = False) -> None:
         self._guard.check(None if thorough else set(self.parameter_names))
+
+    def converted(self, convert: Callable[[Array], Array]) -> Tap:
+        if not self._guard.has_moved():
+            return self
+        names = self.parameter_names
+        tap = TorchTap(self._model, names, names)
+        tap._runner = self._runner.anew()
+        tap._guard, tap.parts = self._guard.moved(tap._runner), self.parts
+        return tap
 
     def evaluating(self) -> contextlib.AbstractContextManager[object]:
         return self._runner.evaluating()

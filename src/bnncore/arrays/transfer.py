@@ -1,4 +1,4 @@
-"""Moving arrays and records between backends and devices, by way of the host."""
+"""Moving arrays and records between backends, by way of the host."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload

@@ -2,6 +2,7 @@
 
 from bnncore.backend.hooks import CONTRACT, Adapter, Hooks, Transforms, hookimpl
 from bnncore.backend.primitives import Primitives
+from bnncore.backend.records import field_names
 from bnncore.backend.registry import (
     BackendStatus,
     ask,
@@ -24,6 +25,7 @@ __all__ = [
     "ask",
     "backend_of",
     "backends",
+    "field_names",
     "get_backend",
     "hookimpl",
     "register",

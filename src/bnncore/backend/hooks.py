@@ -133,6 +133,7 @@ class Hooks:
             The class of the record.
         flatten
             ``flatten(obj)`` gives ``(children, context)``, where the children hold the arrays.
+            `field_names` gives their names.
         unflatten
             ``unflatten(context, children)`` builds the record again.
         """

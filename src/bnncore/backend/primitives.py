@@ -97,6 +97,22 @@ class Primitives(Generic[A]):
                 return known
         raise BackendError(f"{self.name} has no device {device!r}; it has {info.devices()}.")
 
+    def to_device(self, x: A, device: Device) -> A:
+        """Move an array within its library, so that gradients still flow to it.
+
+        Parameters
+        ----------
+        x
+            An array of any shape and dtype.
+        device
+            What `find_device` gave.
+
+        Returns
+        -------
+        The same values on that device. It may be `x` itself.
+        """
+        return array_api_compat.to_device(x, device)  # type: ignore[no-any-return]
+
     def default_float(self) -> DType:
         """Find the floating dtype to which integer inputs are converted.
 

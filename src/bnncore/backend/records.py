@@ -143,6 +143,21 @@ def flatten(obj: object) -> tuple[list[object], Context]:
     return [values[k] for k in traced], (type(obj), traced, rest)
 
 
+def field_names(context: Context) -> tuple[str, ...]:
+    """Name the children of a flattened record, for a tracer whose paths can show names.
+
+    Parameters
+    ----------
+    context
+        The second result of the ``flatten`` that ``bnncore_register_record`` is given.
+
+    Returns
+    -------
+    The field that each child came from, in order.
+    """
+    return context[1]
+
+
 def unflatten(context: Context, children: Iterable[object]) -> object:
     """Undo `flatten`."""
     cls, traced, rest = context

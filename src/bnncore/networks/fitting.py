@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 from bnncore.arrays.inputs import Call, accept, check_integer
 from bnncore.arrays.progress import progress_bar
@@ -144,7 +145,7 @@ def _summarize(tap: Tap, stream: Stream, settings: Settings, structure: Structur
     def convert(value: object, name: str) -> ArrayLike[Array] | None:
         if value is None or isinstance(value, int | float):
             return value
-        return call.ops.constant(tap.convert(value, name))
+        return cast("Array", tap.convert(value, name))
 
     _, (noise,) = accept(
         noise_variance=convert(settings.noise_variance, "noise_variance"), like=weights

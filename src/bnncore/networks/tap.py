@@ -328,6 +328,24 @@ class Tap(ABC):
         """
         return
 
+    def converted(self, convert: Callable[[Array], Array]) -> "Tap":
+        """Follow the posterior to another dtype or device, for `bnncore.convert`.
+
+        The default gives the tap itself, which is right if `state` shows the model as its user has
+        since moved it. The core refuses a result whose weights are not beside the posterior.
+
+        Parameters
+        ----------
+        convert
+            What was done to each of the posterior's arrays. A tap that holds the model's arrays
+            itself does the same to them.
+
+        Returns
+        -------
+        A tap with the same `parts`.
+        """
+        return self
+
     @property
     def parameter_names(self) -> list[str]:
         """The names of the chosen parameters."""

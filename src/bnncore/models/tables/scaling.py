@@ -73,6 +73,12 @@ class _Standardisation(NamedTuple, Generic[A]):
         unchanged = xp.abs(centred) < rounding * xp.abs(self.mean)
         return xp.where(unchanged, xp.zeros_like(centred), centred)
 
+    def remainder_of(self, wide: "_Standardisation[A]") -> tuple[float, ...]:
+        """What this mean lacks of the whole mean of `wide`, which it was rounded from."""
+        ops = backend_of(self.mean)
+        lost = ops.to_host(wide.mean) - ops.to_host(self.mean)
+        return tuple((lost + numpy().asarray(wide.remainder or 0.0)).tolist())
+
     def changed(self, centred: A) -> A:
         """Which of the constant columns have a different value in these centred rows."""
         xp = backend_of(centred).xp
@@ -170,6 +176,11 @@ class Scaling(Generic[A]):
             parts = names, side.remainder, side.constant
             if any(part is not None and len(part) != side.mean.shape[0] for part in parts):
                 raise ShapeError("The settings do not have one entry per column.")
+
+    def rounded_from(self, original: "Scaling[A]") -> "Scaling[A]":
+        """Keep what the means lost in being narrowed, which may be large beside the scales."""
+        x, y = self._x.remainder_of(original._x), self._y.remainder_of(original._y)
+        return replace(self, x_remainder=x, y_remainder=y)
 
     @property
     def _x(self) -> _Standardisation[A]:
