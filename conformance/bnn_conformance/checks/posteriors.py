@@ -1,6 +1,7 @@
-"""Checks of drawing from posteriors, and of merging, tuning and saving them."""
+"""Checks of drawing from posteriors, and of merging, tuning, converting and saving them."""
 
 import pickle
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def _assert_drawn_from(draws: Any, mean: Any, covariance: Any) -> None:
 
 
 class PosteriorChecks:
-    """Posteriors can be sampled, merged, tuned and saved."""
+    """Posteriors can be sampled, merged, tuned, converted and saved."""
 
     def test_seeds(self, on: Target) -> None:
         posterior, before = _posterior(on, "full"), pickle.dumps(np.random.get_state())
@@ -158,6 +159,38 @@ class PosteriorChecks:
         )
         for found, wanted in zip(prediction.interval(0.9), gaussian.interval(0.9), strict=True):
             on.assert_close(found, wanted, 4)
+
+    @pytest.mark.parametrize("structure", ["full", "kron"])
+    def test_changing_the_dtype(self, on: Target, structure: str) -> None:
+        if "float64" in on.opened.lacks:
+            pytest.skip("the backend lacks float64")
+        other = replace(on, dtype_name="float64" if on.dtype_name == "float32" else "float32")
+        posterior = _posterior(on, structure)
+        converted = bnn.convert(posterior, dtype=other.dtype, device=on.opened.device)
+        for own, fitted in (
+            (converted, posterior),
+            (converted.with_prior(3), posterior.with_prior(3)),
+        ):
+            wanted = on.host(fitted.covariance())
+            np.testing.assert_allclose(other.host(own.covariance()), wanted, atol=1e-5)
+        with pytest.raises(bnn.InvalidValueError, match="Half precision"):
+            bnn.convert(posterior, dtype="float16")
+
+    def test_gradients_pass_a_conversion_and_stop_where_asked(self, on: Target) -> None:
+        def variances(column: Any) -> Any:
+            posterior = bnn.LaplaceApproximation.fit(column[0, :], column, column[:, 0])
+            moved = bnn.convert(posterior, dtype="float32", device=on.opened.device)
+            kept = bnn.convert(moved, dtype=on.dtype).covariance()
+            return on.ops.xp.sum(kept + 10 * bnn.stop_gradient(posterior).covariance())
+
+        (gradient,) = on.transform("grad")(variances)(on.array([[1.0], [2.0]]))
+        # The variance is 1 / (1 + j'j), whose gradient is -2 j / 36.
+        np.testing.assert_allclose(
+            on.host(gradient),
+            [[-2 / 36], [-4 / 36]],
+            rtol=1e-5,
+            err_msg="The primitive constant must stop gradients, and to_device must pass them.",
+        )
 
     @pytest.mark.parametrize("structure", _STRUCTURES)
     def test_save_and_load(self, on: Target, structure: str, tmp_path: Path) -> None:

@@ -330,7 +330,10 @@ class JaxTap(Tap):
             )
 
         def pullback(directions: jax.Array) -> dict[str, Jacobian]:
-            own = self._program(traced, testable=readable)
+            testable = readable and _concrete(directions)
+            if readable and not testable and _concrete(fixed := jax.lax.stop_gradient(directions)):
+                pullback(fixed)  # under grad in a noise, the checks read the values alone
+            own = self._program(traced, testable=testable)
             seen: Named = layer_inputs if own is program else own.forward(inputs)[1]
             try:
                 jacobians = own.jacobians(inputs, seen, directions)
@@ -340,7 +343,7 @@ class JaxTap(Tap):
                 raise InvalidValueError(
                     f"JAX cannot differentiate the outputs in {self.parameter_names}: {error}"
                 ) from error
-            if not readable:
+            if not testable:
                 return jacobians
             failed = set(self._wrong_rules(own, inputs, directions, jacobians))
             if not (failed or traced.explained):

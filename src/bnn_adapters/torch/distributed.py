@@ -10,7 +10,8 @@ from torch import nn
 
 from bnncore import InvalidValueError, ShapeError, Summary
 from bnncore.arrays.transfer import map_arrays
-from bnncore.extend import Array, Settings, Tap, fingerprint, summarize_model
+from bnncore.extend import Array, Settings, Tap, accept, fingerprint, summarize_model
+from bnncore.maths.decompositions import change, undefined
 from bnncore.storage.encoding import decode, encode
 
 T = TypeVar("T")
@@ -120,4 +121,17 @@ def summarize_shards(
             raise InvalidValueError(f"The fit failed on rank {rank}. {message}")
     _agreed(fingerprint(tap), "the model's parameters or buffers", group)
     tap.parts = _agreed(tap.parts or None, "how the model uses its parameters", group)
-    return all_reduce(summary, group=group, device=cast("torch.Tensor", tap.weights()).device)
+    total = all_reduce(summary, group=group, device=cast("torch.Tensor", tap.weights()).device)
+    return _tracking(total, settings.noise_variance)
+
+
+def _tracking(total: Summary, noise: object) -> Summary:
+    """The sum with its gradient in the caller's noise, which the reduction has cut off."""
+    fitted = cast("torch.Tensor | None", total.likelihood.observation_noise())
+    if fitted is None or not (isinstance(noise, torch.Tensor) and noise.requires_grad):
+        return total
+    moved = change(noise.to(fitted)).reshape(fitted.shape)
+    if moved.ndim:  # the ratios of several noises are inside the sums, so that gradient is lost
+        moved = undefined(1, torch.ones_like(moved, dtype=torch.bool), moved)
+    call, _ = accept(like=total.totals)
+    return replace(total, likelihood=total.likelihood.with_noise(call, fitted + moved))

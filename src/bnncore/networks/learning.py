@@ -12,7 +12,6 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.maths.linalg import add_up
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.networks.tap import Part
-from bnncore.posterior import prior as priors
 from bnncore.posterior.tuning import by_evidence
 from bnncore.typing import A, Array, ArrayLike
 
@@ -138,6 +137,10 @@ class LearntPrior(Generic[A]):
             )
         if check_number("rate", rate, 0) > 1:
             raise InvalidValueError(f"rate must be at most 1, not {rate!r}.")
+        if laplace.posterior.prior_mean is not None:
+            raise InvalidValueError(
+                "The fit has a prior_mean, but the penalty draws the weights to 0. Fit without one."
+            )
         parts, has_noise = laplace._tap.parts, laplace.noise_variance is not None
         before = {part.name: self._precision_of(part) for part in parts}
         start = laplace.with_prior(
@@ -148,8 +151,8 @@ class LearntPrior(Generic[A]):
         def towards(old: A, new: A) -> A:
             return old * (new / old) ** rate
 
-        ends = priors.by_layer(best.prior_precision, best.summary.layers)
-        after = {name: towards(before[name], end) for name, end in zip(before, ends, strict=True)}
+        ends = cast("dict[str, A]", best.prior_precision)
+        after = {name: towards(own, ends[name]) for name, own in before.items()}
         variance = self.noise_variance
         if has_noise:
             variance = towards(variance, best.noise_variance)

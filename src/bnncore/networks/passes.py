@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from bnncore.arrays.inputs import accept, same_shape
 from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
-from bnncore.errors import BnnError, located
+from bnncore.errors import BnnError, InvalidValueError, located
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
@@ -29,6 +30,15 @@ def _budget(tap: Tap) -> int:
 
 def _signs(x: Array) -> Array:
     return 2 * backend_of(x).xp.astype(x > 0, x.dtype) - 1
+
+
+def _is_recorded(x: object) -> bool:
+    """Whether `x` is an array with values, whose history automatic differentiation is keeping."""
+    if not hasattr(x, "shape"):
+        return False
+    array = cast("Array", x)
+    ops = backend_of(array)
+    return ops.readable(array) and ops.differentiable(lambda _: False, lambda _: True, array)
 
 
 @dataclass(frozen=True)
@@ -95,8 +105,24 @@ class NetworkRun(Run):
         """The shape of the columns of one row's `root`."""
         return (*self.outputs.shape[1:-1], root.rank(self.outputs.shape[-1]))
 
-    def under(self, root: Root) -> Iterator[tuple[Jacobians, Root]]:
+    def _takes_root_late(self, root: Root) -> bool:
+        """Whether `root` is applied to the outputs' own Jacobians, and not before the pullback.
+
+        An eager pullback keeps no graph, and would lose the root's derivative in a noise.
+        """
         if self.linear.direct is not None:
+            return True
+        if not any(map(_is_recorded, vars(root).values())):
+            return False
+        if self.outputs.ndim > 2:
+            raise InvalidValueError(
+                f"With outputs of shape {self.shape}, the curvature cannot be differentiated in a "
+                "noise for each output or in a likelihood's own arrays. Detach them."
+            )
+        return True
+
+    def under(self, root: Root) -> Iterator[tuple[Jacobians, Root]]:
+        if self._takes_root_late(root):
             yield self.jacobians(), root
             return
         shape = self._root_shape(root)
@@ -105,7 +131,7 @@ class NetworkRun(Run):
 
     def sampled(self, root: Root, samples: int, rng: Rng) -> Iterator[tuple[Jacobians, Root]]:
         """`under`, with so many random directions per row in place of all outputs, without bias."""
-        if self.linear.direct is not None:
+        if self._takes_root_late(root):
             yield self.jacobians(), root
             return
         ops, slices = backend_of(self.outputs), list(self._some(samples))
