@@ -31,6 +31,7 @@ BENCHMARKS = [
     "networks",
     "checks",
     "tuning",
+    "marglik",
     "cluster",
     "regressor",
     "uci pbp",

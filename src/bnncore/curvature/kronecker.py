@@ -54,6 +54,21 @@ class Kronecker(Structure):
         inputs, count = jacobian.input_gram(root)
         return KroneckerCurvature(inputs, jacobian.output_gram(root), count)
 
+    def accumulate(
+        self, total: Curvature | None, jacobian: Jacobian, root: Root, earlier: Curvature | None
+    ) -> Curvature:
+        if (
+            type(self).gather is not Kronecker.gather
+            or not isinstance(total, KroneckerCurvature)
+            or not isinstance(jacobian, WeightJacobian)
+            or jacobian.weight_shape != (total.outputs.shape[0], total.inputs.shape[0])
+        ):
+            return super().accumulate(total, jacobian, root, earlier)
+        # For a small batch, a second matrix of the inputs' size would cost more than the product.
+        inputs, count = jacobian.input_gram(root, total.inputs)
+        outputs = total.outputs + jacobian.output_gram(root)
+        return KroneckerCurvature(inputs, outputs, total.count + count)
+
     def for_dense(self) -> Structure:
         return Diagonal()
 

@@ -39,17 +39,17 @@ class WeightJacobian(Jacobian):
         """Each row's number of positions, if the rows differ in it."""
         return None
 
-    def input_gram(self, root: Root) -> tuple[Array, Array]:
+    def input_gram(self, root: Root, plus: Array | None = None) -> tuple[Array, Array]:
         """Return ``sum a a'`` ``(in, in)`` over the weighted rows and positions, and their count.
 
-        Both are 0 if `root` continues rows that have been counted.
+        Both are 0 if `root` continues rows that have been counted. An earlier sum `plus` is added
+        to the first.
         """
         ops, (n, t, width) = backend_of(self.a), self.a.shape
         xp, dtype, device = ops.xp, self.a.dtype, ops.device(self.a)
         if root.continued:
-            return xp.zeros((width, width), dtype=dtype, device=device), ops.from_host(
-                0.0, dtype, device
-            )
+            total = xp.zeros((width, width), dtype=dtype, device=device) if plus is None else plus
+            return total, ops.from_host(0.0, dtype, device)
         positions = self._row_positions()
         if root.weight is not None:
             count = xp.sum(root.weight * (t if positions is None else positions))
@@ -57,7 +57,7 @@ class WeightJacobian(Jacobian):
             count = xp.sum(positions)
         else:
             count = ops.from_host(float(n * t), dtype, device)
-        return ops.gram(as_matrix(root.weighted(self.a))), count
+        return ops.gram(as_matrix(root.weighted(self.a)), plus), count
 
     @abstractmethod
     def output_gram(self, root: Root) -> Array:

@@ -108,12 +108,16 @@ class LearntPrior(Generic[A]):
             raise ShapeError(f"The prior is over {missing}, which this model does not have.")
         for name, precision in self.precisions.items():
             call, (weights,) = accept(like=precision, model=cast("A", named[name]))
-            rows = call.xp.reshape(weights, (*precision.shape, -1))
-            terms.append(call.xp.sum(precision * call.ops.sum_squares(rows)))
+            if precision.ndim:
+                rows = call.xp.reshape(weights, (precision.shape[0], -1))
+                terms.append(call.xp.sum(precision * call.ops.sum_squares(rows)))
+            else:  # a product makes no array of squares, and this runs at every step
+                flat = call.xp.reshape(weights, (-1,))
+                terms.append(precision * call.ops.matmul(flat, flat))
         return 0.5 * add_up(terms)
 
     def update(
-        self, laplace: NetworkLaplace[A], *, rate: float = 0.5, noise: bool = True
+        self, laplace: NetworkLaplace[A], *, rate: float = 0.25, noise: bool = True
     ) -> tuple[Self, NetworkLaplace[A]]:
         """Move towards the maximum of the marginal likelihood at the present weights.
 
@@ -123,7 +127,8 @@ class LearntPrior(Generic[A]):
             A fit to all the training rows, usually with ``subset="all"``. Its own prior and noise
             do not matter. Parameters that it leaves out keep their precision.
         rate
-            The share of the way to go, in the logarithms. With 1, the result is the maximum.
+            The share of the way to go, in the logarithms. The default suits twenty updates or
+            more. For only a few, use 1, which goes to the maximum.
         noise
             False keeps the noise as it is.
 
