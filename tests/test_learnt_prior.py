@@ -107,6 +107,9 @@ def test_refusals(case):
     ]:
         with pytest.raises(error, match=words):
             call()
+    nn.init.zeros_(model.weak.weight)
+    with pytest.raises(bnncore.NoOptimumError, match=r"'weak' are all zero.*subset"):
+        prior.update(fit())
 
 
 def test_stacked_layers_in_a_compiled_penalty(jax):

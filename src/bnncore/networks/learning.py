@@ -8,7 +8,7 @@ from bnncore.arrays.inputs import accept, check_axes, check_number
 from bnncore.arrays.transfer import map_arrays
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.errors import InvalidValueError, NoOptimumError, ShapeError
 from bnncore.maths.linalg import add_up
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.networks.tap import Part
@@ -151,7 +151,13 @@ class LearntPrior(Generic[A]):
         start = laplace.with_prior(
             before, noise_variance=self.noise_variance if has_noise else None
         ).posterior
-        best = by_evidence(_constant(start), per_layer=True, noise=noise)
+        try:
+            best = by_evidence(_constant(start), per_layer=True, noise=noise)
+        except NoOptimumError as error:
+            raise NoOptimumError(
+                f"{error} During training, leave such a layer out of the fit's subset, or update "
+                "the prior later."
+            ) from None
 
         def towards(old: A, new: A) -> A:
             return old * (new / old) ** rate
