@@ -60,7 +60,8 @@ def _unless_impossible(call: Call[Array], totals: Array, before: Array, after: A
 def require_totals(summary: Summary, check: bool = True) -> None:
     """Refuse to go on from a log-likelihood that is not known."""
     call, _ = accept(like=summary.totals, check=check)
-    if call.reads(summary.totals) and bool(call.xp.any(call.xp.isnan(summary.totals))):
+    unknown = call.xp.any(call.xp.isnan(summary.totals))  # a tracer, if jit closes over the totals
+    if call.reads(unknown) and bool(unknown):
         raise InvalidValueError(
             "The log-likelihood is NaN, as it is after at_mode with curvature that was too rough. "
             "Summarise the data again at the posterior's mean."
