@@ -103,7 +103,8 @@ class TorchPrimitives(Primitives[Tensor]):
             return a @ b
 
     def gram(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
-        size, tile = x.shape[1], 256
+        rows, size = x.shape
+        tile = 128 if size <= 512 and rows >= 512 else 256  # narrow bands pay only on many rows
         if size <= tile or not _untracked(x, plus):
             return super().gram(x, plus)
         # torch has no syrk: multiply the lower half alone, a band at a time, and mirror it.
