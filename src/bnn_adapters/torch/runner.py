@@ -56,6 +56,10 @@ class Runner:
         self._shared: set[str] = set()
         self._flags = contextlib.ExitStack()
 
+    def anew(self) -> "Runner":
+        """A runner of the same model and rules that has learnt nothing yet."""
+        return Runner(self.model, self._rules)
+
     def turn(self) -> contextlib.AbstractContextManager[object]:
         """A context in which no other thread is inside `evaluating`."""
         return _LOCKS.setdefault(self.model, threading.RLock())
