@@ -37,13 +37,14 @@ def test_uneven_chunks_equal_one_process(client, solver):
     )
 
 
-@pytest.mark.parametrize("structure", ["kron", "diag"])
+@pytest.mark.parametrize("structure", ["kron", "diag", "ekfac"])
 def test_activations_and_gradients(client, structure):
     def run(function, wrap):
         layers = {
             "inner": bnncore.LayerJacobian(wrap(J), wrap(J.reshape(200, 3, 4))),
             "head": bnncore.LayerJacobian(wrap(J[:, :4]), bias=True),
         }
+        layers["other"] = wrap(J.reshape(200, 3, 4))
         return function(
             layers, J[:, :3], np.arange(200) % 3, likelihood="classification", structure=structure
         )

@@ -24,8 +24,10 @@ def rank_main(rank, store):
     y = torch.randn(40, 3).double()
     own = batches(8, x[SHARDS[rank]], y[SHARDS[rank]]) if rank else []
     settings = {"likelihood": "regression", "subset": "all", "noise_variance": [0.5, 1, 2]}
-    for structure in ("full", "diag", "kron"):
-        shared = fit_laplace(model, own, structure=structure, group=dist.group.WORLD, **settings)
+    for structure in ("full", "diag", "kron", "ekfac"):
+        shared = fit_laplace(
+            model, iter(own), structure=structure, group=dist.group.WORLD, **settings
+        )
         alone = fit_laplace(model, [(x, y)], structure=structure, **settings)
         torch.testing.assert_close(
             shared.predict(x).total_variance, alone.predict(x).total_variance, rtol=1e-11, atol=0
@@ -48,7 +50,8 @@ def rank_main(rank, store):
     for loader, changes, words in (
         ([(x * (torch.nan if rank == 1 else 1), y)], {}, "NaN"),
         ([(x, y)], {"structure": "diag" if rank else "kron"}, "differ"),
-        ([(x, y)], {"structure": "lowrank"}, "no plain sum"),
+        ([(x, y)], {"structure": "lowrank"}, "does not add"),
+        ([(x, y)], {"structure": "qr"}, "no plain sum"),
         ([], {}, "empty"),
     ):
         with pytest.raises(bnncore.BnnError, match=words):

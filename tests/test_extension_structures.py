@@ -20,7 +20,7 @@ BUILT_IN = [
     for folder, names in {
         "likelihoods": "gaussian categorical bernoulli logits classes poisson student loggamma "
         "heteroscedastic",
-        "curvature": "full qr diagonal kronecker lowrank",
+        "curvature": "full qr diagonal kronecker ekfac lowrank",
         "jacobians": "linear convolution normalisation",
     }.items()
     for name in names.split()
@@ -46,7 +46,17 @@ def subclass_names(base):
 def test_no_file_asks_which_likelihood_or_structure_another_file_gave_it():
     bases = (extend.Likelihood, extend.Structure, extend.Curvature)
     homes = {name: home for base in bases for name, home in subclass_names(base).items()}
-    names = {"regression", "classification", "binary", "full", "qr", "diag", "kron", "lowrank"}
+    names = {
+        "regression",
+        "classification",
+        "binary",
+        "full",
+        "qr",
+        "diag",
+        "kron",
+        "lowrank",
+        "ekfac",
+    }
     for path in CORE.parent.rglob("*.py"):
         module = ".".join(path.relative_to(CORE.parent).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
@@ -69,6 +79,7 @@ def test_no_file_asks_which_likelihood_or_structure_another_file_gave_it():
         extend.QR(),
         extend.Diagonal(),
         extend.Kronecker(),
+        extend.CorrectedKronecker(),
         extend.LowRank(),
         Shrunk(),
         Strongest(),

@@ -83,6 +83,21 @@ def eigenvalues(a: Any) -> Any:
     return _for_each_matrix(lambda m: mp.eigsy(m, eigvals_only=True), a)[:, 0]
 
 
+def eigenvectors(a: Any) -> Any:
+    """Find the eigenvectors of a matrix.
+
+    Parameters
+    ----------
+    a
+        A symmetric matrix ``(d, d)``.
+
+    Returns
+    -------
+    The eigenvectors, in the columns of ``(d, d)``.
+    """
+    return _for_each_matrix(lambda m: mp.eigsy(m)[1], a)
+
+
 def softplus(x: Any) -> Any:
     """Compute ``log(1 + exp(x))``.
 

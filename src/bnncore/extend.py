@@ -19,6 +19,7 @@ from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.curvature.choice import StructureLike
 from bnncore.curvature.diagonal import Diagonal, DiagonalCurvature
+from bnncore.curvature.ekfac import CorrectedKronecker
 from bnncore.curvature.full import Full, FullCurvature
 from bnncore.curvature.kronecker import Kronecker, KroneckerCurvature
 from bnncore.curvature.lowrank import LowRank
@@ -36,7 +37,7 @@ from bnncore.likelihoods.prediction import noise_for_rows, sum_by_row
 from bnncore.likelihoods.roots import DiagonalRoot, SoftmaxRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
-from bnncore.maths.decompositions import orthonormal_basis, triangular_root
+from bnncore.maths.decompositions import graded_eigh, orthonormal_basis, triangular_root
 from bnncore.maths.gaussian import log_density, mean_distance
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
 from bnncore.maths.linalg import epsilon, nan_unless, project, transpose, with_ones
@@ -66,6 +67,7 @@ from bnncore.networks.uses import LayerUses
 from bnncore.operators.base import USE_DIAGONAL, DenseOperator, Operator
 from bnncore.operators.basis import Basis, Spectrum
 from bnncore.operators.blocks import BlockOperator
+from bnncore.operators.corrected import EigenOperator
 from bnncore.operators.diagonal import DiagonalOperator
 from bnncore.operators.factor import Factor
 from bnncore.operators.kronecker import KroneckerOperator
@@ -84,6 +86,7 @@ __all__ = [
     "BlockMatrix",
     "BlockOperator",
     "Call",
+    "CorrectedKronecker",
     "Curvature",
     "DenseJacobian",
     "DenseOperator",
@@ -92,6 +95,7 @@ __all__ = [
     "DiagonalOperator",
     "DiagonalRoot",
     "DirectJacobian",
+    "EigenOperator",
     "Factor",
     "FactoredJacobian",
     "Full",
@@ -151,6 +155,7 @@ __all__ = [
     "first_test_vectors",
     "fit_tap",
     "get_backend",
+    "graded_eigh",
     "hookimpl",
     "log_density",
     "log_integral",

@@ -153,6 +153,9 @@ def _layer_reference(
         curvature = np.diag(np.diag(curvature))
     if structure == "kron":
         curvature = _averaged_over_pairings(a, g, hessians)
+    if structure == "ekfac":
+        basis = exact.eigenvectors(_averaged_over_pairings(a, g, hessians))
+        curvature = basis * np.diag(basis.T @ curvature @ basis) @ basis.T
     return exact.posterior(curvature, exact.lift(0.75), w, log_likelihood, jacobian)
 
 
@@ -204,6 +207,8 @@ CASES = [
     ),
     _weak_prior(),
     *map(_crossed_design, _LABELS),
+    _layer("ekfac", "classification", 2),
+    _layer("ekfac", "binary", 1),
     *(
         _layer(structure, likelihood, positions)
         for structure in ("full", "diag", "kron", "lowrank")

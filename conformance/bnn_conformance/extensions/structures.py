@@ -93,7 +93,7 @@ def _check_sums(structure: Structure, layer: _Layer, tolerance: float) -> None:
                 root = Root(continued=k > 0)
                 gathered = structure.accumulate(gathered, FactoredJacobian(a, part), root, result)
             assert gathered is not None
-            result = structure.finish(gathered, index)
+            result = structure.finish(gathered, result, index)
         assert result is not None
         results.append(result.matrix())
     require_close(

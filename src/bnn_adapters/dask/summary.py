@@ -18,12 +18,14 @@ from bnncore import (
     Summary,
 )
 from bnncore.arrays.inputs import check_option
-from bnncore.curvature.choice import StructureLike, find_structure, require_additive
+from bnncore.curvature.choice import StructureLike, find_structure
 from bnncore.errors import located
 from bnncore.likelihoods.choice import LikelihoodLike, find_likelihood
-from bnncore.posterior.batch import JacobianLike
+from bnncore.posterior.batch import JacobianLike, read_batch
 from bnncore.posterior.prior import PriorLike, WeightsLike
 from bnncore.posterior.regression import SOLVERS, Solver, takes_solver
+from bnncore.posterior.stages import for_sending, in_stages
+from bnncore.posterior.summary import continued
 from bnncore.typing import A, ArrayLike
 
 Lazy: TypeAlias = da.Array | ArrayLike
@@ -61,6 +63,28 @@ def _summarize_chunk(
         raise located(error, f"the chunk that starts at row {start}") from None
 
 
+def _further(
+    earlier: Summary,
+    jacobian: JacobianLike,
+    outputs: ArrayLike,
+    targets: ArrayLike,
+    sample_weight: ArrayLike | None,
+) -> Summary:
+    """A chunk's summary in a later pass."""
+    batch, arrays = read_batch(
+        jacobian,
+        "outputs",
+        layers=earlier.layers,
+        outputs=outputs,
+        targets=targets,
+        like=earlier.totals,
+        sample_weight=sample_weight,
+    )
+    return for_sending(
+        continued(earlier, batch, "targets", arrays["targets"], arrays["sample_weight"], keep=False)
+    )
+
+
 def _total(*summaries: Summary) -> Summary:
     return functools.reduce(operator.add, summaries)
 
@@ -84,7 +108,8 @@ def summarize(
     jacobian, outputs, targets, sample_weight
         As for `bnncore.Summary.of`. All are cut into the row chunks of the first Jacobian array.
     likelihood, structure, noise_variance
-        As for `bnncore.Summary.of`. The structure must need only one pass.
+        As for `bnncore.Summary.of`. With ``"ekfac"`` the arrays are computed twice, and
+        ``"lowrank"`` is refused.
 
     Returns
     -------
@@ -92,7 +117,6 @@ def summarize(
     """
     # Names are resolved here, since a worker may lack the plugin that offers them.
     likelihood, structure = find_likelihood(likelihood), find_structure(structure)
-    require_additive([structure])
     arrays = [da.asarray(x) for x in _arrays(jacobian)]
     heights = arrays[0].chunks[0]
     if any(height != height for height in heights):
@@ -118,20 +142,28 @@ def summarize(
         blocks("sample_weight", sample_weight),
     ]
     columns += [blocks("A part of jacobian", x) for x in arrays]
-    of = functools.partial(
-        Summary.of, likelihood=likelihood, structure=structure, noise_variance=noise_variance
-    )
     layout = _filled(jacobian, iter([0] * len(arrays)))
-    task = delayed(functools.partial(_summarize_chunk, of, layout), name="summarize")
-    level, start = [], 0
-    for height, chunks in zip(heights, zip(*columns, strict=True), strict=True):
-        if height:
-            level.append(task(start, *chunks))
-        start += height
-    while len(level) > 1:
-        level = [delayed(_total)(*level[k : k + _FAN_IN]) for k in range(0, len(level), _FAN_IN)]
-    total: Summary = level[0].compute()
-    return total
+
+    def total(of: Callable[..., Summary]) -> Summary:
+        task = delayed(functools.partial(_summarize_chunk, of, layout), name="summarize")
+        level, start = [], 0
+        for height, chunks in zip(heights, zip(*columns, strict=True), strict=True):
+            if height:
+                level.append(task(start, *chunks))
+            start += height
+        while len(level) > 1:
+            level = [
+                delayed(_total)(*level[k : k + _FAN_IN]) for k in range(0, len(level), _FAN_IN)
+            ]
+        summary: Summary = level[0].compute()
+        return summary
+
+    of = functools.partial(Summary.of, likelihood=likelihood, noise_variance=noise_variance)
+    return in_stages(
+        structure,
+        lambda own: total(functools.partial(of, structure=own)),
+        lambda earlier: total(functools.partial(_further, earlier)),
+    )
 
 
 @takes_solver  # type: ignore[arg-type]  # mypy cannot match a generic signature with Any in it

@@ -1,7 +1,8 @@
 """Adding up the ranks' summaries with ``torch.distributed``."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias, TypeVar, cast
 
 import torch
@@ -10,8 +11,9 @@ from torch import nn
 
 from bnncore import InvalidValueError, ShapeError, Summary
 from bnncore.arrays.transfer import map_arrays
-from bnncore.extend import Array, Settings, Tap, accept, fingerprint, summarize_model
+from bnncore.extend import Array, Settings, Tap, accept, fingerprint
 from bnncore.maths.decompositions import change, undefined
+from bnncore.networks.shards import summarize_shared
 from bnncore.storage.encoding import decode, encode
 
 T = TypeVar("T")
@@ -104,13 +106,11 @@ def share_buffers(model: object) -> None:
                     dist.broadcast(buffer, group=module.process_group, group_src=0)
 
 
-def summarize_shards(
-    tap: Tap, batches: Iterable[object], settings: Settings, group: Group
-) -> Summary:
+def _total(tap: Tap, group: Group, summarize: Callable[[], Summary | None]) -> Summary:
     """Summarise this rank's batches, and add those of all the others."""
     summary, failure = None, None
     try:
-        summary = summarize_model(tap, batches, settings)
+        summary = summarize()
     except Exception as error:  # the other ranks must hear of it, or they would wait for ever
         failure = error
     messages = _from_all(failure and f"{type(failure).__name__}: {failure}", group)
@@ -121,7 +121,16 @@ def summarize_shards(
             raise InvalidValueError(f"The fit failed on rank {rank}. {message}")
     _agreed(fingerprint(tap), "the model's parameters or buffers", group)
     tap.parts = _agreed(tap.parts or None, "how the model uses its parameters", group)
-    total = all_reduce(summary, group=group, device=cast("torch.Tensor", tap.weights()).device)
+    return all_reduce(summary, group=group, device=cast("torch.Tensor", tap.weights()).device)
+
+
+def summarize_shards(
+    tap: Tap, batches: Iterable[object], settings: Settings, group: Group
+) -> Summary:
+    """The summary of all ranks' batches."""
+    dtypes = [x.dtype for x in tap.state().values() if x.dtype.is_floating_point]
+    epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
+    total = summarize_shared(tap, batches, settings, partial(_total, tap, group), epsilon)
     return _tracking(total, settings.noise_variance)
 
 

@@ -53,7 +53,7 @@ def fit_laplace(
         ``"regression"``, ``"classification"``, ``"binary"``, ``"poisson"``, ``"student_t"`` or
         ``"heteroscedastic"``; an object from `bnncore.likelihoods`; or a function for `LogDensity`.
     structure
-        ``"kron"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"``, or a
+        ``"kron"``, ``"ekfac"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"``, or a
         `~bnncore.extend.Structure`.
     subset
         ``"last_layer"`` (the last one that runs), ``"all"``, or names of modules or parameters.

@@ -156,8 +156,8 @@ class Structure(Choice, ABC):
         """Return `earlier` for the first pass over a block of `size` parameters."""
         return None
 
-    def finish(self, total: Curvature, index: int) -> Curvature:
-        """Return the result of the pass with this `index`, counted from 0, from its `total`."""
+    def finish(self, total: Curvature, earlier: Curvature | None, index: int) -> Curvature:
+        """Return the result of pass `index`, counted from 0, from its `total` and `earlier`."""
         return total
 
     def _mismatch(self, message: str) -> ShapeError:

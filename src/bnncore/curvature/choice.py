@@ -6,17 +6,21 @@ from typing import Literal, TypeAlias
 from bnncore.backend.choices import choose
 from bnncore.curvature.base import Structure
 from bnncore.curvature.diagonal import Diagonal
+from bnncore.curvature.ekfac import CorrectedKronecker
 from bnncore.curvature.full import Full
 from bnncore.curvature.kronecker import Kronecker
 from bnncore.curvature.lowrank import LowRank
 from bnncore.curvature.qr import QR
 from bnncore.errors import InvalidValueError
 
-StructureLike: TypeAlias = Literal["kron", "diag", "full", "qr", "lowrank"] | str | Structure
+StructureLike: TypeAlias = (
+    Literal["kron", "ekfac", "diag", "full", "qr", "lowrank"] | str | Structure
+)
 """A built-in name, a name that a plugin offers, or an object."""
 
 _BUILT_IN: dict[str, Structure] = {
-    own.name: own for own in (Kronecker(), Diagonal(), Full(), QR(), LowRank())
+    own.name: own
+    for own in (Kronecker(), CorrectedKronecker(), Diagonal(), Full(), QR(), LowRank())
 }
 
 

@@ -165,7 +165,7 @@ class LowRank(Structure):
         scaled = jacobian.scaled(root)
         return Sketch(earlier.test, scaled.transpose_times(scaled.times(earlier.test)))
 
-    def finish(self, total: Curvature, index: int) -> Curvature:
+    def finish(self, total: Curvature, earlier: Curvature | None, index: int) -> Curvature:
         assert isinstance(total, Sketch)
         call, (image,) = accept(image=total.image)
         call.finite("The curvature's product with the sketch", image)

@@ -84,6 +84,17 @@ class Jacobian(ABC):
         ops = backend_of(self.like)
         return add_up(ops.sum_squares(transpose(rows)) for rows in self.scaled_rows(root))
 
+    def squares_in(self, basis: Basis, root: Root) -> Array:
+        """Return `squares` along the coordinates of a `basis`."""
+        terms = (run.squares(root.rows(rows)) for rows, run in self._rotated_rows(basis))
+        return add_up(terms)
+
+    def _rotated_rows(self, basis: Basis) -> Iterator[tuple[slice, "Jacobian"]]:
+        stop = 0
+        for run in self.rotated_runs(basis):
+            start, stop = stop, stop + run.shape[0]
+            yield slice(start, stop), run
+
     # For predictions under independent coordinates
 
     def centred(self, centre: Centre) -> "Jacobian":
@@ -113,11 +124,8 @@ class Jacobian(ABC):
 
     def weigh_in(self, basis: Basis, variances: Array, centre: Centre | None = None) -> Array:
         """Return `weigh` for the `variances` of the coordinates of a `basis`."""
-        parts, stop = [], 0
-        for run in self.rotated_runs(basis):
-            start, stop = stop, stop + run.shape[0]
-            parts.append(run.weigh(variances, centre and centre.rows(slice(start, stop))))
-        return concat(parts, axis=0)
+        runs = self._rotated_rows(basis)
+        return concat([run.weigh(variances, centre and centre.rows(rows)) for rows, run in runs], 0)
 
     def diagonal_roots(self, variances: Array, joint: bool) -> Iterator[Array]:
         """Yield `roots` for independent parameters with these `variances` ``(d,)``."""

@@ -236,8 +236,10 @@ class DirectJacobian(WeightJacobian):
         return root.total(self.shape[:2], self.a)
 
     def squares(self, root: Root) -> Array:
-        if not self._is_plain:
+        if self.is_centred:
             return self._factored().squares(root)
+        if self.mixing is not None:
+            return _outer_squares(self.a, root.diagonal_along(self.mixing, self.shape[:2]))
         return _outer_squares(self.a, root.diagonal(self.shape[:2], self.a))
 
     def weigh(self, variances: Array, centre: Centre | None = None) -> Array:

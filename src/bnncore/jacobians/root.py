@@ -92,6 +92,15 @@ class Root:
         squares = self._squares(shape, like)
         return squares if self.weight is None else squares * self.weight[:, None]
 
+    def _squares_along(self, columns: Array, shape: tuple[int, int]) -> Array:
+        """``|R'v|^2`` for each row and each of the `columns` ``v``, ``(n, m)``."""
+        return backend_of(columns).matmul(self._squares(shape, columns), columns * columns)
+
+    def diagonal_along(self, columns: Array, shape: tuple[int, int]) -> Array:
+        """Return each row's weighted curvature ``(n, m)`` along the `columns` ``(c, m)``."""
+        squares = self._squares_along(columns, shape)
+        return squares if self.weight is None else squares * self.weight[:, None]
+
     def total(self, shape: tuple[int, int], like: Array) -> Array:
         """Return the sum of the rows' weighted ``R R'``, ``(c, c)``, for outputs of `shape`."""
         xp = backend_of(like).xp

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from bnncore.backend import backend_of
 from bnncore.jacobians.root import Root
-from bnncore.maths.linalg import as_matrix, identity, transpose
+from bnncore.maths.linalg import as_matrix, identity, project, transpose
 from bnncore.typing import Array
 
 
@@ -37,6 +37,10 @@ class DenseRoot(Root):
 
     def _squares(self, shape: tuple[int, int], like: Array) -> Array:
         return backend_of(like).sum_squares(self.matrices)
+
+    def _squares_along(self, columns: Array, shape: tuple[int, int]) -> Array:
+        along = project(transpose(self.matrices), columns)
+        return backend_of(columns).sum_squares(transpose(along))
 
     def total(self, shape: tuple[int, int], like: Array) -> Array:
         return backend_of(like).gram(as_matrix(transpose(self.weighted(self.matrices))))
@@ -111,6 +115,17 @@ class SoftmaxRoot(Root):
         # 1 - p cancels for a confident class, so sum the others.
         others = xp.sum(xp.where(p > 0.75, xp.zeros_like(p), p), axis=-1, keepdims=True)
         return p * xp.where(p > 0.75, others, 1 - p)
+
+    def _squares_along(self, columns: Array, shape: tuple[int, int]) -> Array:
+        # This is the variance of a column's entries under p. About a confident class's entry, both
+        # moments are as small as the other classes' share, and so is their rounding.
+        ops, p = backend_of(columns), self.scale * self.scale
+        xp, confident = ops.xp, ops.xp.astype(p > 0.75, p.dtype)
+        rest, centre = p * (1 - confident), ops.matmul(confident, columns)
+        share, mean = xp.sum(rest, axis=-1, keepdims=True), ops.matmul(rest, columns)
+        second = ops.matmul(rest, columns * columns) - centre * (2 * mean - share * centre)
+        variance = second - (mean - share * centre) ** 2
+        return xp.where(variance < 0, xp.zeros_like(variance), variance)  # negative by rounding
 
     def total(self, shape: tuple[int, int], like: Array) -> Array:
         products = backend_of(like).gram(self.weighted(self.scale * self.scale))

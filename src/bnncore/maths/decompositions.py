@@ -154,6 +154,27 @@ def gram_eigh(a: A, precise: bool = False) -> tuple[A, A]:
     return values, vectors
 
 
+def graded_eigh(a: A) -> tuple[A, A]:
+    """Decompose a Gram matrix, in float64 if its columns differ too much in scale for its dtype.
+
+    Parameters
+    ----------
+    a
+        ``(d, d)``, positive semidefinite.
+
+    Returns
+    -------
+    Its eigenvalues ``(d,)``, none below 0, and its eigenvectors in columns. If `a` is not finite,
+    they are NaN.
+    """
+    ops, squares = backend_of(a), diagonal(a)
+    if not ops.readable(squares):
+        return gram_eigh(a)
+    if not ops.all_finite(squares):
+        return ops.xp.full_like(squares, math.nan), ops.xp.full_like(a, math.nan)
+    return gram_eigh(a, precise=is_graded(squares))
+
+
 def _root_eigh(rows: A) -> tuple[A, A]:
     singular_values, vectors = backend_of(rows).svd(rows)
     return singular_values**2, transpose(vectors)

@@ -14,7 +14,7 @@ from bnncore.curvature.choice import (
     find_structure,
     require_additive,
 )
-from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.errors import InvalidValueError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
 from bnncore.networks.passes import NetworkRun, labelled_runs, same_misfit
@@ -182,14 +182,14 @@ def _summarize(tap: Tap, stream: Stream, settings: Settings, structure: Structur
 
 def summarize_more(
     tap: Tap, batches: Iterable[object], earlier: Summary, settings: Settings
-) -> Summary:
-    """The summary of further batches, with the likelihood and structures of an `earlier` one."""
+) -> Summary | None:
+    """The summary of further batches under the settings of an `earlier` one; None if empty."""
     plan = Plan(earlier.likelihood, earlier.layout, earlier.block_structures)
     require_additive(plan.structures)
     with tap.evaluating():
         stream = Stream(batches)
         if not _prepare(tap, stream):
-            raise ShapeError(EMPTY_LOADER)
+            return None
         reader = _Reader(tap, stream, settings, plan)
         try:
             return reader.summary(earlier.totals)

@@ -393,6 +393,8 @@ class NetworkLaplace(Generic[A]):
             progress,
         )
         fresh = summarize_more(self._tap, batches, summary, settings)
+        if fresh is None:
+            raise ShapeError(EMPTY_LOADER)
         return NetworkLaplace(self.posterior._with_rows(fresh, True), self._tap)
 
     def tune(

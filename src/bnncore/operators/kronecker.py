@@ -22,22 +22,15 @@ from bnncore.typing import Array
 _MISFIT = 1e-3  # the relative error in an eigenvalue that is worth a second decomposition
 
 
-@record(input_values="i", input_vectors="i i", output_values="o", output_vectors="o o")
-class KroneckerBasis(Basis):
-    """The eigenpairs of ``A / N`` and of ``G``."""
+class ProductBasis(Basis):
+    """The Kronecker product of orthonormal bases of a layer's inputs and of its outputs."""
 
-    input_values: Array
     input_vectors: Array
-    output_values: Array
     output_vectors: Array
 
     @property
     def size(self) -> int:
-        return int(self.input_values.shape[0] * self.output_values.shape[0])
-
-    def eigenvalues(self) -> Array:
-        xp = backend_of(self.input_values).xp
-        return xp.reshape(self.output_values[:, None] * self.input_values, (-1,))
+        return int(self.input_vectors.shape[0] * self.output_vectors.shape[0])
 
     def kronecker_vectors(self) -> tuple[Array, Array]:
         return self.input_vectors, self.output_vectors
@@ -53,6 +46,29 @@ class KroneckerBasis(Basis):
     def marginals(self, variances: Array) -> Array:
         return _transform(
             variances, transpose(self.input_vectors) ** 2, transpose(self.output_vectors) ** 2
+        )
+
+
+@record(input_values="i", input_vectors="i i", output_values="o", output_vectors="o o")
+class KroneckerBasis(ProductBasis):
+    """The eigenpairs of ``A / N`` and of ``G``."""
+
+    input_values: Array
+    input_vectors: Array
+    output_values: Array
+    output_vectors: Array
+
+    def eigenvalues(self) -> Array:
+        xp = backend_of(self.input_values).xp
+        return xp.reshape(self.output_values[:, None] * self.input_values, (-1,))
+
+
+def require_one_prior(prior: Array) -> None:
+    """Refuse a prior that a Kronecker basis would not leave diagonal."""
+    if prior.ndim:
+        raise ShapeError(
+            "Kronecker curvature takes one prior_precision for a whole layer, not one per "
+            "parameter: pass a number, or a mapping from layer names to numbers."
         )
 
 
@@ -153,11 +169,7 @@ class KroneckerOperator(Operator):
         return backend_of(self.inputs).xp.concat([diagonal(self.inputs), diagonal(self.outputs)])
 
     def factorize(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
-        if prior.ndim:
-            raise ShapeError(
-                "Kronecker curvature takes one prior_precision for a whole layer, not one per "
-                "parameter: pass a number, or a mapping from layer names to numbers."
-            )
+        require_one_prior(prior)
         if previous is not None:
             basis = _basis_of(previous)
         else:

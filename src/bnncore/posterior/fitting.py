@@ -80,6 +80,6 @@ def fit(
         for k in active:
             total = blocks[k]
             assert total is not None
-            results[k] = structures[k].finish(total, index)
+            results[k] = structures[k].finish(total, results[k], index)
     assert totals is not None
     return Sums(tuple(result for result in results if result is not None), totals)

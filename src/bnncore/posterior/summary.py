@@ -85,9 +85,10 @@ class Summary:
             ``"regression"``, ``"classification"``, ``"binary"``, a name that a plugin offers, or
             a `bnncore.extend.Likelihood`.
         structure
-            ``"full"``, ``"qr"``, ``"diag"``, ``"kron"``, ``"lowrank"``, a name that a plugin
-            offers, or a `bnncore.extend.Structure`. With ``"kron"``, a layer that is given as an
-            array gets a diagonal block. Low-rank summaries do not add.
+            ``"full"``, ``"qr"``, ``"diag"``, ``"kron"``, ``"ekfac"``, ``"lowrank"``, a name that
+            a plugin offers, or a `bnncore.extend.Structure`. With ``"kron"`` or ``"ekfac"``, a
+            layer that is given as an array gets a diagonal block. ``"ekfac"`` and ``"lowrank"``
+            take two passes, so their summaries do not add.
         noise_variance
             For regression: one number, or one per output.
         sample_weight

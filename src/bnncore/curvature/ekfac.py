@@ -1,0 +1,72 @@
+"""Kronecker curvature with corrected eigenvalues (George, Laurent, Bouthillier et al., 2018)."""
+
+from dataclasses import replace
+from typing import ClassVar, cast
+
+from bnncore.backend import backend_of
+from bnncore.backend.records import record
+from bnncore.curvature.base import Curvature, Structure
+from bnncore.curvature.diagonal import Diagonal, DiagonalCurvature
+from bnncore.curvature.kronecker import Kronecker, KroneckerCurvature
+from bnncore.errors import InvalidValueError
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.root import Root
+from bnncore.maths.decompositions import graded_eigh
+from bnncore.operators.corrected import EigenOperator
+from bnncore.typing import Array
+
+
+@record(input_vectors="i i", output_vectors="o o", values="o i")
+class EigenCurvature(Curvature):
+    """The eigenvectors of a layer's Kronecker factors, and the curvature along their products."""
+
+    structure: ClassVar[str] = "ekfac"
+    input_vectors: Array
+    output_vectors: Array
+    values: Array
+
+    def operator(self) -> EigenOperator:
+        return EigenOperator(self.input_vectors, self.output_vectors, self.values)
+
+    def scaled(self, factor: Array) -> Curvature:
+        return replace(self, values=self.values * factor)
+
+    def __add__(self, other: Curvature) -> Curvature:
+        raise InvalidValueError(
+            '"ekfac" curvature does not add, since each fit has a basis of its own. Fit it once on '
+            'all the data, or use structure="kron".'
+        )
+
+
+@record()
+class CorrectedKronecker(Structure):
+    """Each layer's exact diagonal in its Kronecker eigenbasis: ``structure="ekfac"``.
+
+    The first pass finds the Kronecker factors. The second sums the squares of the rows' Jacobians
+    in their eigenbasis, with each row's positions added up first.
+    """
+
+    name: ClassVar[str] = "ekfac"
+    passes: ClassVar[int] = 2
+
+    def gather(self, jacobian: Jacobian, root: Root, earlier: Curvature | None) -> Curvature:
+        if earlier is None:
+            return Kronecker().gather(jacobian, root, None)
+        assert isinstance(earlier, EigenCurvature)
+        return DiagonalCurvature(jacobian.squares_in(earlier.operator().basis, root))
+
+    def finish(self, total: Curvature, earlier: Curvature | None, index: int) -> Curvature:
+        if isinstance(earlier, EigenCurvature):
+            values = total.operator().diagonal()
+            return replace(
+                earlier, values=backend_of(values).xp.reshape(values, earlier.values.shape)
+            )
+        sums = cast("KroneckerCurvature", total)
+        (a, inputs), (g, outputs) = graded_eigh(sums.inputs), graded_eigh(sums.outputs)
+        return EigenCurvature(inputs, outputs, 0 * g[:, None] * a)
+
+    def for_dense(self) -> Structure:
+        return Diagonal()
+
+    def is_exact(self, direct: bool) -> bool:
+        return direct

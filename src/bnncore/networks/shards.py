@@ -1,0 +1,50 @@
+"""A model's summary when each of several workers holds some of the batches."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from bnncore.curvature.base import Structure
+from bnncore.curvature.choice import find_structure
+from bnncore.errors import InvalidValueError
+from bnncore.networks.fitting import Settings, summarize_model, summarize_more
+from bnncore.networks.passes import same_misfit
+from bnncore.networks.stream import Stream
+from bnncore.networks.tap import Tap
+from bnncore.posterior.stages import for_sending, in_stages
+from bnncore.posterior.summary import Summary
+
+Total = Callable[[Callable[[], Summary | None]], Summary]
+
+
+def summarize_shared(
+    tap: Tap, batches: Iterable[object], settings: Settings, total: Total, epsilon: float
+) -> Summary:
+    """The summary of all workers' batches, for a model that works to the precision `epsilon`.
+
+    Every worker calls this. Once per pass, `total` runs a function that gives this worker's
+    summary, or None if it has no rows, and returns the sum over all workers.
+    """
+    structure = find_structure(settings.structure).with_rank(settings.rank)
+
+    def first(own: Structure) -> Summary | None:
+        nonlocal batches
+        if structure.passes > 1:
+            batches = stream = Stream(batches)
+            with tap.evaluating():
+                stream.keep(tap)
+        return summarize_model(tap, batches, replace(settings, structure=own))
+
+    def more(earlier: Summary) -> Summary | None:
+        summary = summarize_more(tap, batches, earlier, settings)
+        return summary and for_sending(summary)
+
+    def further(earlier: Summary) -> Summary:
+        found = total(lambda: more(earlier))
+        if not same_misfit(earlier.totals, found.totals, epsilon):
+            raise InvalidValueError(
+                "This fit reads the loaders twice, but their second pass differs from the first. "
+                "Pass lists of batches, or loaders that give the same rows each time."
+            )
+        return found
+
+    return in_stages(structure, lambda own: total(lambda: first(own)), further)

@@ -1,0 +1,75 @@
+"""A fit of several passes on many machines: each pass is a plain sum of its own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from bnncore.backend.records import record
+from bnncore.curvature.base import Curvature, Structure
+from bnncore.curvature.choice import require_additive
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.root import Root
+from bnncore.posterior.summary import Summary
+from bnncore.typing import Array
+
+
+@record()
+class Stage(Structure):
+    """One pass of a `structure`, after the result of the one before. Its summaries add."""
+
+    structure: Structure
+    earlier: Curvature | None = None
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.structure.name
+
+    @property
+    def couples_layers(self) -> bool:  # type: ignore[override]
+        return self.structure.couples_layers
+
+    def gather(self, jacobian: Jacobian, root: Root, earlier: Curvature | None) -> Curvature:
+        return self.structure.gather(jacobian, root, self.earlier)
+
+    def for_dense(self) -> Structure:
+        other = self.structure.for_dense()
+        return self if other is self.structure else Stage(other)
+
+    def require_room(self, size: int, like: Array) -> None:
+        self.structure.require_room(size, like)
+
+
+def for_sending(summary: Summary) -> Summary:
+    """A stage's summary without the earlier results, which every worker has already."""
+    stages = (
+        replace(own, earlier=None) for own in summary.block_structures if isinstance(own, Stage)
+    )
+    return replace(summary, structures=tuple(stages))
+
+
+def in_stages(
+    structure: Structure,
+    first: Callable[[Structure], Summary],
+    further: Callable[[Summary], Summary],
+) -> Summary:
+    """The summary of all workers' rows.
+
+    `first` sums their rows under a structure, and `further` sums them again under the likelihood
+    and the structures of a summary.
+    """
+    if structure.passes == 1:
+        return first(structure)
+    if type(structure).start is not Structure.start:  # the workers might start differently
+        require_additive([structure])
+    total = first(Stage(structure))
+    stages = [own for own in total.block_structures if isinstance(own, Stage)]
+    results = list(total.curvature)
+    for index in range(structure.passes):
+        if index:
+            total = further(replace(total, structures=tuple(stages)))
+        for k, stage in enumerate(stages):
+            if index < stage.structure.passes:
+                results[k] = stage.structure.finish(total.curvature[k], stage.earlier, index)
+            if index + 1 < stage.structure.passes:
+                stages[k] = Stage(stage.structure, results[k])
+    structures = tuple(stage.structure for stage in stages)
+    return replace(total, curvature=tuple(results), structures=structures)
