@@ -21,7 +21,9 @@ from bnncore.errors import (
     TooLargeError,
 )
 from bnncore.likelihoods.classes import ClassPrediction
+from bnncore.likelihoods.loss import negative_log_likelihood, negative_log_likelihood_gradient
 from bnncore.likelihoods.prediction import MixturePrediction, Prediction
+from bnncore.likelihoods.targets import TargetPrediction
 from bnncore.maths.gaussian import gaussian_kl, gaussian_kl_full, gaussian_nll
 from bnncore.maths.linalg import (
     CholeskyFactor,
@@ -78,6 +80,7 @@ __all__ = [
     "RegressorFunctions",
     "ShapeError",
     "Summary",
+    "TargetPrediction",
     "TooLargeError",
     "backends",
     "cholesky",
@@ -96,6 +99,8 @@ __all__ = [
     "load",
     "metrics",
     "negative_elbo",
+    "negative_log_likelihood",
+    "negative_log_likelihood_gradient",
     "relu_moments",
     "save",
     "set_memory_limit",

@@ -1,5 +1,6 @@
 """Bayesian layers as pytrees, and the Laplace posterior of any JAX model."""
 
+from bnn_adapters.jax.density import LogDensity
 from bnn_adapters.jax.laplace import attach, fit_laplace
 from bnn_adapters.jax.layers import (
     BayesianLinear,
@@ -15,6 +16,7 @@ __all__ = [
     "BayesianLinear",
     "GaussianLikelihood",
     "LearntPrior",
+    "LogDensity",
     "PBPNet",
     "ProbLinear",
     "attach",

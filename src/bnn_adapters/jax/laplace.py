@@ -5,6 +5,7 @@ from typing import cast
 
 import jax
 
+from bnn_adapters.jax.density import Density, LogDensity
 from bnn_adapters.jax.tap import JaxTap
 from bnn_adapters.jax.trees import named_leaves
 from bnncore import DetachedLaplace, NetworkLaplace
@@ -24,7 +25,7 @@ def fit_laplace(
     params: object,
     batches: Iterable[object],
     *,
-    likelihood: LikelihoodLike,
+    likelihood: LikelihoodLike | Density,
     structure: StructureLike = "kron",
     subset: str | Sequence[str] = "last_layer",
     prior_precision: PriorLike[Array] = 1.0,
@@ -76,7 +77,7 @@ def fit_laplace(
     laplace = fit_tap(
         JaxTap(apply, params, subset, rules),
         batches,
-        likelihood=likelihood,
+        likelihood=LogDensity.wrap(likelihood),
         structure=structure,
         prior_precision=prior_precision,
         prior_mean=leaves.get("", leaves),
