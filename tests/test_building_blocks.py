@@ -367,3 +367,14 @@ def test_a_jax_prior_mean_is_a_pytree_and_the_precision_traces(jax):
         laplace.mean, laplace.precision
     )
     np.testing.assert_allclose(laplace.covariance() @ gradient, laplace.mean)
+
+
+@pytest.mark.parametrize("wrap", [lambda w: w, lambda w: [w], lambda w: {"layer": ({"w": w},)}])
+def test_with_prior_takes_the_same_pytrees_as_the_fit(jax, wrap):
+    x, weight, centre = normal(0, 8, 3), normal(1, 3, 2), normal(2, 3, 2)
+    given = lambda p, x: x @ jax.tree.leaves(p)[0], wrap(weight), [(x, x[:, :2])]
+    plain = bnn_adapters.jax.fit_laplace(*given, likelihood="regression")
+    for mean in wrap(centre), centre.ravel(), centre.ravel().tolist():
+        fitted = bnn_adapters.jax.fit_laplace(*given, likelihood="regression", prior_mean=mean)
+        for laplace in fitted, plain.with_prior(1.0, prior_mean=mean):
+            np.testing.assert_array_equal(laplace.prior_mean, centre.ravel())

@@ -7,7 +7,6 @@ import jax
 
 from bnn_adapters.jax.density import Density, LogDensity
 from bnn_adapters.jax.tap import JaxTap
-from bnn_adapters.jax.trees import named_leaves
 from bnncore import DetachedLaplace, NetworkLaplace
 from bnncore.extend import (
     Array,
@@ -15,6 +14,7 @@ from bnncore.extend import (
     PriorLike,
     Rules,
     StructureLike,
+    WeightsLike,
     fit_tap,
     require_detached,
 )
@@ -72,15 +72,13 @@ def fit_laplace(
     >>> fit_laplace(lambda p, x: x @ p["w"], params, [(x, y)], likelihood="regression").structures
     {'w': 'kron'}
     """
-    is_flat = isinstance(prior_mean, list) and not isinstance(params, list)
-    leaves = {"": prior_mean} if is_flat else named_leaves(prior_mean)
     laplace = fit_tap(
         JaxTap(apply, params, subset, rules),
         batches,
         likelihood=LogDensity.wrap(likelihood),
         structure=structure,
         prior_precision=prior_precision,
-        prior_mean=leaves.get("", leaves),
+        prior_mean=cast("WeightsLike[Array]", prior_mean),
         noise_variance=noise_variance,
         rank=rank,
         output_samples=output_samples,

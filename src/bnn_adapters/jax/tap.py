@@ -137,6 +137,17 @@ class JaxTap(Tap):
             dtype = jnp.dtype(jnp.float32)
         return array.astype(dtype) if floating else array
 
+    def by_name(self, values: object) -> object:
+        is_numbers = isinstance(values, list) and all(
+            np.isscalar(x) or getattr(x, "shape", None) == () for x in values
+        )
+        if is_numbers and jax.tree.structure(values) != self._tree:
+            return values  # a flat vector
+        leaves = named_leaves(values)
+        if "" in leaves and ("" not in self._all or np.ndim(leaves[""]) < 2):
+            return values  # a number or a flat vector, and not the model's one bare array
+        return leaves
+
     def copy(self, value: object) -> object:
         return value  # JAX arrays cannot change
 

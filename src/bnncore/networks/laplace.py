@@ -343,7 +343,8 @@ class NetworkLaplace(Generic[A]):
             over the same parameters and with the same structure.
         prior_mean
             One number, a flat vector in the order of `mean`, or a mapping from parameter names to
-            arrays. If none is given, it stays as it is.
+            arrays. For JAX, it may be a pytree like the parameters. If none is given, it stays as
+            it is.
         noise_variance
             As for `LaplaceApproximation.with_prior`.
 

@@ -33,7 +33,7 @@ def mean_by_layer(tap: Tap, given: WeightsLike[A], like: A) -> WeightsLike[A]:
     """The prior mean in the layers' order, from a number, a flat vector or a mapping by name."""
     if isinstance(given, numbers.Real):
         return given
-    order = ParameterOrder.of(tap)
+    order, given = ParameterOrder.of(tap), cast("WeightsLike[A]", tap.by_name(given))
 
     def read(value: ArrayLike[A], name: str) -> A:
         call, (x,) = accept(like=like, check=True, **{name: move_like(value, like)})

@@ -308,6 +308,21 @@ class Tap(ABC):
         differs = ops.xp.isdtype(array.dtype, "real floating") and array.dtype != like.dtype
         return ops.xp.astype(array, like.dtype) if differs else array
 
+    def by_name(self, values: object) -> object:
+        """Name the arrays in a container of the same form as the model's parameters.
+
+        Parameters
+        ----------
+        values
+            What a user gave as ``prior_mean``.
+
+        Returns
+        -------
+        A mapping with the names of `state`. Anything that is no such container comes back as it
+        is, which is all that the default does.
+        """
+        return values
+
     def leaves(self, inputs: Any) -> Mapping[str, Array]:
         """List the arrays in the inputs.
 
