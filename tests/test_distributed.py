@@ -53,6 +53,7 @@ def rank_main(rank, store):
         ([(x, y)], {"structure": "lowrank"}, "does not add"),
         ([(x, y)], {"structure": "qr"}, "no plain sum"),
         ([], {}, "empty"),
+        (own, {"likelihood": lambda f, y: -((f - y) ** 2), "noise_variance": 1}, "plain class"),
     ):
         with pytest.raises(bnncore.BnnError, match=words):
             fit_laplace(model, loader, group=dist.group.WORLD, **settings | changes)

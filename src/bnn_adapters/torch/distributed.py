@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -30,6 +30,19 @@ def _from_all(value: T, group: Group) -> list[T]:
     values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
+
+
+def _on_all(action: Callable[[], T], group: Group) -> T:
+    """The result of this rank's `action`. If it fails on one rank, every rank raises."""
+    try:
+        result = action()
+    except Exception as error:  # the other ranks must hear of it, or they would wait for ever
+        _from_all(f"{type(error).__name__}: {error}", group)
+        raise
+    for rank, message in enumerate(_from_all("", group)):
+        if message:
+            raise InvalidValueError(f"The fit failed on rank {rank}. {message}")
+    return result
 
 
 def _agreed(value: T | None, what: str, group: Group) -> T:
@@ -65,17 +78,21 @@ def all_reduce(
     -------
     The sum, on every rank.
     """
-    layout, arrays = None, dict[str, torch.Tensor]()
-    if summary is not None:
+    arrays = dict[str, torch.Tensor]()
+
+    def describe() -> tuple[Any, ...] | None:
+        if summary is None:
+            return None
         sums = [block.plain_sum() for block in summary.curvature]
         blocks = tuple(plain or own for plain, own in zip(sums, summary.curvature, strict=True))
         pairs = zip(sums, summary.block_structures, strict=True)
         refused = sorted({own.name for plain, own in pairs if plain is None or own.passes > 1})
         tree, found = encode(map_arrays(_own_copy, replace(summary, curvature=blocks)))
-        arrays = cast("dict[str, torch.Tensor]", found)
+        arrays.update(cast("dict[str, torch.Tensor]", found))
         settings = {name: x.tolist() for name, x in arrays.items() if not name.startswith(_SUMMED)}
-        shapes = {name: (x.shape, x.dtype) for name, x in arrays.items()}
-        layout = tree, shapes, settings, refused
+        return tree, {name: (x.shape, x.dtype) for name, x in arrays.items()}, settings, refused
+
+    layout = _on_all(describe, group)
     tree, shapes, settings, refused = _agreed(
         layout, "layers, structure, likelihood, noise or dtype", group
     )
@@ -108,17 +125,7 @@ def share_buffers(model: object) -> None:
 
 def _total(tap: Tap, group: Group, summarize: Callable[[], Summary | None]) -> Summary:
     """Summarise this rank's batches, and add those of all the others."""
-    summary, failure = None, None
-    try:
-        summary = summarize()
-    except Exception as error:  # the other ranks must hear of it, or they would wait for ever
-        failure = error
-    messages = _from_all(failure and f"{type(failure).__name__}: {failure}", group)
-    if failure is not None:
-        raise failure
-    for rank, message in enumerate(messages):
-        if message:
-            raise InvalidValueError(f"The fit failed on rank {rank}. {message}")
+    summary = _on_all(summarize, group)
     _agreed(fingerprint(tap), "the model's parameters or buffers", group)
     tap.parts = _agreed(tap.parts or None, "how the model uses its parameters", group)
     return all_reduce(summary, group=group, device=cast("torch.Tensor", tap.weights()).device)
