@@ -378,3 +378,18 @@ def test_with_prior_takes_the_same_pytrees_as_the_fit(jax, wrap):
         fitted = bnn_adapters.jax.fit_laplace(*given, likelihood="regression", prior_mean=mean)
         for laplace in fitted, plain.with_prior(1.0, prior_mean=mean):
             np.testing.assert_array_equal(laplace.prior_mean, centre.ravel())
+
+
+def test_a_prior_whose_curvature_does_not_add_is_not_blamed_on_another_structure():
+    posterior = LaplaceApproximation.from_summary(np.ones(14), layers(0, 9, "ekfac"))
+    with pytest.raises(bnncore.InvalidValueError, match="earlier posterior") as caught:
+        posterior.with_prior(posterior.precision)
+    assert "Fit with the structure" not in str(caught.value)
+
+
+@pytest.mark.parametrize("form", [bnncore.LayerJacobian, lambda row: {"weights": row}])
+def test_one_residual_may_be_a_number_for_any_form_of_jacobian(form):
+    x = normal(0, 5, 3)
+    posterior = LaplaceApproximation.fit(np.zeros(3), x[:4], np.ones(4)).update(form(x[4:]), 1.0)
+    expected = np.linalg.solve(x.T @ x + np.eye(3), x.sum(axis=0))
+    np.testing.assert_allclose(posterior.at_mode().mean, expected)

@@ -268,6 +268,17 @@ def test_one_target_per_row_meets_its_own_row_however_the_density_is_written(sty
             assert torch.isclose(loss, ((f[..., 0] - y) ** 2).sum())
 
 
+def test_summaries_of_different_log_densities_do_not_add():
+    def summary(function):
+        ones = torch.ones(2, 1)
+        return Summary.of(ones, 0 * ones, ones, likelihood=bnn.LogDensity(function))
+
+    first = summary(lambda f, y: -((f - y) ** 2))
+    assert (first + summary(lambda f, y: -((f - y) ** 2))).totals[1] == 4
+    with pytest.raises(InvalidValueError, match="different log densities"):
+        first + summary(lambda f, y: -9 * (f - y) ** 2)
+
+
 def test_a_hessian_that_is_indefinite_is_refused_and_a_sampler_mends_it():
     j, f, y = map(torch.tensor, (J, F, F + 2 * (np.arange(18).reshape(9, 2) == 5)))
     function, state = (lambda f, y: student(f).log_prob(y)), torch.get_rng_state()

@@ -141,7 +141,7 @@ class JaxTap(Tap):
         is_numbers = isinstance(values, list) and all(
             np.isscalar(x) or getattr(x, "shape", None) == () for x in values
         )
-        if is_numbers and jax.tree.structure(values) != self._tree:
+        if is_numbers and named_leaves(values).keys() != self._all.keys():
             return values  # a flat vector
         leaves = named_leaves(values)
         if "" in leaves and ("" not in self._all or np.ndim(leaves[""]) < 2):

@@ -52,6 +52,17 @@ class DerivedLikelihood(Likelihood, Generic[A]):
     def _draw(self, outputs: A, seed: int) -> A:
         """Targets from `sample`, which are the same for the same `seed`."""
 
+    def merged(self, call: Call, other: Likelihood) -> Likelihood:
+        merged = super().merged(call, other)
+        # A function may be a copy from another process, so only its instructions can be compared.
+        functions = self.function, cast("Self", other).function
+        codes = [own.__code__ for own in functions if hasattr(own, "__code__")]
+        if len({(code.co_code, code.co_names, code.co_consts) for code in codes}) > 1:
+            raise InvalidValueError(
+                "Cannot add summaries of different log densities. Use one function for both."
+            )
+        return merged
+
     def as_constant(self) -> Self:
         if type(self) in RECORDS:  # the fit has cut its fields off already
             return self

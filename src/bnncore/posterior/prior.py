@@ -7,7 +7,7 @@ from typing import TypeAlias, cast
 
 from bnncore.arrays.inputs import accept, copy
 from bnncore.backend import backend_of
-from bnncore.errors import BnnError, InvalidValueError, ShapeError
+from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
 from bnncore.maths.linalg import add_up, nan_unless
 from bnncore.operators.layout import Layers
 from bnncore.operators.linear_map import LinearMap
@@ -100,6 +100,8 @@ def with_curvature(prior: Prior[A], summary: Summary, like: A) -> BlockMatrix[A]
         pairs = zip(summary.curvature, prior.blocks, strict=True)
         blocks = tuple(own.stacked(earlier.scaled(noise / prior.scale)) for own, earlier in pairs)
     except BnnError as error:
+        if [type(own) for own in summary.curvature] == [type(own) for own in prior.blocks]:
+            raise located(error, "the earlier posterior that is the prior") from None
         raise ShapeError(f"{error} {advice}") from None
     return BlockMatrix(summary.layers, blocks, noise, prior.shift)
 

@@ -10,7 +10,7 @@ from typing import Literal, ParamSpec, TypeAlias, TypeVar, cast
 from bnncore.arrays.inputs import accept, check_option
 from bnncore.errors import NotPositiveDefiniteError, ShapeError, TooLargeError
 from bnncore.operators.base import USE_DIAGONAL, USE_QR
-from bnncore.posterior.batch import ONLY_LAYER, Batch, JacobianLike, read_batch
+from bnncore.posterior.batch import ONLY_LAYER, Batch, JacobianLike, LayerJacobian, read_batch
 from bnncore.posterior.summary import Summary, continued, summarize
 from bnncore.typing import A, Array, ArrayLike
 
@@ -90,10 +90,10 @@ def summarize_next(
 ) -> Summary:
     """The summary of a further batch, with the rows of `summary` if it is to `keep` them."""
     if isinstance(residuals, numbers.Real) or getattr(residuals, "shape", None) == ():  # one row
-        _, (row, residual) = accept(
-            jacobian=cast("Array", jacobian), residuals=residuals, like=summary.totals
-        )
-        jacobian, residuals = row[None, :] if row.ndim == 1 else row, residual[None]
+        residuals = accept(residuals=residuals, like=summary.totals)[1][0][None]
+        if not isinstance(jacobian, Mapping | LayerJacobian):
+            _, (row,) = accept(jacobian=jacobian, like=summary.totals)
+            jacobian = row[None, :] if row.ndim == 1 else row
     batch, arrays = read_batch(
         jacobian,
         "residuals",

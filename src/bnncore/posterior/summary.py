@@ -26,6 +26,7 @@ class Summary:
 
     Streaming, continuing a fit and fitting on many machines are all this sum, and ``sum`` takes
     a list of them. ``0.9 * summary`` counts each of its rows 0.9 times, which forgets old data.
+    The terms must be taken at the same weights, which a summary does not hold and cannot check.
 
     Attributes
     ----------
