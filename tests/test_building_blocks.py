@@ -393,3 +393,17 @@ def test_one_residual_may_be_a_number_for_any_form_of_jacobian(form):
     posterior = LaplaceApproximation.fit(np.zeros(3), x[:4], np.ones(4)).update(form(x[4:]), 1.0)
     expected = np.linalg.solve(x.T @ x + np.eye(3), x.sum(axis=0))
     np.testing.assert_allclose(posterior.at_mode().mean, expected)
+
+
+def test_a_sum_of_squares_that_is_lost_in_a_long_step_gives_no_evidence():
+    x = normal(0, 500, 3)
+    y = x @ [30.0, -20.0, 10.0] + 0.01 * normal(1, 500)
+    x32, y32 = x.astype("float32"), y.astype("float32")
+    far = LaplaceApproximation.fit(0 * x32[0], x32, y32, noise_variance=1e-4).at_mode()
+    np.testing.assert_allclose(far.mean, np.linalg.lstsq(x, y, rcond=None)[0], rtol=1e-5)
+    for refused in far.log_marginal_likelihood, far.tune:
+        with pytest.raises(bnncore.InvalidValueError, match="lost in rounding"):
+            refused()
+    again = LaplaceApproximation.fit(far.mean, x32, y32 - x32 @ far.mean, noise_variance=1e-4)
+    residuals = y - x @ far.mean
+    assert again.at_mode().tune().noise_variance == pytest.approx(residuals.var(), rel=0.02)

@@ -268,6 +268,13 @@ def test_one_target_per_row_meets_its_own_row_however_the_density_is_written(sty
             assert torch.isclose(loss, ((f[..., 0] - y) ** 2).sum())
 
 
+def test_a_density_takes_targets_with_a_spare_last_axis_as_the_built_in_ones_do():
+    f, y = torch.randn(3, 3), torch.randn(3, 3)
+    squares = bnn.LogDensity(lambda f, y: -((f - y) ** 2))
+    loss = bnncore.negative_log_likelihood(f, y[..., None], likelihood=squares)
+    assert torch.isclose(loss, ((f - y) ** 2).sum())
+
+
 def test_summaries_of_different_log_densities_do_not_add():
     def summary(function):
         ones = torch.ones(2, 1)

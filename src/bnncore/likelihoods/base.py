@@ -188,6 +188,8 @@ class Likelihood(Choice, ABC):
                 "the outputs."
             )
         targets = call.finite(name, targets)
+        if tuple(targets.shape) == (*shape, 1):
+            targets = xp.reshape(targets, shape)
         if tuple(targets.shape) not in (lead, (*lead, 1)):
             return targets
         return self._column_or_vector(xp.reshape(targets, (*lead, 1)), shape)

@@ -57,14 +57,25 @@ def _unless_impossible(call: Call[Array], totals: Array, before: Array, after: A
     return nan_unless(~impossible, totals)
 
 
+def _unless_cancelled(totals: Array, before: Array, after: Array, size: int) -> Array:
+    """The totals, or NaN if the sum of squares is mostly the rounding of the one `before` the step.
+
+    Both sums are relative to the noise. With no more observations than weights, as at the start of
+    a stream, a sum near 0 is expected, and later rows outweigh its error.
+    """
+    error = epsilon(totals) * before
+    return nan_unless(~((error > 1) & (error > _SHARE * after) & (totals[0] > size)), totals)
+
+
 def require_totals(summary: Summary, check: bool = True) -> None:
     """Refuse to go on from a log-likelihood that is not known."""
     call, _ = accept(like=summary.totals, check=check)
     unknown = call.xp.any(call.xp.isnan(summary.totals))  # a tracer, if jit closes over the totals
     if call.reads(unknown) and bool(unknown):
         raise InvalidValueError(
-            "The log-likelihood is NaN, as it is after at_mode with curvature that was too rough. "
-            "Summarise the data again at the posterior's mean."
+            "The log-likelihood is NaN, as it is after at_mode with curvature that was too rough, "
+            "or from so far away that the sum of squares was lost in rounding. Summarise the data "
+            "again at the posterior's mean."
         )
 
 
@@ -90,7 +101,9 @@ def step_to_mode(
     change = (curvature @ step[:, None])[:, 0]
     gain = xp.sum(step * (summary.gradient - 0.5 * change))
     totals = summary.likelihood.improved(summary.totals, gain)
-    regression = summary.likelihood.observation_noise() is not None
-    if regression and not all(own.is_exact(False) for own in summary.block_structures):
-        totals = _unless_impossible(call, totals, summary.totals[1] / noise, totals[1] / noise)
+    if summary.likelihood.observation_noise() is not None:
+        before, after = summary.totals[1] / noise, totals[1] / noise
+        if not all(own.is_exact(False) for own in summary.block_structures):
+            totals = _unless_impossible(call, totals, before, after)
+        totals = _unless_cancelled(totals, before, after, mean.shape[0])
     return mean + step, replace(summary, totals=totals, gradient=summary.gradient - change)
