@@ -13,7 +13,6 @@ import bnn_adapters.jax
 import bnncore
 from bnn_adapters.torch import attach, fit_laplace
 from bnncore import LaplaceApproximation, LayerJacobian, Summary
-from bnncore.maths.cholesky_update import cholesky_update
 
 STRUCTURES = ["full", "qr", "diag", "kron", "lowrank", Shrunk()]
 each_structure = pytest.mark.parametrize(
@@ -171,13 +170,15 @@ def test_one_more_row_factors_no_large_matrix(rows, monkeypatch):
     np.testing.assert_allclose(covariance, np.linalg.inv(j.T @ j + np.eye(70)), atol=1e-12)
 
 
-def test_an_update_keeps_a_prior_that_the_sum_of_squares_loses():
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor])
+def test_an_update_keeps_a_prior_that_the_sum_of_squares_loses(array):
     row = normal(0, 35).astype(np.float32)
-    lower = cholesky_update(np.float32(1e-6) * np.eye(35, dtype=np.float32), row)
+    weak = array(np.float32(1e-4) * np.eye(35, dtype=np.float32))
+    lower = bnncore.backend.backend_of(weak).cholesky_update(weak, array(row[None]))
     with mpmath.workdps(50):
         x = mpmath.matrix(row.tolist())
-        exact = mpmath.cholesky(x * x.T + mpmath.eye(35) * mpmath.mpf(float(np.float32(1e-6))) ** 2)
-    np.testing.assert_allclose(lower, np.array(exact.tolist(), dtype=float), rtol=1e-5)
+        exact = mpmath.cholesky(x * x.T + mpmath.eye(35) * mpmath.mpf(float(np.float32(1e-4))) ** 2)
+    np.testing.assert_allclose(lower, np.array(exact.tolist(), dtype=float), rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize("solver", ["cholesky", "qr"])

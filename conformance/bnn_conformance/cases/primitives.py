@@ -107,6 +107,14 @@ CASES = [
         [normal(1, 2, 3, 5)],
         "sum the squares of the last axis",
     ),
+    _case(
+        "cholesky_update",
+        "two rows onto 6 x 6",
+        lambda lower, rows: exact.cholesky(lower @ lower.T + rows.T @ rows),
+        [np.linalg.cholesky(_MATRIX), normal(1, 2, 6)],
+        "return the lower factor of lower lower' + rows' rows",
+        10,
+    ),
     _case("cholesky", "dense 6 x 6", exact.cholesky, [_MATRIX], _LOWER_FACTOR, 10),
     _case("cholesky", "a stack", exact.cholesky, [_STACK], _LOWER_FACTOR, 10),
     _case(

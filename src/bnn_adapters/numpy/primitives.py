@@ -118,6 +118,13 @@ class NumPyPrimitives(Primitives[np.ndarray]):
             result[...] = np.nan
         return result.T if flipped else result
 
+    def cholesky_update(self, lower: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        if not len(rows):
+            return lower
+        upper = _lapack_routine("tpqrt", lower)(0, min(len(lower), 16), lower.T, rows)[0]
+        upper *= np.where(upper.diagonal() < 0, -1, 1).astype(upper.dtype)[:, None]
+        return upper.T
+
     def solve_triangular(
         self, lower: np.ndarray, b: np.ndarray, transpose: bool = False
     ) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Generic, TypeAlias, TypeVar
 import array_api_compat
 import array_api_extra as xpx
 
+from bnncore.backend.cholesky_update import add_row
 from bnncore.backend.erfc import erfc
 from bnncore.errors import BackendError
 from bnncore.typing import A, Device, DType, HostArray, Namespace, Rng
@@ -310,6 +311,24 @@ class Primitives(Generic[A]):
             return xp.linalg.cholesky(a)
         except (ValueError, RuntimeError):  # the standard does not name the exception
             return xp.full_like(a, xp.nan)
+
+    def cholesky_update(self, lower: A, rows: A) -> A:
+        """Add rows to a matrix that is held as its Cholesky factor, in ``k d^2`` steps.
+
+        Parameters
+        ----------
+        lower
+            A lower triangle ``(d, d)`` with a positive diagonal.
+        rows
+            ``(k, d)``.
+
+        Returns
+        -------
+        The lower factor of ``lower lower' + rows' rows``, with a positive diagonal.
+        """
+        for index in range(rows.shape[0]):
+            lower = add_row(self, lower, rows[index, :])
+        return lower
 
     def solve_triangular(self, lower: A, b: A, transpose: bool = False) -> A:
         """Solve ``lower x = b``, or ``lower' x = b``.

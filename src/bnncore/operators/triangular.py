@@ -4,7 +4,6 @@ from bnncore.arrays.inputs import Call
 from bnncore.arrays.memory import CHUNK
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.maths.cholesky_update import cholesky_update
 from bnncore.maths.linalg import (
     diagonal,
     epsilon,
@@ -17,6 +16,10 @@ from bnncore.maths.linalg import (
 )
 from bnncore.operators.factor import Factor, require_pivots
 from bnncore.typing import Array
+
+
+def _with_rows(lower: Array, rows: Array) -> Array:
+    return backend_of(lower).cholesky_update(lower, rows)
 
 
 @record(lower="d d", noise="")
@@ -59,10 +62,10 @@ class TriangularFactor(Factor):
         ]
 
     def updated(self, call: Call, rows: Array) -> "TriangularFactor":
-        lower = self.lower
-        for index in range(rows.shape[0]):
-            lower = call.ops.fused(cholesky_update, lower, rows[index, :])
-        sound = call.xp.isfinite(diagonal(lower))
+        lower = call.ops.fused(_with_rows, self.lower, rows)
+        # As in a QR factorisation, a pivot is known to the rounding of its column's length.
+        lengths = call.xp.sqrt(call.ops.sum_squares(lower))
+        sound = diagonal(lower) > rounding_level(lower) * lengths
         return TriangularFactor(require_pivots(call, sound, lower), self.noise)
 
     def updates_cheaply(self, count: int) -> bool:
