@@ -118,11 +118,16 @@ def test_one_prior_for_all_layers():
     torch.testing.assert_close(*(torch.autograd.grad(value, prior) for value in values))
 
 
-def test_a_gradient_that_a_fit_would_lose_is_refused():
+def test_a_noise_for_each_output_keeps_its_gradient_at_several_positions():
     model, x, y = problem()
-    noise = torch.tensor([0.3, 0.8], requires_grad=True)
-    with pytest.raises(bnncore.InvalidValueError, match="Detach them"):
-        fit(model, x.reshape(10, 2, 3), y.reshape(10, 2, 2), "kron", noise_variance=noise)
+
+    def evidence(noise):
+        laplace = fit(model, x.reshape(10, 2, 3), y.reshape(10, 2, 2), "kron", noise_variance=noise)
+        return laplace.log_marginal_likelihood()
+
+    noise = torch.tensor([0.3, 0.8], dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(evidence(noise), evidence(noise.detach()))
+    assert torch.autograd.gradcheck(evidence, noise)
 
 
 def test_the_noise_after_a_reduction_over_ranks():

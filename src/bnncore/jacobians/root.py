@@ -36,6 +36,10 @@ class Root:
         """Say whether it is a root for outputs of this `shape`."""
         return True
 
+    def flattened(self) -> Self | None:
+        """Return the root for outputs whose axes after the first are merged, if there is one."""
+        return None
+
     def rank(self, outputs: int) -> int:
         """Return ``k``, for this number of `outputs` on the last axis."""
         return outputs

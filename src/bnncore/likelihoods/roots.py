@@ -1,6 +1,8 @@
 """The forms that a likelihood's root can have. Only the dense one holds a matrix per row."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 from bnncore.backend import backend_of
 from bnncore.jacobians.root import Root
@@ -63,6 +65,10 @@ class DiagonalRoot(Root):
 
     def directions(self, z: Array) -> Array:
         return z * self.scale[:, None, ...]
+
+    def flattened(self) -> Self:
+        shape = self.scale.shape[0], math.prod(self.scale.shape[1:])
+        return replace(self, scale=backend_of(self.scale).xp.reshape(self.scale, shape))
 
     def curvature_times(self, x: Array) -> Array:
         return self.scale * self.scale * x

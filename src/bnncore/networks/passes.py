@@ -101,25 +101,26 @@ class NetworkRun(Run):
         """The shape of the columns of one row's `root`."""
         return (*self.outputs.shape[1:-1], root.rank(self.outputs.shape[-1]))
 
-    def _takes_root_late(self, root: Root) -> bool:
-        """Whether `root` is applied to the outputs' own Jacobians, and not before the pullback.
+    def _late_root(self, root: Root) -> Root | None:
+        """The root for the outputs' own Jacobians, if it is not applied before the pullback.
 
         An eager pullback keeps no graph, and would lose the root's derivative in a noise.
         """
         if self.linear.direct is not None:
-            return True
+            return root
         if not any(map(_is_recorded, vars(root).values())):
-            return False
-        if self.outputs.ndim > 2:
+            return None
+        late = root if self.outputs.ndim == 2 else root.flattened()
+        if late is None:
             raise InvalidValueError(
-                f"With outputs of shape {self.shape}, the curvature cannot be differentiated in a "
-                "noise for each output or in a likelihood's own arrays. Detach them."
+                f"With outputs of shape {self.shape}, the curvature cannot be differentiated in "
+                "this likelihood's own arrays. Detach them."
             )
-        return True
+        return late
 
     def under(self, root: Root) -> Iterator[tuple[Jacobians, Root]]:
-        if self._takes_root_late(root):
-            yield self.jacobians(), root
+        if late := self._late_root(root):
+            yield self.jacobians(), late
             return
         shape = self._root_shape(root)
         for some in self._some(math.prod(shape)):
@@ -127,8 +128,8 @@ class NetworkRun(Run):
 
     def sampled(self, root: Root, samples: int, rng: Rng) -> Iterator[tuple[Jacobians, Root]]:
         """`under`, with so many random directions per row in place of all outputs, without bias."""
-        if self._takes_root_late(root):
-            yield self.jacobians(), root
+        if late := self._late_root(root):
+            yield self.jacobians(), late
             return
         ops, slices = backend_of(self.outputs), list(self._some(samples))
         for some, stream in zip(slices, ops.streams(rng, len(slices), self.outputs), strict=True):
