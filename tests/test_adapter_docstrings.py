@@ -8,7 +8,15 @@ import pytest
 
 @pytest.mark.parametrize(
     "name",
-    ["torch.laplace", "torch.layers", "torch.models", "torch.pbp", "jax.laplace", "jax.layers"],
+    [
+        "torch.conversion",
+        "torch.laplace",
+        "torch.layers",
+        "torch.models",
+        "torch.pbp",
+        "jax.laplace",
+        "jax.layers",
+    ],
 )
 def test_examples(name):
     result = doctest.testmod(importlib.import_module(f"bnn_adapters.{name}"))

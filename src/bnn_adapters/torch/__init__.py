@@ -1,10 +1,11 @@
 """Bayesian layers as torch modules, and the Laplace posterior of any torch model."""
 
+from bnn_adapters.torch.conversion import make_bayesian
 from bnn_adapters.torch.density import LogDensity
 from bnn_adapters.torch.distributed import all_reduce
 from bnn_adapters.torch.laplace import attach, fit_laplace
 from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, GaussianLikelihood
-from bnn_adapters.torch.models import make_bayesian, predict_monte_carlo, set_sampling, total_kl
+from bnn_adapters.torch.models import one_draw, predict_monte_carlo, set_sampling, total_kl
 from bnn_adapters.torch.pbp import PBPNet, ProbLinear
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "attach",
     "fit_laplace",
     "make_bayesian",
+    "one_draw",
     "predict_monte_carlo",
     "set_sampling",
     "total_kl",

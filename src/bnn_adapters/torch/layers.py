@@ -47,6 +47,30 @@ class _WeightKl(torch.autograd.Function):
         return variational.mu_gradient(mu, prior_sigma, upstream), upstream * d_rho, None
 
 
+def gaussian_kl(mu: Tensor, rho: Tensor, prior_sigma: float) -> Tensor:
+    """The summed KL divergence of weights of any shape from ``N(0, prior_sigma^2)``."""
+    kl = _WeightKl.apply if untransformed() and mu.numel() else variational.weight_kl
+    mu, rho = (mu, rho) if mu.ndim else (mu[None], rho[None])
+    total: Tensor = kl(widened(mu), widened(rho), prior_sigma)
+    return total
+
+
+def output_draw(
+    x: Tensor,
+    mean: Tensor,
+    w_rho: Tensor,
+    b_rho: Tensor | None,
+    apply: variational.Affine[Tensor],
+    rng: Rng,
+    noise: Tensor | None,
+) -> Tensor:
+    """Draw the outputs of the linear map `apply` around their `mean`."""
+    with without_autocast(x):  # a variance of 1e-8 is 0 in half precision
+        b_rho = None if b_rho is None else widened(b_rho)
+        deviation = variational.output_deviation(widened(x), widened(w_rho), b_rho, apply)
+    return variational.reparameterised_draw(mean, deviation, rng, noise).to(mean.dtype)
+
+
 class BayesianModule(nn.Module):
     """The base of the variational layers. A subclass supplies the linear map."""
 
@@ -102,12 +126,7 @@ class BayesianModule(nn.Module):
         mean = self._map(x, self.w_mu, self.b_mu)
         if not self.sampling:
             return mean
-        with without_autocast(x):  # a variance of 1e-8 is 0 in half precision
-            b_rho = None if self.b_rho is None else widened(self.b_rho)
-            deviation = variational.output_deviation(
-                widened(x), widened(self.w_rho), b_rho, self._map_variance
-            )
-        return variational.reparameterised_draw(mean, deviation, rng, noise).to(mean.dtype)
+        return output_draw(x, mean, self.w_rho, self.b_rho, self._map_variance, rng, noise)
 
     def kl_divergence(self) -> Tensor:
         """Compute the KL divergence of the weights and the bias from ``N(0, prior_sigma^2)``.
@@ -116,10 +135,9 @@ class BayesianModule(nn.Module):
         -------
         The sum over all of them, as one number.
         """
-        kl = _WeightKl.apply if untransformed() else variational.weight_kl
-        total: Tensor = kl(widened(self.w_mu), widened(self.w_rho), self.prior_sigma)
+        total = gaussian_kl(self.w_mu, self.w_rho, self.prior_sigma)
         if self.b_mu is not None and self.b_rho is not None:
-            total = total + kl(widened(self.b_mu), widened(self.b_rho), self.prior_sigma)
+            total = total + gaussian_kl(self.b_mu, self.b_rho, self.prior_sigma)
         return total
 
     def extra_repr(self) -> str:

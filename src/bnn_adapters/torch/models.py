@@ -1,32 +1,34 @@
 """Whole models with variational layers in them."""
 
 import contextlib
-import copy
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from bnn_adapters.torch.conversion import make_bayesian as make_bayesian  # released under this path
 from bnn_adapters.torch.density import Density, LogDensity
 from bnn_adapters.torch.inputs import require_module, run_model
-from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, BayesianModule
+from bnn_adapters.torch.layers import BayesianModule
+from bnn_adapters.torch.parameters import (
+    DrawnParameters,
+    drawn_parameters,
+    held_pass,
+    require_no_pass,
+    using_rng,
+)
 from bnn_adapters.torch.primitives import widened
-from bnncore.arrays.inputs import check_integer, check_number
+from bnncore.arrays.inputs import check_integer
 from bnncore.backend import backend_of
-from bnncore.errors import InvalidValueError, warn
+from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.likelihoods.prediction import Prediction
-from bnncore.maths.special import inverse_softplus
 from bnncore.models.sampling import require_layers, summarize_passes
-from bnncore.networks.tap import select
 from bnncore.typing import ArrayLike, Rng
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
-
-# These read their linear layers' weights themselves, and would never call a replacement.
-_READS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 @contextlib.contextmanager
@@ -42,13 +44,24 @@ def switched(objects: Iterable[object], attribute: str, value: bool) -> Iterator
             setattr(obj, attribute, not value)
 
 
-def _bayesian_layers(model: nn.Module) -> list[BayesianModule]:
-    layers = require_module(model).modules()
-    return require_layers([layer for layer in layers if isinstance(layer, BayesianModule)])
+def _bayesian_parts(model: nn.Module) -> tuple[list[BayesianModule], list[DrawnParameters]]:
+    """A model's Bayesian layers, and the distributions on the parameters of its other modules."""
+    layers = [m for m in require_module(model).modules() if isinstance(m, BayesianModule)]
+    parts = drawn_parameters(model)
+    require_layers([*layers, *(part for part in parts if part.fixed_rows)])
+    return layers, parts
+
+
+def _generator(rng: Rng, layers: list[BayesianModule], parts: list[DrawnParameters]) -> Rng:
+    """One generator for all draws, on the model's device."""
+    like = layers[0].w_mu if layers else next(mean for p in parts for _, mean, _ in p.pairs())
+    return backend_of(like).streams(rng, 1, like)[0]
 
 
 def total_kl(model: nn.Module) -> Tensor:
     """Sum the KL divergences of all Bayesian layers in a model. A shared layer counts once.
+
+    So does a tied parameter of a model from ``make_bayesian(model, "all_parameters")``.
 
     Parameters
     ----------
@@ -59,7 +72,9 @@ def total_kl(model: nn.Module) -> Tensor:
     -------
     One number, as a tensor through which gradients flow.
     """
-    return torch.stack([layer.kl_divergence() for layer in _bayesian_layers(model)]).sum()
+    layers, parts = _bayesian_parts(model)
+    terms = {key: term for part in parts for key, term in part.kl_terms().items()}
+    return torch.stack([*(layer.kl_divergence() for layer in layers), *terms.values()]).sum()
 
 
 def set_sampling(model: M, sampling: bool) -> M:
@@ -76,114 +91,50 @@ def set_sampling(model: M, sampling: bool) -> M:
     -------
     The same model.
     """
-    for layer in _bayesian_layers(model):
+    layers, parts = _bayesian_parts(model)
+    require_no_pass(parts, "set_sampling")
+    for layer in layers:
         layer.sampling = bool(sampling)
+    for part in parts:
+        part.sampling = bool(sampling)
     return model
 
 
-def _converted(layer: Any, prior_sigma: float, rho: float) -> BayesianModule:
-    """A Bayesian layer whose means are the parameters of an ``nn.Linear`` or ``nn.Conv2d``."""
-    shared: dict[str, Any] = {
-        "prior_sigma": prior_sigma,
-        "bias": layer.bias is not None,
-        "device": "meta",
-    }
-    new: BayesianModule
-    if isinstance(layer, nn.Linear):
-        new = BayesianLinear(layer.in_features, layer.out_features, **shared)
-    else:
-        geometry = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups
-        new = BayesianConv2d(layer.in_channels, layer.out_channels, *geometry, **shared)
-    new.w_mu, new.w_rho = layer.weight, nn.Parameter(torch.full_like(layer.weight, rho))
-    if layer.bias is not None:
-        new.b_mu, new.b_rho = layer.bias, nn.Parameter(torch.full_like(layer.bias, rho))
-    return new.train(layer.training)
+@contextlib.contextmanager
+def one_draw(model: nn.Module, *, rng: Rng = None) -> Iterator[None]:
+    """Draw a model's weights once, and keep that draw for everything inside a ``with`` block.
 
-
-def _warn_of_fixed_parameters(model: nn.Module, subset: str | Sequence[str]) -> None:
-    """List the trainable parameters within `subset` that are in no Bayesian layer."""
-    wanted = [subset] if isinstance(subset, str) else subset
-    prefixes = "" if subset == "all" else tuple(f"{name}." for name in wanted)
-    fixed = {
-        parameter: name
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        if not isinstance(module, BayesianModule)
-        for name, parameter in module.named_parameters(prefix, recurse=False)
-        if parameter.requires_grad and name.startswith(prefixes)
-    }
-    if fixed:
-        warn(
-            "make_bayesian replaces only plain nn.Linear and nn.Conv2d layers, so these trainable "
-            f"parameters get no distribution, and add no variance: {', '.join(fixed.values())}. "
-            "If that is meant, name the layers to replace in subset. If not, use fit_laplace, "
-            "which can cover every parameter."
-        )
-
-
-def make_bayesian(
-    model: nn.Module,
-    subset: str | Sequence[str] = "all",
-    *,
-    prior_sigma: float = 1.0,
-    init_sigma: float = 0.01,
-) -> nn.Module:
-    """Copy a model, and replace its ``nn.Linear`` and ``nn.Conv2d`` layers by Bayesian ones.
-
-    Some layers cannot be replaced, and stay as they are: subclasses, convolutions that pad with
-    anything but zeros, and the layers inside ``nn.MultiheadAttention`` and
-    ``nn.TransformerEncoderLayer``. A `BnnWarning` lists the trainable parameters within `subset`
-    that are left out.
+    Without it, each call of the model draws anew. Use it to generate a sequence from one network,
+    to run a method other than ``forward``, and around both the forward and the backward pass of a
+    model with activation checkpointing.
 
     Parameters
     ----------
     model
-        The model, which is not changed.
-    subset
-        ``"all"``, or the names of the layers to replace, or of modules that hold them.
-    prior_sigma
-        The standard deviation of the prior ``N(0, prior_sigma^2)`` on each weight.
-    init_sigma
-        The initial standard deviation of each weight. The means start at the model's weights.
+        A model from ``make_bayesian(model, "all_parameters")``. While its sampling is off, it
+        keeps its means.
+    rng
+        An integer seed or a ``torch.Generator``. The default is torch's global generator.
 
     Returns
     -------
-    The copy with its Bayesian layers.
+    A context manager.
 
     Examples
     --------
-    >>> model = make_bayesian(nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1)), ["2"])
-    >>> [type(layer).__name__ for layer in model]
-    ['Linear', 'ReLU', 'BayesianLinear']
+    >>> model, x = make_bayesian(nn.Linear(3, 2), "all_parameters"), torch.ones(5, 3)
+    >>> with one_draw(model, rng=0):
+    ...     torch.equal(model(x), model(x))
+    True
     """
-    init_sigma = check_number("init_sigma", init_sigma, above=0)
-    rho = inverse_softplus(init_sigma)
-    root = nn.ModuleDict({"model": copy.deepcopy(require_module(model))})
-    read_directly = {
-        inner
-        for outer in root.modules()
-        if isinstance(outer, _READS_WEIGHTS)
-        for inner in outer.modules()
-    }
-    replaceable = {
-        name: layer
-        for name, layer in root["model"].named_modules(remove_duplicate=False)
-        if type(layer) in (nn.Linear, nn.Conv2d)
-        and getattr(layer, "padding_mode", "zeros") == "zeros"
-        and isinstance(layer.weight, nn.Parameter)
-        and layer not in read_directly
-    }
-    if not replaceable:
-        raise InvalidValueError("model has no nn.Linear or nn.Conv2d that can be replaced.")
-    subset = subset if isinstance(subset, str) else list(subset)
-    names = list(replaceable) if subset == "all" else select(subset, list(replaceable), ".")
-    replaced = {
-        replaceable[name]: _converted(replaceable[name], prior_sigma, rho) for name in names
-    }
-    for name, layer in replaceable.items():
-        if layer in replaced:
-            root.set_submodule(f"model.{name}".rstrip("."), replaced[layer])
-    _warn_of_fixed_parameters(root["model"], subset)
-    return root["model"]
+    layers, parts = _bayesian_parts(model)
+    if drawing := [type(layer).__name__ for layer in layers if layer.sampling]:
+        raise InvalidValueError(
+            f"model has a {drawing[0]}, which draws its outputs anew at every call. one_draw needs "
+            'a plain model that was converted by make_bayesian(model, "all_parameters").'
+        )
+    with held_pass(parts, _generator(rng, layers, parts)):
+        yield
 
 
 def predict_monte_carlo(
@@ -227,8 +178,8 @@ def predict_monte_carlo(
     >>> predict_monte_carlo(BayesianLinear(3, 2), torch.ones(5, 3), rng=0).variance.shape
     torch.Size([5, 2])
     """
-    layers = _bayesian_layers(model)
-    (rng,) = backend_of(layers[0].w_mu).streams(rng, 1, layers[0].w_mu)
+    layers, parts = _bayesian_parts(model)
+    rng = _generator(rng, layers, parts)
 
     def with_rng(
         layer: nn.Module, args: T, kwargs: dict[str, object]
@@ -236,8 +187,10 @@ def predict_monte_carlo(
         return args, {"rng": rng} | kwargs
 
     with contextlib.ExitStack() as stack, torch.no_grad():
+        stack.enter_context(using_rng(parts, rng))
+        require_no_pass(parts, "predict_monte_carlo")
         stack.enter_context(switched(model.modules(), "training", False))
-        stack.enter_context(switched(layers, "sampling", True))
+        stack.enter_context(switched([*layers, *parts], "sampling", True))
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(with_rng, with_kwargs=True))
         draws = [widened(run_model(model, x)) for _ in range(check_integer("samples", samples, 2))]

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from bnn_adapters.torch.graph import Graph
 from bnn_adapters.torch.inputs import named_tensors, run_model, tensors_in, unwrapped
 from bnn_adapters.torch.models import switched
+from bnn_adapters.torch.parameters import rho_ids
 from bnn_adapters.torch.recorder import Recorder
 from bnncore import InvalidValueError
 from bnncore.extend import select
@@ -123,6 +124,7 @@ def choose(
         wanted = {id(p) for p in aliases.values()}
     else:
         wanted = {id(aliases[name]) for name in select(subset, list(aliases), ".")}
+    wanted -= rho_ids(model)  # the prior would count them as weights
     names = [name for name, p in model.named_parameters() if id(p) in wanted]
     if set(names).isdisjoint(trainable):
         raise InvalidValueError(

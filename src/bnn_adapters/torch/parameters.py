@@ -1,0 +1,223 @@
+"""Distributions on the parameters of any module, which are drawn once in each pass.
+
+A parameter stays where it is and is the mean, and ``<name>_rho`` is registered beside it. The
+outermost call of a ``forward`` is a pass. It puts a draw in each module's ``__dict__``, where
+Python looks before it asks the module for a parameter. So all code that reads the attribute, in
+whichever module and however often, gets the same draw.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MethodType
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bnn_adapters.torch.layers import gaussian_kl, output_draw
+from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.rowwise import single_use_layers
+from bnncore.errors import InvalidValueError
+from bnncore.maths import variational
+from bnncore.typing import Rng
+
+
+class Turns:
+    """The lock by which threads take turns with one model. A copy of the model gets a new one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[type["Turns"], tuple[()]]:
+        return Turns, ()
+
+
+def _in_backward() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+class DrawnParameters:
+    """The distributions of one module's own parameters, and the stand-in for its ``forward``.
+
+    Attributes
+    ----------
+    fixed_rows
+        For the name of each parameter with a distribution, the row that has none, or None.
+    is_root
+        Whether the module is the whole model. What follows a call of a part is unknown.
+    rng
+        The generator of the draws, or None for torch's global one.
+    in_pass
+        Whether a pass that includes the module has begun.
+    local
+        Whether that pass has left it to this linear layer to draw.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        fixed_rows: Mapping[str, int | None],
+        prior_sigma: float,
+        turns: Turns,
+        is_root: bool,
+    ) -> None:
+        self.module, self.fixed_rows, self.prior_sigma = module, dict(fixed_rows), prior_sigma
+        self.turns, self.is_root = turns, is_root
+        self.rng: Rng = None
+        self.in_pass = self.local = False
+        self.own_forward: Callable[..., object] | None = vars(module).get("forward")
+        vars(module).update(forward=self, _drawn_parameters=self, _drawn_sampling=True)
+
+    @property
+    def sampling(self) -> bool:
+        """Whether to draw. It is kept on the module, where a Laplace posterior sees it change."""
+        return bool(self.module._drawn_sampling)
+
+    @sampling.setter
+    def sampling(self, value: bool) -> None:
+        vars(self.module)["_drawn_sampling"] = value
+
+    @property
+    def __wrapped__(self) -> Callable[..., object]:
+        """The module's real ``forward``, under the name that ``inspect.signature`` follows."""
+        return self.own_forward or MethodType(type(self.module).forward, self.module)
+
+    def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """The name, the mean and the rho of each parameter."""
+        for name in self.fixed_rows:
+            mean, rho = (self.module._parameters.get(key) for key in (name, f"{name}_rho"))
+            if mean is None or rho is None or mean.shape != rho.shape:
+                raise InvalidValueError(
+                    f"{type(self.module).__name__}.{name} no longer matches {name}_rho. Resize, "
+                    "prune or reparametrise a model before make_bayesian, and not after it."
+                )
+            yield name, mean, rho
+
+    def kl_terms(self) -> dict[int, Tensor]:
+        """The KL divergence of each parameter, under a key that tied parameters share."""
+        terms = {}
+        for name, mean, rho in self.pairs():
+            key, row = id(mean), self.fixed_rows[name]
+            if row is not None:
+                mean, rho = (torch.cat([x[:row], x[row + 1 :]]) for x in (mean, rho))
+            terms[key] = gaussian_kl(mean, rho, self.prior_sigma)
+        return terms
+
+    def draw(self, draws: dict[int, Tensor]) -> None:
+        """Hide the means behind draws. Those of tied parameters are shared through `draws`."""
+        for name, mean, rho in self.pairs():
+            if id(mean) not in draws:
+                draw = variational.weight_draw(widened(mean), widened(rho), self.rng).to(mean.dtype)
+                if (row := self.fixed_rows[name]) is not None:
+                    draw = torch.cat([draw[:row], mean[row : row + 1], draw[row + 1 :]])
+                draws[id(mean)] = draw
+            vars(self.module)[name] = draws[id(mean)]
+
+    def end_pass(self) -> None:
+        """Show the means again."""
+        self.in_pass = self.local = False
+        for name in self.fixed_rows:
+            vars(self.module).pop(name, None)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        # The backward pass may run on a thread of torch's, while the caller's holds the lock.
+        if torch.compiler.is_compiling() or (self.in_pass and _in_backward()):
+            return self._run(args, kwargs)
+        with self.turns.lock:
+            return self._run(args, kwargs)
+
+    def _run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if self.in_pass:
+            return self._forward(args, kwargs)
+        parts = drawn_parameters(self.module)
+        try:
+            if _begin_pass(parts, single_use_layers(self.module) if self.is_root else ()):
+                # The hooks of weight_norm, spectral_norm and prune have just run on the means.
+                for hook in self.module._forward_pre_hooks.values():
+                    if type(hook).__module__.startswith("torch.nn.utils."):
+                        hook(self.module, args)
+            return self._forward(args, kwargs)
+        finally:
+            for part in parts:
+                part.end_pass()
+
+    def _forward(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if self.local:
+            x = args[0] if args else kwargs.get("input")
+            if isinstance(x, Tensor) and x.ndim == 2 and x.layout == torch.strided:
+                rhos = {name: rho for name, _, rho in self.pairs()}
+                mean = cast(Tensor, self._plain_forward(x))
+                w_rho, b_rho = rhos["weight"], rhos.get("bias")
+                return output_draw(x, mean, w_rho, b_rho, functional.linear, self.rng, None)
+            self.draw({})  # the positions of a row share the weights
+        return self._plain_forward(*args, **kwargs)
+
+    def _plain_forward(self, /, *args: object, **kwargs: object) -> object:
+        if self.own_forward is not None:
+            return self.own_forward(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)  # torch.compile traces this
+
+
+def drawn_parameters(model: nn.Module) -> list[DrawnParameters]:
+    """Those of each module in `model` that has them."""
+    return [vars(m)["_drawn_parameters"] for m in model.modules() if "_drawn_parameters" in vars(m)]
+
+
+def rho_ids(model: nn.Module) -> set[int]:
+    """The identities of the rhos, which are parameters but not weights of the model."""
+    return {id(rho) for part in drawn_parameters(model) for _, _, rho in part.pairs()}
+
+
+def _begin_pass(parts: Sequence[DrawnParameters], single_use: Sequence[nn.Module]) -> bool:
+    """Draw all parameters but those of the `single_use` layers, and say whether any is sampled."""
+    sampled = [part for part in parts if part.sampling and part.fixed_rows]
+    if sampled and _in_backward():
+        raise InvalidValueError(
+            "Activation checkpointing ran a part of the model again after its weight draw was "
+            "gone, so the gradients would be wrong. Run both the forward pass and backward() "
+            "inside `with one_draw(model):`, and checkpoint with use_reentrant=False."
+        )
+    draws: dict[int, Tensor] = {}
+    for part in parts:
+        part.in_pass = True
+    for part in sampled:
+        plain = part.own_forward is None and "weight" in part.fixed_rows
+        part.local = plain and part.module in single_use
+        if not part.local:
+            part.draw(draws)
+    return bool(sampled)
+
+
+@contextlib.contextmanager
+def using_rng(parts: Sequence[DrawnParameters], rng: Rng) -> Iterator[None]:
+    """Draw from `rng` inside this context, which other threads wait for."""
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(part.turns.lock)
+            stack.callback(setattr, part, "rng", part.rng)
+            part.rng = rng
+        yield
+
+
+@contextlib.contextmanager
+def held_pass(parts: Sequence[DrawnParameters], rng: Rng) -> Iterator[None]:
+    """Make everything inside this context one pass, in which all weights are drawn."""
+    with using_rng(parts, rng):
+        require_no_pass(parts, "one_draw")
+        try:
+            _begin_pass(parts, ())
+            yield
+        finally:
+            for part in parts:
+                part.end_pass()
+
+
+def require_no_pass(parts: Sequence[DrawnParameters], caller: str) -> None:
+    """Refuse a call that needs new draws while one is held."""
+    if any(part.in_pass for part in parts):
+        raise InvalidValueError(
+            f"{caller} cannot be used inside one_draw or the model's forward pass, where the "
+            "weights have been drawn already."
+        )
