@@ -10,6 +10,8 @@ import pytest
     "name",
     [
         "torch.conversion",
+        "torch.convolutions",
+        "jax.convolutions",
         "torch.laplace",
         "torch.layers",
         "torch.models",

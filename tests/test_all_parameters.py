@@ -259,6 +259,8 @@ def test_one_draw_holds_the_weights_across_calls():
             lambda: bnn.set_sampling(model, False),
             lambda: bnn.predict_monte_carlo(model, x),
             lambda: bnn.one_draw(model).__enter__(),
+            lambda: saved_and_loaded(model),
+            lambda: bnn.fit_laplace(model, [(x, x[:, :2])], likelihood="regression"),
         ):
             with pytest.raises(InvalidValueError, match="inside one_draw"):
                 refused()

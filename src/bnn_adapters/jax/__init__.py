@@ -1,5 +1,13 @@
 """Bayesian layers as pytrees, and the Laplace posterior of any JAX model."""
 
+from bnn_adapters.jax.convolutions import (
+    BayesianConv1d,
+    BayesianConv2d,
+    BayesianConv3d,
+    BayesianConvTranspose1d,
+    BayesianConvTranspose2d,
+    BayesianConvTranspose3d,
+)
 from bnn_adapters.jax.density import LogDensity
 from bnn_adapters.jax.laplace import attach, fit_laplace
 from bnn_adapters.jax.layers import (
@@ -12,6 +20,12 @@ from bnn_adapters.jax.layers import (
 from bnncore.models.sampling import predict_monte_carlo, total_kl
 
 __all__ = [
+    "BayesianConv1d",
+    "BayesianConv2d",
+    "BayesianConv3d",
+    "BayesianConvTranspose1d",
+    "BayesianConvTranspose2d",
+    "BayesianConvTranspose3d",
     "BayesianLinear",
     "GaussianLikelihood",
     "LogDensity",

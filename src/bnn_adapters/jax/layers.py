@@ -15,7 +15,7 @@ L = TypeVar("L", bound=layers.Layer[jax.Array])
 _Settings: TypeAlias = tuple[tuple[str, object], ...]
 
 
-def _pytree(cls: type[L]) -> type[L]:
+def pytree(cls: type[L]) -> type[L]:
     """Register a layer class with JAX. Its attributes other than parameters are static."""
     names = cls.parameter_names or ("layers",)
 
@@ -32,7 +32,13 @@ def _pytree(cls: type[L]) -> type[L]:
     return cls
 
 
-@_pytree
+def require_randomness(sampling: bool, rng: Rng, noise: object) -> None:
+    """Refuse an unseeded draw, which would be frozen into a jitted function."""
+    if sampling and rng is None and noise is None:
+        raise InvalidValueError("While sampling, the layer needs rng= (a key) or noise=.")
+
+
+@pytree
 class BayesianLinear(layers.BayesianLinear[jax.Array]):
     """A linear layer whose weights are each ``N(w_mu, softplus(w_rho)^2)``, as a pytree.
 
@@ -79,13 +85,11 @@ class BayesianLinear(layers.BayesianLinear[jax.Array]):
         -------
         The outputs, of shape ``(..., out_features)``.
         """
-        if self.sampling and rng is None and noise is None:
-            # An unseeded draw would be frozen into a jitted function.
-            raise InvalidValueError("While sampling, the layer needs rng= (a key) or noise=.")
+        require_randomness(self.sampling, rng, noise)
         return super().forward(x, rng=rng, noise=noise)
 
 
-@_pytree
+@pytree
 class GaussianLikelihood(layers.GaussianLikelihood[jax.Array]):
     """A loss for Gaussian noise, whose standard deviation ``sigma = exp(log_sigma)`` is learnt.
 
@@ -104,7 +108,7 @@ class GaussianLikelihood(layers.GaussianLikelihood[jax.Array]):
     backend = "jax"
 
 
-@_pytree
+@pytree
 class ProbLinear(layers.ProbLinear[jax.Array]):
     """One layer of a `PBPNet`, which holds a mean and a variance for each weight.
 
@@ -123,7 +127,7 @@ class ProbLinear(layers.ProbLinear[jax.Array]):
     backend = "jax"
 
 
-@_pytree
+@pytree
 class PBPNet(layers.PBPNet[jax.Array]):
     """A ReLU network of `ProbLinear` layers that propagates means and variances.
 

@@ -1,6 +1,13 @@
 """Bayesian layers as torch modules, and the Laplace posterior of any torch model."""
 
 from bnn_adapters.torch.conversion import make_bayesian
+from bnn_adapters.torch.convolutions import (
+    BayesianConv1d,
+    BayesianConv3d,
+    BayesianConvTranspose1d,
+    BayesianConvTranspose2d,
+    BayesianConvTranspose3d,
+)
 from bnn_adapters.torch.density import LogDensity
 from bnn_adapters.torch.distributed import all_reduce
 from bnn_adapters.torch.laplace import attach, fit_laplace
@@ -9,7 +16,12 @@ from bnn_adapters.torch.models import one_draw, predict_monte_carlo, set_samplin
 from bnn_adapters.torch.pbp import PBPNet, ProbLinear
 
 __all__ = [
+    "BayesianConv1d",
     "BayesianConv2d",
+    "BayesianConv3d",
+    "BayesianConvTranspose1d",
+    "BayesianConvTranspose2d",
+    "BayesianConvTranspose3d",
     "BayesianLinear",
     "GaussianLikelihood",
     "LogDensity",

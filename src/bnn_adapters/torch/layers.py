@@ -1,7 +1,8 @@
 """Variational layers as torch modules."""
 
 import math
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,10 @@ from bnncore.arrays.inputs import check_integer, check_number
 from bnncore.errors import BackendError, ShapeError
 from bnncore.maths import variational
 from bnncore.maths.linalg import add_up
+from bnncore.models.convolution import AXIS_NAMES, Size
 from bnncore.typing import Device, Rng
 
 _KL_CHUNK = 2**18
-_Size: TypeAlias = int | tuple[int, int]
 
 
 class _WeightKl(torch.autograd.Function):
@@ -207,7 +208,70 @@ class BayesianLinear(BayesianModule):
         return functional.linear(x, weight, bias)
 
 
-class BayesianConv2d(BayesianModule):
+class BayesianConvolution(BayesianModule):
+    """The base of the convolutions. A subclass names the plain layer and its number of axes."""
+
+    _plain: ClassVar[Callable[..., nn.modules.conv._ConvNd]]
+    _axes: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | Literal["same", "valid"] = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        *,
+        prior_sigma: float = 1.0,
+        bias: bool = True,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        rng: Rng = None,
+    ) -> None:
+        sizes = (
+            check_integer("in_channels", in_channels),
+            check_integer("out_channels", out_channels),
+        )
+        try:
+            plain = self._plain(
+                *sizes,
+                kernel_size,
+                stride,
+                padding,
+                dilation=dilation,
+                groups=groups,
+                device="meta",
+            )
+        except ValueError as error:
+            raise ShapeError(str(error)) from error
+        if len(plain.kernel_size) != self._axes:
+            raise ShapeError(f"kernel_size must be one number or {self._axes}, not {kernel_size}.")
+        shape = (out_channels, in_channels // groups, *plain.kernel_size)
+        super().__init__(shape, prior_sigma, bias, rng, dtype=dtype, device=device)
+        self.in_channels, self.out_channels = sizes
+        self.kernel_size, self.stride, self.padding = plain.kernel_size, plain.stride, plain.padding
+        self.dilation, self.groups = plain.dilation, groups
+
+    def _check(self, x: Tensor) -> None:
+        if x.ndim - self._axes not in (1, 2) or x.shape[-1 - self._axes] != self.in_channels:
+            raise ShapeError(
+                f"x has shape {tuple(x.shape)}, but must be "
+                f"(n, {self.in_channels}, {AXIS_NAMES[self._axes]})."
+            )
+
+    def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[self._axes - 1]
+        return convolve(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def _map_variance(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # Winograd and FFT kernels subtract, so a sum of zeros can come out just below 0. The exact
+        # sum never is, so this hides no failure, and NaN passes through.
+        return self._map(x, weight, bias).relu_()
+
+
+class BayesianConv2d(BayesianConvolution):
     """A Bayesian ``nn.Conv2d``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
     It takes images of shape ``(n, in_channels, height, width)``, pads them with zeros, and draws
@@ -235,52 +299,7 @@ class BayesianConv2d(BayesianModule):
     torch.Size([2, 4, 6, 6])
     """
 
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: _Size,
-        stride: _Size = 1,
-        padding: _Size | Literal["same", "valid"] = 0,
-        dilation: _Size = 1,
-        groups: int = 1,
-        *,
-        prior_sigma: float = 1.0,
-        bias: bool = True,
-        dtype: torch.dtype | None = None,
-        device: Device = None,
-        rng: Rng = None,
-    ) -> None:
-        sizes = (
-            check_integer("in_channels", in_channels),
-            check_integer("out_channels", out_channels),
-        )
-        try:
-            plain = nn.Conv2d(*sizes, kernel_size, stride, padding, dilation, groups, device="meta")
-        except ValueError as error:
-            raise ShapeError(str(error)) from error
-        super().__init__(
-            tuple(plain.weight.shape), prior_sigma, bias, rng, dtype=dtype, device=device
-        )
-        self.in_channels, self.out_channels = sizes
-        self.kernel_size, self.stride, self.padding = plain.kernel_size, plain.stride, plain.padding
-        self.dilation, self.groups = plain.dilation, groups
-
-    def _check(self, x: Tensor) -> None:
-        if x.ndim not in (3, 4) or x.shape[-3] != self.in_channels:
-            raise ShapeError(
-                f"x has shape {tuple(x.shape)}, but must be (n, {self.in_channels}, height, width)."
-            )
-
-    def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.conv2d(
-            x, weight, bias, self.stride, self.padding, self.dilation, self.groups
-        )
-
-    def _map_variance(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # Winograd and FFT kernels subtract, so a sum of zeros can come out just below 0. The exact
-        # sum never is, so this hides no failure, and NaN passes through.
-        return self._map(x, weight, bias).relu_()
+    _plain, _axes = nn.Conv2d, 2
 
 
 class GaussianLikelihood(nn.Module):

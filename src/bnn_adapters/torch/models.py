@@ -175,7 +175,8 @@ def predict_monte_carlo(
 
     Examples
     --------
-    >>> predict_monte_carlo(BayesianLinear(3, 2), torch.ones(5, 3), rng=0).variance.shape
+    >>> model = make_bayesian(nn.Linear(3, 2))
+    >>> predict_monte_carlo(model, torch.ones(5, 3), rng=0).variance.shape
     torch.Size([5, 2])
     """
     layers, parts = _bayesian_parts(model)

@@ -84,6 +84,10 @@ class DrawnParameters:
         """The module's real ``forward``, under the name that ``inspect.signature`` follows."""
         return self.own_forward or MethodType(type(self.module).forward, self.module)
 
+    def __getstate__(self) -> dict[str, object]:
+        require_no_pass([self], "Copying or saving the model")  # the copy would keep the draw
+        return vars(self)
+
     def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """The name, the mean and the rho of each parameter."""
         for name in self.fixed_rows:
@@ -218,6 +222,6 @@ def require_no_pass(parts: Sequence[DrawnParameters], caller: str) -> None:
     """Refuse a call that needs new draws while one is held."""
     if any(part.in_pass for part in parts):
         raise InvalidValueError(
-            f"{caller} cannot be used inside one_draw or the model's forward pass, where the "
+            f"{caller} is not possible inside one_draw or the model's forward pass, where the "
             "weights have been drawn already."
         )

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from bnn_adapters.torch.graph import Graph
 from bnn_adapters.torch.inputs import named_tensors, run_model, tensors_in, unwrapped
 from bnn_adapters.torch.models import switched
-from bnn_adapters.torch.parameters import rho_ids
+from bnn_adapters.torch.parameters import drawn_parameters, require_no_pass, rho_ids
 from bnn_adapters.torch.recorder import Recorder
 from bnncore import InvalidValueError
 from bnncore.extend import select
@@ -113,6 +113,7 @@ def choose(
     model: nn.Module, subset: object, inputs: object, trainable: Collection[str]
 ) -> list[str]:
     """The names of the trainable parameters in `subset`, in the model's order."""
+    require_no_pass(drawn_parameters(model), "A Laplace posterior")
     aliases = {
         name: p
         for named in (unwrapped(model), model)

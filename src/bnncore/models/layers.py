@@ -18,7 +18,7 @@ from bnncore.typing import A, Array, ArrayLike, Device, DType, Rng
 T = TypeVar("T")
 
 
-def _zero(backend: str, dtype: DType, device: Device) -> Any:
+def zero_of(backend: str, dtype: DType, device: Device) -> Any:
     """A zero of the named backend, with that dtype and device, to make other arrays like it."""
     ops = get_backend(backend)
     return ops.from_host(
@@ -43,7 +43,48 @@ class Layer(Generic[A]):
         return {name: value for name, value in values.items() if value is not None}
 
 
-class BayesianLinear(Layer[A]):
+class VariationalLayer(Layer[A]):
+    """The base of the layers whose weights and bias are each ``N(mu, softplus(rho)^2)``."""
+
+    parameter_names = ("w_mu", "w_rho", "b_mu", "b_rho")
+    w_mu: A
+    w_rho: A
+    b_mu: A | None
+    b_rho: A | None
+    prior_sigma: float
+    sampling: bool
+
+    def _mu_and_rho(self) -> dict[str, list[A]]:
+        pairs = {"w": (self.w_mu, self.w_rho), "b": (self.b_mu, self.b_rho)}
+        return {k: accept(mu=mu, rho=rho)[1] for k, (mu, rho) in pairs.items() if mu is not None}
+
+    def kl_divergence(self) -> A:
+        """Compute the KL divergence of the weights and the bias from ``N(0, prior_sigma^2)``.
+
+        Returns
+        -------
+        The sum over all of them, as one number.
+        """
+        return add_up(
+            variational.weight_kl(mu, rho, self.prior_sigma)
+            for mu, rho in self._mu_and_rho().values()
+        )
+
+    def kl_gradients(self) -> dict[str, A]:
+        """Compute the gradients of `kl_divergence`, in closed form.
+
+        Returns
+        -------
+        The gradients by parameter name, each in the shape of its parameter.
+        """
+        gradients = {}
+        for key, (mu, rho) in self._mu_and_rho().items():
+            pair = variational.weight_kl_gradients(mu, rho, self.prior_sigma)
+            gradients[f"{key}_mu"], gradients[f"{key}_rho"] = pair
+        return gradients
+
+
+class BayesianLinear(VariationalLayer[A]):
     """A linear layer whose weights are independent, and each ``N(w_mu, softplus(w_rho)^2)``.
 
     It draws its outputs and not its weights, which is the local reparameterisation of Kingma,
@@ -79,8 +120,6 @@ class BayesianLinear(Layer[A]):
     (1, 2)
     """
 
-    parameter_names = ("w_mu", "w_rho", "b_mu", "b_rho")
-
     def __init__(
         self,
         in_features: int,
@@ -96,7 +135,7 @@ class BayesianLinear(Layer[A]):
         self.out_features = check_integer("out_features", out_features)
         self.prior_sigma = check_number("prior_sigma", prior_sigma, above=0)
         self.sampling = True
-        like: A = _zero(self.backend, dtype, device)
+        like: A = zero_of(self.backend, dtype, device)
         self.w_mu, self.w_rho, self.b_mu, self.b_rho = variational.initial_parameters(
             (self.out_features, self.in_features), bias, rng, like
         )
@@ -162,35 +201,6 @@ class BayesianLinear(Layer[A]):
         noise = variational.standard_noise(upstream, None, noise)
         return variational.linear_gradients(x, w_mu, w_rho, b_rho, noise, upstream)
 
-    def _mu_and_rho(self) -> dict[str, list[A]]:
-        pairs = {"w": (self.w_mu, self.w_rho), "b": (self.b_mu, self.b_rho)}
-        return {k: accept(mu=mu, rho=rho)[1] for k, (mu, rho) in pairs.items() if mu is not None}
-
-    def kl_divergence(self) -> A:
-        """Compute the KL divergence of the weights and the bias from ``N(0, prior_sigma^2)``.
-
-        Returns
-        -------
-        The sum over all of them, as one number.
-        """
-        return add_up(
-            variational.weight_kl(mu, rho, self.prior_sigma)
-            for mu, rho in self._mu_and_rho().values()
-        )
-
-    def kl_gradients(self) -> dict[str, A]:
-        """Compute the gradients of `kl_divergence`, in closed form.
-
-        Returns
-        -------
-        The gradients by parameter name, each in the shape of its parameter.
-        """
-        gradients = {}
-        for key, (mu, rho) in self._mu_and_rho().items():
-            pair = variational.weight_kl_gradients(mu, rho, self.prior_sigma)
-            gradients[f"{key}_mu"], gradients[f"{key}_rho"] = pair
-        return gradients
-
 
 class GaussianLikelihood(Layer[A]):
     """A loss for Gaussian noise, whose standard deviation ``sigma = exp(log_sigma)`` is learnt.
@@ -221,7 +231,7 @@ class GaussianLikelihood(Layer[A]):
         device: Device = None,
     ) -> None:
         self.full = full
-        zero: A = _zero(self.backend, dtype, device)
+        zero: A = zero_of(self.backend, dtype, device)
         self.log_sigma = zero + check_number("init_log_sigma", init_log_sigma)
 
     def forward(self, preds: ArrayLike[A], target: ArrayLike[A], *, check: bool = True) -> A:
@@ -303,7 +313,7 @@ class ProbLinear(Layer[A]):
         rng: Rng = None,
     ) -> None:
         self.in_features, self.out_features = check_sizes((in_features, out_features))
-        like: A = _zero(self.backend, dtype, device)
+        like: A = zero_of(self.backend, dtype, device)
         self.m, self.v = initial_moments(self.in_features, self.out_features, like, rng)
 
 
@@ -341,7 +351,7 @@ class PBPNet(Layer[A]):
         rng: Rng = None,
     ) -> None:
         self.layer_sizes = check_sizes(layer_sizes)
-        like: A = _zero(self.backend, dtype, device)
+        like: A = zero_of(self.backend, dtype, device)
         streams = backend_of(like).streams(rng, len(self.layer_sizes) - 1, like)
         self.layers: list[ProbLinear[A]] = [
             self.layer_class(inputs, outputs, dtype, device, rng=stream)

@@ -9,18 +9,18 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.choice import LikelihoodLike, likelihood_beside
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.linalg import add_up, epsilon
-from bnncore.models.layers import BayesianLinear
+from bnncore.models.layers import VariationalLayer
 from bnncore.networks.checks import require_logits
 from bnncore.typing import A, ArrayLike, Rng
 
 T = TypeVar("T")
 
 
-def _find_layers(model: object, seen: set[int]) -> Iterator[BayesianLinear]:
+def _find_layers(model: object, seen: set[int]) -> Iterator[VariationalLayer]:
     if id(model) in seen or isinstance(model, type):
         return
     seen.add(id(model))
-    if isinstance(model, BayesianLinear):
+    if isinstance(model, VariationalLayer):
         yield model
     elif isinstance(model, Mapping | list | tuple):
         for item in model.values() if isinstance(model, Mapping) else model:
@@ -50,6 +50,7 @@ def total_kl(model: object) -> Any:
 
     Examples
     --------
+    >>> from bnn_adapters.numpy import BayesianLinear
     >>> layer = BayesianLinear(3, 2, rng=0)
     >>> bool(total_kl([layer, layer]) == layer.kl_divergence())
     True
@@ -129,6 +130,7 @@ def predict_monte_carlo(
 
     Examples
     --------
+    >>> from bnn_adapters.numpy import BayesianLinear
     >>> layer = BayesianLinear(3, 2, rng=0)
     >>> predict_monte_carlo(lambda x, rng: layer(x, rng=rng), [[1, 2, 3]], rng=0).variance.shape
     (1, 2)
