@@ -17,6 +17,7 @@ from bnn_adapters.jax.layers import (
     ProbLinear,
     set_sampling,
 )
+from bnn_adapters.jax.learning import LearntPrior
 from bnncore.models.sampling import predict_monte_carlo, total_kl
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "BayesianConvTranspose3d",
     "BayesianLinear",
     "GaussianLikelihood",
+    "LearntPrior",
     "LogDensity",
     "PBPNet",
     "ProbLinear",

@@ -1,6 +1,7 @@
 """A JAX function of a pytree, as the core's `Tap`."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -113,6 +114,13 @@ class JaxTap(Tap):
         return {
             k: v for k, v in self._state.items() if not jnp.issubdtype(v.dtype, jax.dtypes.prng_key)
         }
+
+    def converted(self, convert: Callable[[Array], Array]) -> Tap:
+        arrays = {name: cast("jax.Array", convert(x)) for name, x in self.state().items()}
+        tap = copy.copy(self)  # without the programs, which were traced for the old dtype
+        tap._all, tap._state = self._all | arrays, self._state | arrays
+        tap._floats = {name: arrays[name] for name in self._floats}
+        return tap
 
     def evaluating(self) -> contextlib.AbstractContextManager[object]:
         return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
@@ -325,7 +333,10 @@ class JaxTap(Tap):
             )
 
         def pullback(directions: jax.Array) -> dict[str, Jacobian]:
-            own = self._program(traced, testable=readable)
+            testable = readable and _concrete(directions)
+            if readable and not testable and _concrete(fixed := jax.lax.stop_gradient(directions)):
+                pullback(fixed)  # under grad in a noise, the checks read the values alone
+            own = self._program(traced, testable=testable)
             seen: Named = layer_inputs if own is program else own.forward(inputs)[1]
             try:
                 jacobians = own.jacobians(inputs, seen, directions)
@@ -335,7 +346,7 @@ class JaxTap(Tap):
                 raise InvalidValueError(
                     f"JAX cannot differentiate the outputs in {self.parameter_names}: {error}"
                 ) from error
-            if not readable:
+            if not testable:
                 return jacobians
             failed = set(self._wrong_rules(own, inputs, directions, jacobians))
             if not (failed or traced.explained):

@@ -12,6 +12,7 @@ from bnn_adapters.torch.density import LogDensity
 from bnn_adapters.torch.distributed import all_reduce
 from bnn_adapters.torch.laplace import attach, fit_laplace
 from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, GaussianLikelihood
+from bnn_adapters.torch.learning import LearntPrior
 from bnn_adapters.torch.models import one_draw, predict_monte_carlo, set_sampling, total_kl
 from bnn_adapters.torch.pbp import PBPNet, ProbLinear
 
@@ -24,6 +25,7 @@ __all__ = [
     "BayesianConvTranspose3d",
     "BayesianLinear",
     "GaussianLikelihood",
+    "LearntPrior",
     "LogDensity",
     "PBPNet",
     "ProbLinear",

@@ -36,6 +36,10 @@ class Root:
         """Say whether it is a root for outputs of this `shape`."""
         return True
 
+    def flattened(self) -> Self | None:
+        """Return the root for outputs whose axes after the first are merged, if there is one."""
+        return None
+
     def rank(self, outputs: int) -> int:
         """Return ``k``, for this number of `outputs` on the last axis."""
         return outputs
@@ -90,6 +94,15 @@ class Root:
     def diagonal(self, shape: tuple[int, int], like: Array) -> Array:
         """Return the diagonal of each row's weighted ``R R'``, of `shape` ``(n, c)``."""
         squares = self._squares(shape, like)
+        return squares if self.weight is None else squares * self.weight[:, None]
+
+    def _squares_along(self, columns: Array, shape: tuple[int, int]) -> Array:
+        """``|R'v|^2`` for each row and each of the `columns` ``v``, ``(n, m)``."""
+        return backend_of(columns).matmul(self._squares(shape, columns), columns * columns)
+
+    def diagonal_along(self, columns: Array, shape: tuple[int, int]) -> Array:
+        """Return each row's weighted curvature ``(n, m)`` along the `columns` ``(c, m)``."""
+        squares = self._squares_along(columns, shape)
         return squares if self.weight is None else squares * self.weight[:, None]
 
     def total(self, shape: tuple[int, int], like: Array) -> Array:

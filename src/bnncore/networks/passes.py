@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from bnncore.arrays.inputs import accept, same_shape
 from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
-from bnncore.errors import BnnError, located
+from bnncore.errors import BnnError, InvalidValueError, located
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
@@ -30,6 +31,15 @@ def _budget(tap: Tap) -> int:
 
 def _signs(x: Array) -> Array:
     return 2 * backend_of(x).xp.astype(x > 0, x.dtype) - 1
+
+
+def _is_recorded(x: object) -> bool:
+    """Whether `x` is an array with values, whose history automatic differentiation is keeping."""
+    if not hasattr(x, "shape"):
+        return False
+    array = cast("Array", x)
+    ops = backend_of(array)
+    return ops.readable(array) and ops.differentiable(lambda _: False, lambda _: True, array)
 
 
 @dataclass(frozen=True)
@@ -91,9 +101,26 @@ class NetworkRun(Run):
         """The shape of the columns of one row's `root`."""
         return (*self.outputs.shape[1:-1], root.rank(self.outputs.shape[-1]))
 
-    def under(self, root: Root) -> Iterator[tuple[Jacobians, Root]]:
+    def _late_root(self, root: Root) -> Root | None:
+        """The root for the outputs' own Jacobians, if it is not applied before the pullback.
+
+        An eager pullback keeps no graph, and would lose the root's derivative in a noise.
+        """
         if self.linear.direct is not None:
-            yield self.jacobians(), root
+            return root
+        if not any(map(_is_recorded, vars(root).values())):
+            return None
+        late = root if self.outputs.ndim == 2 else root.flattened()
+        if late is None:
+            raise InvalidValueError(
+                f"With outputs of shape {self.shape}, the curvature cannot be differentiated in "
+                "this likelihood's own arrays. Detach them."
+            )
+        return late
+
+    def under(self, root: Root) -> Iterator[tuple[Jacobians, Root]]:
+        if late := self._late_root(root):
+            yield self.jacobians(), late
             return
         shape = self._root_shape(root)
         for some in self._some(math.prod(shape)):
@@ -101,8 +128,8 @@ class NetworkRun(Run):
 
     def sampled(self, root: Root, samples: int, rng: Rng) -> Iterator[tuple[Jacobians, Root]]:
         """`under`, with so many random directions per row in place of all outputs, without bias."""
-        if self.linear.direct is not None:
-            yield self.jacobians(), root
+        if late := self._late_root(root):
+            yield self.jacobians(), late
             return
         ops, slices = backend_of(self.outputs), list(self._some(samples))
         for some, stream in zip(slices, ops.streams(rng, len(slices), self.outputs), strict=True):
