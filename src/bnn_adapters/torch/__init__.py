@@ -1,15 +1,28 @@
 """Bayesian layers as torch modules, and the Laplace posterior of any torch model."""
 
+from bnn_adapters.torch.conversion import make_bayesian
+from bnn_adapters.torch.convolutions import (
+    BayesianConv1d,
+    BayesianConv3d,
+    BayesianConvTranspose1d,
+    BayesianConvTranspose2d,
+    BayesianConvTranspose3d,
+)
 from bnn_adapters.torch.density import LogDensity
 from bnn_adapters.torch.distributed import all_reduce
 from bnn_adapters.torch.laplace import attach, fit_laplace
 from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, GaussianLikelihood
 from bnn_adapters.torch.learning import LearntPrior
-from bnn_adapters.torch.models import make_bayesian, predict_monte_carlo, set_sampling, total_kl
+from bnn_adapters.torch.models import one_draw, predict_monte_carlo, set_sampling, total_kl
 from bnn_adapters.torch.pbp import PBPNet, ProbLinear
 
 __all__ = [
+    "BayesianConv1d",
     "BayesianConv2d",
+    "BayesianConv3d",
+    "BayesianConvTranspose1d",
+    "BayesianConvTranspose2d",
+    "BayesianConvTranspose3d",
     "BayesianLinear",
     "GaussianLikelihood",
     "LearntPrior",
@@ -20,6 +33,7 @@ __all__ = [
     "attach",
     "fit_laplace",
     "make_bayesian",
+    "one_draw",
     "predict_monte_carlo",
     "set_sampling",
     "total_kl",
