@@ -201,6 +201,14 @@ def test_errors_name_the_method(likelihood, words):
         fitted(likelihood)
 
 
+def test_a_constant_root_is_told_from_a_diagonal_of_the_same_shape():
+    j, mixing, f = RNG.normal(size=(3, 3, 2)), *RNG.normal(size=(2, 3, 3))
+    found = Summary.of(j, f, f, likelihood=Mixed(mixing)).curvature[0].matrix()
+    np.testing.assert_allclose(found, np.einsum("nci,cb,nbj->ij", j, mixing @ mixing.T, j))
+    with pytest.raises(bnncore.ShapeError, match="return DiagonalRoot"):
+        Summary.of(j, f, f, likelihood=variant(Counts, fisher_root=lambda self, f, y: np.exp(f)))
+
+
 def test_a_built_in_likelihood_cannot_be_changed_by_a_subclass():
     with pytest.raises(bnncore.InvalidValueError, match="closed forms would ignore"):
         variant(Gaussian, log_prob=Counts.log_prob)

@@ -270,10 +270,15 @@ class Likelihood(Choice, ABC):
         root, shape = self.fisher_root(outputs, targets), tuple(outputs.shape)
         if not isinstance(root, Root):
             _, (matrices,) = accept(fisher_root=root, like=outputs)
-            # Matrices that are the same for all rows broadcast, unless they look like a diagonal.
+            # Matrices that are the same for all rows broadcast. A diagonal can have their shape
+            # by chance, but only they keep it for one row.
             own = tuple(matrices.shape)
             pairs = zip(own[-3::-1], shape[-2::-1], strict=False)
-            if own != shape and own[-2:-1] == shape[-1:] and all(a in (1, b) for a, b in pairs):
+            shared = own[-2:-1] == shape[-1:] and all(a in (1, b) for a, b in pairs)
+            if shared and own == shape:
+                one_row = self.fisher_root(outputs[:1, ...], targets[:1, ...])
+                shared = getattr(one_row, "shape", None) == own
+            if shared:
                 matrices = call.xp.broadcast_to(
                     matrices, (*own[: -len(shape) - 1], *shape, own[-1])
                 )
