@@ -33,6 +33,7 @@ from bnncore.jacobians.rulebook import RuleBook, RuleMatch, Rules
 from bnncore.jacobians.rules import LayerCall, LayerRule, WeightKind, WeightLayout
 from bnncore.likelihoods.base import Likelihood, Moments, weighted_sum
 from bnncore.likelihoods.choice import LikelihoodLike
+from bnncore.likelihoods.derived import DerivedLikelihood
 from bnncore.likelihoods.prediction import noise_for_rows, sum_by_row
 from bnncore.likelihoods.roots import DiagonalRoot, SoftmaxRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
@@ -90,6 +91,7 @@ __all__ = [
     "Curvature",
     "DenseJacobian",
     "DenseOperator",
+    "DerivedLikelihood",
     "Diagonal",
     "DiagonalCurvature",
     "DiagonalOperator",
