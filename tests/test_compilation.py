@@ -186,3 +186,13 @@ def test_a_compiled_fit_still_refuses_bad_values_and_a_lower_limit(jax):
             LaplaceApproximation.fit(w, j, r)
     finally:
         bnncore.set_memory_limit(previous)
+
+
+def test_ill_conditioned_kronecker_factors_take_few_programs(jax):
+    a = np.float32(RNG.standard_normal((53, 9)) * np.logspace(0, 3, 9))
+    x, zeros, weights = jax.device_put([a, np.zeros(53, "f"), np.zeros(9, "f")])
+    summary = Summary.of(LayerJacobian(x), zeros, zeros, structure="kron")
+    with compiling_at_most(jax, 25):
+        posterior = LaplaceApproximation.from_summary(weights, summary)
+    wanted = np.linalg.inv(a.astype(float).T @ a + np.eye(9)).diagonal()
+    np.testing.assert_allclose(posterior.marginal_variances(), wanted, rtol=1e-3)

@@ -75,51 +75,94 @@ def require_one_prior(prior: Array) -> None:
         )
 
 
+def _suspects(values: Array, floor: Array | float) -> Array:
+    """Which eigenvalues show beside `floor`, but are as small as the rounding of the largest."""
+    xp = backend_of(values).xp
+    suspect: Array = (values > _MISFIT * floor) & (values <= 16 * epsilon(values) * xp.max(values))
+    return suspect
+
+
+def _are_null(matrix: Array, vectors: Array, index: Array) -> Array:
+    ops = backend_of(matrix)
+    some = ops.xp.take(vectors, index, axis=1)
+    along = ops.xp.sum(some * ops.matmul(matrix, some), axis=0)
+    return are_null(diagonal(matrix), some, along, 4 * epsilon(matrix))
+
+
 def _without_rounding(matrix: Array, values: Array, vectors: Array, floor: Array | float) -> Array:
     """The eigenvalues, with 0 for those that show beside `floor` though their vectors are null."""
     if matrix.ndim == 1:
         return values
     ops, host = backend_of(matrix), numpy()
-    xp, level = ops.xp, 4 * epsilon(matrix)
-    suspect = (values > _MISFIT * floor) & (values <= 4 * level * xp.max(values))
-    flags = host.array(ops.to_host(suspect))
-    if flags.any():
-        index = ops.from_host(host.flatnonzero(flags), xp.int32, ops.device(matrix))
-        some = xp.take(vectors, index, axis=1)
-        along = xp.sum(some * ops.matmul(matrix, some), axis=0)
-        flags[flags] = ops.to_host(are_null(diagonal(matrix), some, along, level))
+    xp, flags = ops.xp, host.array(ops.to_host(ops.speculate(_suspects, values, floor)))
+    if not flags.any():
+        return values
+    index = ops.from_host(host.flatnonzero(flags), xp.int32, ops.device(matrix))
+    flags[flags] = ops.to_host(ops.speculate(_are_null, matrix, vectors, index))
     null = ops.from_host(flags * 1.0, matrix.dtype, ops.device(matrix)) > 0
     return xp.where(null, change(values), values)
 
 
-class _Side(NamedTuple):
-    """The eigenpairs of one Kronecker factor, and how far each eigenvalue may be off."""
+def _misfit(matrix: Array, values: Array, vectors: Array, floor: Array) -> Array:
+    """How far eigenpairs miss the matrix's diagonal, each entry relative to itself and `floor`."""
+    ops, scales = backend_of(matrix), diagonal(matrix) + floor
+    xp, found = ops.xp, ops.matmul(vectors**2, values[:, None])[:, 0]
+    gaps = xp.abs(found - diagonal(matrix))
+    return xp.max(gaps / xp.where(scales > 0, scales, xp.full_like(scales, math.inf)))
 
+
+class _Side(NamedTuple):
+    """One Kronecker factor with its eigenpairs, and the `floor` below which no column matters."""
+
+    matrix: Array
     values: Array
     vectors: Array
-    errors: Array
+    floor: Array
 
-    @classmethod
-    def resolved(cls, matrix: Array, values: Array, vectors: Array, floor: Array) -> "_Side":
-        """These eigenpairs, found again in float64 if they miss a small column that tops `floor`.
-
-        They are tested by the diagonal that they give back, each entry relative to itself.
-        """
-        if matrix.ndim == 1:
-            return cls(values, vectors, epsilon(matrix) * values)
+    def resolved(self) -> "_Side":
+        """The eigenpairs, found again in float64 if they miss a small column that tops `floor`."""
+        matrix, values, vectors, floor = self
         ops = backend_of(matrix)
-        xp, scales = ops.xp, diagonal(matrix) + floor
+        may_gain = matrix.ndim == 2 and matrix.dtype != ops.xp.float64
+        if may_gain and bool(ops.speculate(_misfit, *self) > _MISFIT):
+            values, vectors = ops.speculate(gram_eigh, matrix, precise=True)
+        return _Side(matrix, _without_rounding(matrix, values, vectors, floor), vectors, floor)
 
-        def misfit() -> Array:
-            found = ops.matmul(vectors**2, values[:, None])[:, 0]
-            gaps = xp.abs(found - diagonal(matrix))
-            return xp.max(gaps / xp.where(scales > 0, scales, xp.full_like(scales, math.inf)))
+    def errors(self) -> Array:
+        """How far each eigenvalue may be off."""
+        matrix, values, vectors, floor = self
+        if matrix.ndim == 1:
+            return epsilon(matrix) * values
+        ops = backend_of(matrix)
+        reach = ops.matmul(ops.xp.sqrt(diagonal(matrix) + floor)[None, :], ops.xp.abs(vectors))
+        return (_misfit(*self) + epsilon(matrix)) * reach[0, :] ** 2
 
-        if matrix.dtype != xp.float64 and bool(misfit() > _MISFIT):
-            values, vectors = gram_eigh(matrix, precise=True)
-        values = _without_rounding(matrix, values, vectors, floor)
-        reach = ops.matmul(xp.sqrt(scales)[None, :], xp.abs(vectors))[0, :] ** 2
-        return cls(values, vectors, (misfit() + epsilon(matrix)) * reach)
+
+def _paired(a: _Side, g: _Side) -> tuple[KroneckerBasis, Array]:
+    """The basis of the inputs' and the outputs' sides, and its eigenvalues' errors."""
+    a_errors = a.errors()
+    errors = g.errors()[:, None] * (a.values + a_errors) + g.values[:, None] * a_errors
+    basis = KroneckerBasis(a.values, a.vectors, g.values, g.vectors)
+    return basis, backend_of(errors).xp.reshape(errors, (-1,))
+
+
+def _is_fine(basis: KroneckerBasis, prior: Array, noise: Array) -> Array:
+    """Whether the rounding of the largest eigenvalue is harmless to the smallest precision."""
+    xp, values = backend_of(basis.input_values).xp, basis.eigenvalues() / noise
+    fine: Array = ~(epsilon(values) * xp.max(values) > _MISFIT * (xp.min(values) + prior))
+    return fine
+
+
+def _factor(
+    call: Call, basis: KroneckerBasis, errors: Array | None, prior: Array, noise: Array
+) -> Factor:
+    """Without `errors`, an eigenvalue as small as the rounding of the largest needs a prior."""
+    values = basis.eigenvalues() / noise
+    rounding, precisions = epsilon(values) * call.xp.max(values), values + prior
+    sound = (values > 16 * rounding) | (prior > rounding / 16)
+    if errors is not None:
+        sound = sound | (precisions > 16 * errors / noise)
+    return SpectralFactor(basis, 1 / require_pivots(call, sound, precisions))
 
 
 def _basis_of(factor: Factor) -> KroneckerBasis:
@@ -169,38 +212,40 @@ class KroneckerOperator(Operator):
         xp = backend_of(self.inputs).xp
         return xp.concat([side_diagonal(self.inputs), side_diagonal(self.outputs)])
 
-    def factorize(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
-        require_one_prior(prior)
-        if previous is not None:
-            basis = _basis_of(previous)
-        else:
-            basis = KroneckerBasis(*gram_eigh(self._mean_inputs()), *gram_eigh(self.outputs))
-        xp, values = call.xp, basis.eigenvalues() / noise
-        # An eigenvalue is known only to rounding of the largest: one that small needs a prior.
-        rounding, closer = epsilon(values) * xp.max(values), None
-        coarse = rounding > _MISFIT * (xp.min(values) + prior)
-        if call.reads(coarse) and not call.ops.all_true(~coarse):
-            basis, closer = self._resolved(basis, noise * prior)
-            values = basis.eigenvalues() / noise
-        precisions = values + prior
-        sound = (values > 16 * rounding) | (prior > rounding / 16)
-        if closer is not None:
-            sound = sound | (precisions > 16 * closer / noise)
-        return SpectralFactor(basis, 1 / require_pivots(call, sound, precisions))
+    def _basis(self) -> KroneckerBasis:
+        return KroneckerBasis(*gram_eigh(self._mean_inputs()), *gram_eigh(self.outputs))
 
-    def _resolved(
-        self, basis: KroneckerBasis, ridge: Array | float
-    ) -> tuple[KroneckerBasis, Array]:
-        """The basis, accurate for all columns above `ridge`, and its eigenvalues' errors."""
+    def factorize(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
+        # The steps between the tests of values are programs of their own, since real networks in
+        # float32 often fail the first test, and each operation would then be compiled alone.
+        require_one_prior(prior)
+        speculate, errors = call.ops.speculate, None
+        basis = (
+            speculate(KroneckerOperator._basis, self) if previous is None else _basis_of(previous)
+        )
+        fine = speculate(_is_fine, basis, prior, noise)
+        if call.reads(fine) and not call.ops.all_true(fine):
+            basis, errors = self._resolved(basis, noise * prior)
+        return speculate(_factor, call, basis, errors, prior, noise)
+
+    def _sides(self, basis: KroneckerBasis, ridge: Array | float) -> tuple[_Side, _Side]:
         xp = backend_of(self.count).xp
         floors = [
             ridge / xp.where(top > 0, top, xp.ones_like(top))
             for top in (xp.max(basis.output_values), xp.max(basis.input_values))
         ]
-        a = _Side.resolved(self._mean_inputs(), basis.input_values, basis.input_vectors, floors[0])
-        g = _Side.resolved(self.outputs, basis.output_values, basis.output_vectors, floors[1])
-        errors = g.errors[:, None] * (a.values + a.errors) + g.values[:, None] * a.errors
-        return KroneckerBasis(a.values, a.vectors, g.values, g.vectors), xp.reshape(errors, (-1,))
+        return (
+            _Side(self._mean_inputs(), basis.input_values, basis.input_vectors, floors[0]),
+            _Side(self.outputs, basis.output_values, basis.output_vectors, floors[1]),
+        )
+
+    def _resolved(
+        self, basis: KroneckerBasis, ridge: Array | float
+    ) -> tuple[KroneckerBasis, Array]:
+        """The basis, accurate for all columns above `ridge`, and its eigenvalues' errors."""
+        speculate = backend_of(self.count).speculate
+        a, g = speculate(KroneckerOperator._sides, self, basis, ridge)
+        return speculate(_paired, a.resolved(), g.resolved())
 
     def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
         return Spectrum(self._resolved(_basis_of(factor), 0.0)[0], prior)
