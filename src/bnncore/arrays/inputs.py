@@ -160,8 +160,9 @@ def accept(
     arrays: dict[str, A] = {}
     sources: dict[str, object] = {}
     for name, value in named.items():
-        # The test against an abstract class is slow, so a plain float skips it.
-        if value is None or type(value) is float or isinstance(value, numbers.Real):
+        if value is None or type(value) is float:
+            continue
+        if not getattr(value, "ndim", 0) and isinstance(value, numbers.Real):  # which is slow
             continue
         own = backend_of(value)
         if ops is None:
