@@ -165,3 +165,28 @@ def test_second_derivatives_are_right_or_nan(structure, rows, flaw):
     known = found.isfinite()
     assert known.all() or flaw != "sound" or rows < 5
     np.testing.assert_allclose(found[known], wanted[known], atol=1e-8)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+@pytest.mark.parametrize("dead", [1, 40, 299, 300])
+def test_a_large_factor_with_many_dead_units(backend, dead):
+    rng, array = np.random.default_rng(0), __import__(backend).asarray
+    a, new, zeros = rng.standard_normal((50, 300)), rng.standard_normal((5, 300)), np.zeros(50)
+    a[:, rng.permutation(300)[:dead]] = 0
+    layer = bnncore.LayerJacobian(array(a))
+    summary = bnncore.Summary.of(layer, array(zeros), array(zeros), structure="kron")
+    posterior = bnncore.LaplaceApproximation.from_summary(array(np.ones(300)), summary)
+    found = posterior.predict(bnncore.LayerJacobian(array(new)), array(zeros[:5])).variance
+    wanted = (new * np.linalg.solve(a.T @ a + np.eye(300), new.T).T).sum(1)
+    np.testing.assert_allclose(found, wanted, rtol=1e-10)
+
+
+def test_the_gradient_through_a_large_factor_with_many_dead_units():
+    a = torch.randn(300, 256, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    a[:, ::5], zeros = 0, a.new_zeros(300)
+    summary = bnncore.Summary.of(
+        bnncore.LayerJacobian(a.requires_grad_()), zeros, zeros, structure="kron"
+    )
+    value = bnncore.LaplaceApproximation.from_summary(zeros[:256], summary).precision.log_det()
+    wanted = 2 * torch.linalg.solve(a.T @ a + torch.eye(256), a.T).T
+    torch.testing.assert_close(torch.autograd.grad(value, a)[0], wanted.detach())

@@ -130,9 +130,28 @@ def follow(values: A, null: A, moved: A) -> tuple[A, A]:
     return exact + change(found) + unknown, rotation + unknown + undefined(1, tied, moved)
 
 
+def _live_columns(a: A) -> HostArray | None:
+    """Which columns of a matrix are not 0, if it pays to set the others aside."""
+    ops = backend_of(a)
+    if a.ndim != 2 or ops.compiles_by_shape() or not ops.readable(a) or a.shape[0] < 256:
+        return None
+    live = ~ops.to_host(ops.xp.all(is_zero(a), axis=0))
+    return live if 0 < live.mean() < 15 / 16 else None
+
+
 def _eigh(decompose: _Decomposition[A], a: A) -> tuple[A, A]:
-    values, vectors = decompose(a)
-    return semidefinite(values), vectors
+    """Dead units and blank pixels give columns of zeros, whose axes are eigenvectors already."""
+    if (live := _live_columns(a)) is None:
+        values, vectors = decompose(a)
+        return semidefinite(values), vectors
+    ops = backend_of(a)
+    xp, indices = ops.xp, (live.nonzero()[0], (~live).nonzero()[0], live.cumsum() * live)
+    kept, dead, places = (ops.from_host(own, xp.int32, ops.device(a)) for own in indices)
+    values, vectors = decompose(xp.take(xp.take(a, kept, axis=0), kept, axis=1))
+    vectors = xp.take(xp.concat([xp.zeros_like(vectors[:1, :]), vectors]), places, axis=0)
+    axes = xp.take(identity(a.shape[0], a), dead, axis=1)
+    values = xp.concat([xp.zeros_like(axes[0, :]), semidefinite(values)])
+    return values, xp.concat([axes, vectors], axis=1)
 
 
 def _smooth_eigh(decompose: _Decomposition[A], a: A) -> tuple[A, A]:
