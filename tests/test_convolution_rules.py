@@ -221,3 +221,17 @@ def test_it_agrees_with_curvlinops(structure, groups):
     )
     eye = torch.eye(len(ours.mean)).double()
     assert_close(ours.curvature @ eye, theirs @ eye)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("kernel", [(9, 2), (2, 10), (9, 11)])
+def test_a_long_kernel_against_autograd(kind, kernel):
+    torch.manual_seed(0)
+    layer = kind(2, 1, kernel, stride=(3, 2), padding=1, dilation=(1, 2))
+    model = nn.Sequential(layer, nn.Tanh(), nn.AdaptiveAvgPool2d((1, 2)), nn.Flatten()).double()
+    x = torch.randn(3, 2, 13, 24).double()
+    outputs, jacobian = brute_force(model, x, ["0.weight", "0.bias"])
+    options = {"likelihood": "regression", "subset": "all"}
+    assert fit_laplace(model, [(x, outputs)], **options).structures["0.weight"] == "kron"
+    laplace = fit_laplace(model, [(x, outputs)], structure="diag", **options)
+    assert_close(laplace.precision.diagonal(), 1 + jacobian.square().sum((0, 1)))

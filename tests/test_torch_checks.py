@@ -177,11 +177,12 @@ def test_a_plain_model_is_checked_once_for_each_shape(monkeypatch):
     calls, grad = [], torch.autograd.grad
     monkeypatch.setattr(torch.autograd, "grad", lambda *a, **k: calls.append(1) or grad(*a, **k))
     counts = []
-    for rows in (16, 80, 84):
-        fit(mlp(), torch.randn(rows, 3), subset="all")
+    for rows in (16, 80, 84):  # an iterator's batches are never joined
+        data = iter(batches(8, torch.randn(rows, 3), torch.zeros(rows, 2)))
+        fit_laplace(mlp(), data, likelihood="regression", subset="all")
         counts.append(len(calls))
         calls.clear()
-    assert np.diff(counts).tolist() == [8 * 2, 2 + 1]
+    assert np.diff(counts).tolist() == [8, 1 + 1]
 
 
 def test_the_last_product_is_the_last_layer():

@@ -34,6 +34,7 @@ _DUTIES = {
     "sum_squares": "sum the squares of the last axis",
     "svd": "return descending values, with right vectors in rows",
     "transpose": "swap the last two axes only",
+    "with_ones": "put a 1 after the entries of the last axis",
 }
 
 
@@ -106,6 +107,15 @@ def _pooled(x: Array) -> Array:
     return ops.gram(ops.pool_rows(ops.xp.permute_dims(x, (2, 1, 0))))
 
 
+def _with_ones_permuted(x: Array) -> Array:
+    ops = backend_of(x)
+    return ops.with_ones(ops.xp.permute_dims(x, (1, 2, 0)))
+
+
+def _exact_with_ones(x: HostArray) -> HostArray:
+    return np.insert(x, x.shape[-1], 1, axis=-1)
+
+
 def _step(total: Array, slices: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
     total = 0.5 * total + slices[0]
     return total, (total,)
@@ -160,6 +170,14 @@ CASES = [
         lambda x: x.reshape(2, -1) @ x.reshape(2, -1).T,
         [normal(1, 2, 3, 4)],
         call=_pooled,
+    ),
+    _case("with_ones", "5 x 3", _exact_with_ones, [normal(1, 5, 3)]),
+    _case(
+        "with_ones",
+        "3 x 4 x 2, permuted",
+        lambda x: _exact_with_ones(x.transpose(1, 2, 0)),
+        [normal(1, 2, 3, 4)],
+        call=_with_ones_permuted,
     ),
     _case(
         "sum_squares",

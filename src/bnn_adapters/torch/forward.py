@@ -29,6 +29,8 @@ RowOrders = tuple[bool, ...]
 
 
 _PROJECTIONS = 4
+SMALL_PASS = 2**23
+"""Up to so many entries, a pass may take more rows or directions at once than it was asked to."""
 
 
 def fixed_draws(*shape: int) -> Tensor:
@@ -78,7 +80,7 @@ class Forward:
         self.layers = Layering(recorder.uses, outputs, chosen)
         self.uses, self.differentiable = self.layers.uses, differentiable
         self.merges_rows, self.transformed = recorder.merges_rows, recorder.transformed
-        self.calls = hash(tuple(recorder.calls))
+        self.calls, self.entries = hash(tuple(recorder.calls)), recorder.entries
         self._recorder, self._chosen, self._graph = recorder, chosen, self.layers.graph
         self._untrusted = [use for use in self.layers.every if not use.match.trusted]
         self._inputs: dict[int, Tensor] = {}
@@ -122,8 +124,11 @@ class Forward:
         variables = [*(use.term for use in uses), *variables]
         axes = [use.match.layout.feature_axes for use in uses]
         self._require_graph(self.outputs.requires_grad or not self.transformed)
+        count = directions.shape[1]
+        small = not self.transformed and 1 < count <= SMALL_PASS // max(1, self.entries)
+        batched = small and at_uses and self._graph.is_built_in
         try:
-            return gradients(self.outputs, variables, directions, differentiable, axes)
+            return gradients(self.outputs, variables, directions, differentiable, axes, batched)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

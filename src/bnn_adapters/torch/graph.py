@@ -1,5 +1,6 @@
 """Reading the autograd graph, and taking gradients through it."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,12 +58,14 @@ class Graph:
         functions = [node for node in self._nodes if isinstance(node, BackwardCFunction)]
         return _among(leaves, (after for node in functions for after, _ in node.next_functions))
 
+    @functools.cached_property
+    def is_built_in(self) -> bool:
+        """Whether torch itself has every backward formula, and no ``autograd.Function`` does."""
+        return not any(isinstance(node, BackwardCFunction) for node in self._nodes)
+
     def may_reorder(self) -> bool:
         """Whether the graph may move values to places that depend on the data."""
-        return any(
-            isinstance(node, BackwardCFunction) or _MAY_REORDER.search(node.name())
-            for node in self._nodes
-        )
+        return not self.is_built_in or any(_MAY_REORDER.search(x.name()) for x in self._nodes)
 
 
 def _among(leaves: Mapping[str, Tensor], nodes: Iterable[Node | None]) -> set[str]:
@@ -105,19 +108,34 @@ def _stacked(passes: Sequence[Tensor], features: Sequence[int]) -> Tensor:
     return whole.movedim(front, tuple(axis + 1 for axis in own))
 
 
-def gradients(
+def _at_once(
+    outputs: Tensor, variables: list[Tensor], directions: Tensor, differentiable: bool
+) -> Sequence[Tensor | None] | None:
+    """The gradients of one batched pass. None if a backward formula does not take a batch."""
+    try:
+        return torch.autograd.grad(
+            outputs,
+            variables,
+            directions,
+            retain_graph=True,
+            create_graph=differentiable,
+            allow_unused=True,
+            is_grads_batched=True,
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return None
+
+
+def _in_turn(
     outputs: Tensor,
     variables: list[Tensor],
     directions: Tensor,
     differentiable: bool,
-    feature_axes: Sequence[Sequence[int]] = (),
-) -> list[Tensor]:
-    """For `directions` ``(n, k, ...)``, each variable's ``k`` gradients on a new first axis.
-
-    The `feature_axes` of the first variables change only how their results lie in memory.
-    """
-    if not variables or not outputs.requires_grad:
-        return [x.new_zeros(directions.shape[1], *x.shape) for x in variables]
+    feature_axes: Sequence[Sequence[int]],
+) -> Sequence[Tensor | None]:
+    """The gradients of one pass for each direction."""
     passes = [
         torch.autograd.grad(
             outputs,
@@ -127,31 +145,45 @@ def gradients(
             create_graph=differentiable,
             allow_unused=True,
         )
-        for direction in directions.to(outputs.dtype).unbind(1)
+        for direction in directions
     ]
     features = [*feature_axes, *[()] * (len(variables) - len(feature_axes))]
     return [
-        x.new_zeros(len(passes), *x.shape)
-        if column[0] is None
-        else _stacked([g.to_dense() for g in column], axes)
-        for x, column, axes in zip(variables, zip(*passes, strict=True), features, strict=True)
+        None if column[0] is None else _stacked([g.to_dense() for g in column], axes)
+        for column, axes in zip(zip(*passes, strict=True), features, strict=True)
     ]
+
+
+def gradients(
+    outputs: Tensor,
+    variables: list[Tensor],
+    directions: Tensor,
+    differentiable: bool,
+    feature_axes: Sequence[Sequence[int]] = (),
+    batched: bool = False,
+) -> list[Tensor]:
+    """For `directions` ``(n, k, ...)``, each variable's ``k`` gradients on a new first axis.
+
+    The `feature_axes` of the first variables change only how their results lie in memory. A
+    `batched` pass is quicker for a small graph, but holds ``k`` of each gradient on the way.
+    """
+    directions = directions.to(outputs.dtype).transpose(0, 1)
+    found: Sequence[Tensor | None] | None = None
+    if not variables or not outputs.requires_grad:
+        found = [None] * len(variables)
+    elif batched:
+        found = _at_once(outputs, variables, directions, differentiable)
+    if found is None:
+        found = _in_turn(outputs, variables, directions, differentiable, feature_axes)
+    pairs = zip(variables, found, strict=True)
+    return [x.new_zeros(len(directions), *x.shape) if g is None else g for x, g in pairs]
 
 
 def stacked_gradients(
     outputs: list[Tensor], variables: list[Tensor], directions: list[Tensor], differentiable: bool
 ) -> list[Tensor]:
     """For ``m`` directions ``(m, ...)`` at each output, each variable's ``m`` gradients."""
-    directions = [own.to(x.dtype) for own, x in zip(directions, outputs, strict=True)]
-    try:
-        found = torch.autograd.grad(
-            outputs, variables, directions, True, differentiable, is_grads_batched=True
-        )
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # not every backward formula takes a batch
-        with torch.enable_grad():
-            flat = torch.cat([x.flatten() for x in outputs])[None]
-        stacked = torch.cat([x.reshape(len(x), -1) for x in directions], dim=1)
-        return gradients(flat, variables, stacked[None], differentiable)
-    return list(found)
+    with torch.enable_grad():
+        flat = torch.cat([x.flatten() for x in outputs])[None]
+    stacked = torch.cat([x.reshape(len(x), -1) for x in directions], dim=1)
+    return gradients(flat, variables, stacked[None], differentiable, batched=True)

@@ -4,7 +4,7 @@
 # mypy: no-warn-return-any
 
 import contextlib
-import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -48,20 +48,34 @@ def _untracked(*arrays: Tensor | None) -> bool:
     return untransformed() and not any(x is not None and x.requires_grad for x in arrays)
 
 
-def _add_gram(tile: int, product: Tensor, x: Tensor) -> Tensor:
+def _band_edges(x: Tensor) -> list[int]:
+    """More bands save more of the products, but each takes time to start and to mirror."""
+    rows, size = x.shape
+    most = min(rows // 64, size // (32 if x.is_cpu else 256))
+    bands = min(most, 16, round(size * math.sqrt(rows / 2**25)))
+    if bands > 1:  # a wider band would not stay in the cache while it is mirrored
+        bands = max(bands, size // 256)
+    return [0, *(16 * round(size * k / bands / 16) for k in range(1, bands)), size]
+
+
+def _add_product(plus: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
+    """Put ``plus + left' right`` in `out`. Threads share a tall, thin one best by its rows."""
+    runs = min(16, len(left) // 4096) if left.is_cpu and right.shape[1] <= 256 else 0
+    if runs > 1:
+        rest = len(left) % runs
+        a, b = (x[rest:].unflatten(0, (runs, -1)) for x in (left, right))
+        plus, left, right = (a.mT @ b).sum(0).add_(plus), left[:rest], right[:rest]
+    torch.addmm(plus, left.mT, right, out=out)
+
+
+def _add_gram(plus: Tensor, x: Tensor) -> Tensor:
     """torch has no syrk: multiply the lower half alone, a band at a time, and mirror it."""
-    for start in range(0, len(product), tile):
-        stop = min(start + tile, len(product))
-        product[start:stop, :stop].addmm_(x[:, start:stop].mT, x[:, :stop])
-        product[:start, start:stop] = product[start:stop, :start].mT
+    product = x.new_empty(plus.shape)
+    for start, stop in itertools.pairwise(_band_edges(x)):
+        band = slice(start, stop)
+        _add_product(plus[band, :stop], x[:, band], x[:, :stop], product[band, :stop])
+        product[:start, band] = product[band, :start].mT
     return product
-
-
-def _add_thin_gram(product: Tensor, x: Tensor) -> Tensor:
-    """Cut a tall product of few columns into a batch, which is up to three times as fast."""
-    rest = len(x) % 16
-    runs = x[rest:].unflatten(0, (16, len(x) // 16))
-    return product.addmm_(x[:rest].mT, x[:rest]).add_((runs.mT @ runs).sum(0))
 
 
 def _solve(lower: Tensor, b: Tensor) -> Tensor:
@@ -136,16 +150,16 @@ class TorchPrimitives(Primitives[Tensor]):
         return in_full_precision(torch.matmul, a, b)
 
     def gram(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
-        if not _untracked(x, plus):
+        if not _untracked(x, plus) or x.numel() < 2**14:
             return super().gram(x, plus)
-        rows, size = x.shape
-        tile = 64 if size <= 512 and rows >= 512 else 128  # narrow bands pay only on many rows
-        tile *= 1 if x.is_cpu else 2
-        if size <= tile and (rows < 32_768 or not x.is_cpu):
-            return super().gram(x, plus)
-        product = x.new_zeros(size, size) if plus is None else plus.clone()
-        add = _add_thin_gram if size <= tile else functools.partial(_add_gram, tile)
-        return in_full_precision(add, product, x)
+        plus = x.new_zeros(()).expand(x.shape[1], x.shape[1]) if plus is None else plus
+        return in_full_precision(_add_gram, plus, x)
+
+    def with_ones(self, x: Tensor) -> Tensor:
+        if not untransformed() or x.stride(-1) <= 1:
+            return super().with_ones(x)
+        features = x.movedim(-1, 0)  # they are outermost in memory, and stay so
+        return torch.cat([features, x.new_ones(1, *features.shape[1:])]).movedim(0, -1)
 
     def pool_rows(self, x: Tensor) -> Tensor:
         if x.ndim > 2 and untransformed():

@@ -83,6 +83,8 @@ class Recorder(TorchFunctionMode):
     ----------
     calls, dtypes
         The name of each call, and the dtypes of their results.
+    entries
+        How many numbers those results hold.
     reads_data
         Whether the model's Python code read values, or it built a table of rows against rows.
         Other data may then take other ways through it.
@@ -117,6 +119,7 @@ class Recorder(TorchFunctionMode):
         self.uses: list[Use] = self._matcher.uses if self._matcher else []
         self.calls: list[str] = []
         self.dtypes: set[torch.dtype] = set()
+        self.entries = 0
         self.reads_data = self.merges_rows = False
         self.ungraphed, self.inside_functions = set[str](), set[str]()
 
@@ -156,6 +159,7 @@ class Recorder(TorchFunctionMode):
         self.dtypes.add(result.dtype)
         if result.is_nested:
             return result
+        self.entries += result.numel()
         if result.shape[:1] != (self._rows,) and result.is_floating_point() and self._rows > 1:
             x = (
                 args[0]

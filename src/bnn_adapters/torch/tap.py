@@ -6,10 +6,11 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from bnn_adapters.torch import survey
 from bnn_adapters.torch.derivatives import Derivatives
-from bnn_adapters.torch.forward import Forward, RowOrders, fixed_draws
+from bnn_adapters.torch.forward import SMALL_PASS, Forward, RowOrders, fixed_draws
 from bnn_adapters.torch.graph import is_squashed
 from bnn_adapters.torch.guard import Guard
 from bnn_adapters.torch.inputs import as_tensors, map_tensors, named_tensors, require_module
@@ -26,6 +27,7 @@ from bnncore.extend import (
     RuleBook,
     Rules,
     Tap,
+    capacity,
     require_independent,
     require_repeatable,
     stack_rows,
@@ -33,6 +35,7 @@ from bnncore.extend import (
 )
 
 _PROBE_ROWS = 3
+_PASSIVE = (list, tuple, DataLoader)  # any other loader may set the model up for each batch
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -69,6 +72,8 @@ class TorchTap(Tap):
         self._trainable = trainable or [name for name, p in parameters.items() if p.requires_grad]
         self._guard = Guard(self._runner)
         self._derivatives = Derivatives(self._runner)
+        # A row's entries in a whole pass, and its outputs, if batches may be joined.
+        self._pass_cost: tuple[int, int] | None = None
         # What the checks have shown so far.
         self._explained: set[int] = set()
         self._independent: set[tuple[int, int]] = set()
@@ -111,6 +116,14 @@ class TorchTap(Tap):
 
     def copy(self, value: object) -> object:
         return map_tensors(torch.clone, value)
+
+    def rows_at_once(self, batches: object, outputs: int) -> int:
+        if type(batches) not in _PASSIVE or self._pass_cost is None or self._runner.unwatched:
+            return 0
+        entries, count = self._pass_cost
+        directions = min(outputs, count) if self.output_cost else 0
+        room = min(SMALL_PASS, capacity(cast(Array, self._runner.like)))
+        return room // (self.row_cost + entries + directions * max(entries, self.output_cost))
 
     def leaves(self, inputs: object) -> Mapping[str, Tensor]:
         return named_tensors(inputs)
@@ -174,6 +187,8 @@ class TorchTap(Tap):
             self.output_cost = sum(use.term.numel() for use in uses) // _PROBE_ROWS
             self.output_cost += run.outputs[0].numel() + run.layers.shared_size
             self.output_cost += sum(part.size for part in parts if part.kind == "other")
+        if run.outputs.ndim <= 2 and not (run.looks_at_data or run.merges_rows or run.transformed):
+            self._pass_cost = run.entries // _PROBE_ROWS + 1, run.outputs[0].numel()
         self.parts = parts
         self._require_independent(run)
 

@@ -319,6 +319,21 @@ class Primitives(Generic[A]):
         """
         return x if x.ndim == 2 else self.xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
+    def with_ones(self, x: A) -> A:
+        """Append a column of ones.
+
+        Parameters
+        ----------
+        x
+            An array of shape ``(..., d)``.
+
+        Returns
+        -------
+        An array ``(..., d + 1)``, which is quickest to make if it lies in memory as `x` does.
+        """
+        ones = self.xp.ones((*x.shape[:-1], 1), dtype=x.dtype, device=self.device(x))
+        return self.xp.concat([x, ones], axis=-1)
+
     def sum_squares(self, x: A) -> A:
         """Sum the squares along the last axis.
 

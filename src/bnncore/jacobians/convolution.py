@@ -3,11 +3,34 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from bnncore.backend import backend_of
 from bnncore.jacobians.rules import LayerCall, LayerRule, WeightLayout
 from bnncore.typing import A, Array
+
+_MOST_SLICES = 8  # slices copy faster than indices gather, but each is an operation to compile
+
+
+class _Window(NamedTuple):
+    """Along one axis, entry ``j`` of a kernel sees ``x[starts[j] : starts[j] + span : step]``."""
+
+    starts: range
+    span: int
+    step: int
+
+    def seen(self, x: A, axis: int) -> A:
+        """What the entries see along an `axis` after the first, stacked on a new second axis."""
+        ops, (starts, span, step) = backend_of(x), self
+        xp, before = ops.xp, [slice(None)] * axis
+        if len(starts) <= _MOST_SLICES:
+            return xp.stack([x[(*before, slice(j, j + span, step), ...)] for j in starts], axis=1)
+        arange = partial(xp.arange, device=ops.device(x))
+        index = arange(starts.start, starts.stop, starts.step)[:, None] + arange(0, span, step)
+        lines = xp.reshape(x, (math.prod(x.shape[:axis]), *x.shape[axis:]))
+        found = xp.take(lines, xp.reshape(index, (-1,)), axis=1)
+        found = xp.reshape(found, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+        return xp.permute_dims(found, (0, axis, *range(1, axis), *range(axis + 1, found.ndim)))
 
 
 def patches(
@@ -38,12 +61,10 @@ def patches(
     >>> patches(np.array([[1, 2, 3]]), [2], [1], [1], [(1, 0)]).tolist()
     [[0, 1], [1, 2], [2, 3]]
     """
-    ops, x, windows = backend_of(x), _padded(x, padding), []
-    arange = partial(ops.xp.arange, device=ops.device(x))
+    x, windows = _padded(x, padding), []
     lengths = x.shape[x.ndim - len(kernel) :]
     for length, size, step, gap in zip(lengths, kernel, stride, dilation, strict=True):
-        starts = arange(0, length - gap * (size - 1), step)
-        windows.append(starts[:, None] + arange(0, gap * size, gap))
+        windows.append(_Window(range(0, gap * size, gap), max(0, length - gap * (size - 1)), step))
     return _gathered(x, windows)
 
 
@@ -57,17 +78,20 @@ def _padded(x: A, padding: Sequence[tuple[int, int]]) -> A:
     return x
 
 
-def _gathered(x: A, windows: Sequence[Array]) -> A:
-    """The patches of `x`, given the indices ``(positions, kernel)`` along each axis of space."""
-    xp, first, index = backend_of(x).xp, x.ndim - len(windows), windows[0]
-    for length, own in zip(x.shape[first + 1 :], windows[1:], strict=True):
-        shape = index.shape[0] * own.shape[0], index.shape[1] * own.shape[1]
-        index = xp.reshape(index[:, None, :, None] * length + own[None, :, None, :], shape)
-    (*leading, channels), (positions, size) = x.shape[:first], index.shape
-    planes = xp.reshape(x, (math.prod(x.shape[:first]), math.prod(x.shape[first:])))
-    found = xp.take(planes, xp.reshape(index, (-1,)), axis=1)
-    found = xp.reshape(found, (math.prod(leading), channels, positions, size))
-    return xp.reshape(xp.permute_dims(found, (0, 2, 1, 3)), (*leading, positions, channels * size))
+def _gathered(x: A, windows: Sequence[_Window]) -> A:
+    """The patches of `x`, given the kernel's window along each axis of space.
+
+    The features are laid outermost in memory, so that whole lines of `x` are copied at a time.
+    """
+    xp, count = backend_of(x).xp, len(windows)
+    *leading, channels = x.shape[: x.ndim - count]
+    x = xp.reshape(x, (math.prod(leading), channels, *x.shape[x.ndim - count :]))
+    x = xp.permute_dims(x, (1, 0, *range(2, x.ndim)))
+    for window in reversed(windows):  # each new axis brings the next one to the same place
+        x = window.seen(x, count + 1)
+    width, positions = math.prod(x.shape[: count + 1]), math.prod(x.shape[count + 2 :])
+    x = xp.reshape(x, (width, *leading, positions))
+    return xp.permute_dims(x, (*range(1, x.ndim), 0))
 
 
 def _per_axis(call: LayerCall, name: str, default: int) -> tuple[int, ...]:
@@ -125,10 +149,9 @@ class TransposedConvolutionRule(LayerRule):
 
     def inputs(self, call: LayerCall, layout: WeightLayout) -> Array:
         x, kernel, windows = call.arguments["input"], layout.shape[2:], []
-        ops = backend_of(x)
-        arange = partial(ops.xp.arange, device=ops.device(x))
-        for length, size, step, gap, crop, extra in zip(
-            x.shape[-len(kernel) :],
+        ops, x = backend_of(x), _padded(x, [(0, 1)] * len(kernel))
+        for axis, size, step, gap, crop, extra in zip(
+            range(x.ndim - len(kernel), x.ndim),
             kernel,
             _per_axis(call, "stride", 1),
             _per_axis(call, "dilation", 1),
@@ -137,10 +160,13 @@ class TransposedConvolutionRule(LayerRule):
             strict=True,
         ):
             # Entry i of the input reaches the position i step + j gap - crop through entry j.
-            last = (length - 1) * step
-            reach = arange(crop, last + gap * (size - 1) + 1 + extra - crop)[:, None]
-            reach = reach - arange(0, gap * size, gap)
+            zero, width = x.shape[axis] - 1, gap * (size - 1)
+            last = (zero - 1) * step
+            span = last + width + 1 + extra - 2 * crop
+            reach = ops.xp.arange(crop - width, crop + span, device=ops.device(x))
             hit = (reach % step == 0) & (reach >= 0) & (reach <= last)
-            windows.append(ops.xp.where(hit, reach // step, ops.xp.full_like(reach, length)))
-        found: Array = _gathered(_padded(x, [(0, 1)] * len(kernel)), windows)
+            places = ops.xp.where(hit, reach // step, ops.xp.full_like(reach, zero))
+            x = ops.xp.take(x, places, axis=axis)
+            windows.append(_Window(range(width, -1, -gap), span, 1))
+        found: Array = _gathered(x, windows)
         return found

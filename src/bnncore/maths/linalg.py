@@ -74,9 +74,7 @@ def with_ones(x: A) -> A:
     -------
     An array of shape ``(..., d + 1)``, whose last column is 1.
     """
-    ops = backend_of(x)
-    ones = ops.xp.ones((*x.shape[:-1], 1), dtype=x.dtype, device=ops.device(x))
-    return ops.xp.concat([x, ones], axis=-1)
+    return backend_of(x).with_ones(x)
 
 
 def as_matrix(x: A) -> A:

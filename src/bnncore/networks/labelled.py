@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 from bnncore.arrays.forecast import Forecast
 from bnncore.arrays.inputs import accept
@@ -14,12 +15,14 @@ from bnncore.maths.axes import with_axes
 from bnncore.maths.linalg import epsilon
 from bnncore.networks.causal import Shifts
 from bnncore.networks.checks import require_logits
+from bnncore.networks.joining import in_groups, joined
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun, runs
 from bnncore.networks.stream import SEVERAL_INPUTS, split_batch
 from bnncore.networks.tap import Tap
 from bnncore.posterior.batch import iterate
 from bnncore.typing import Array
 
+_LabelledRun: TypeAlias = tuple[NetworkRun, Array, Array | None]
 _CHOSEN = " With output_classes, a label is an index into that list."
 _VOID = " If that value marks a missing label, pass it as ignore_index."
 
@@ -61,27 +64,48 @@ def labelled_runs(
     likelihood: Likelihood,
     outputs: int = OUTPUTS_AT_ONCE,
     forecast: Forecast | None = None,
-) -> Iterator[tuple[NetworkRun, Array, Array | None]]:
-    """Each run of each batch, with its checked targets, and its weights by row or by position."""
+    rows_at_once: int = 0,
+) -> Iterator[_LabelledRun]:
+    """Each run of each batch, with its checked targets, and its weights by row or by position.
+
+    Batches are joined up to `rows_at_once`. If that fails, they are taken as they came: the model
+    may need that, and an error then names the batch and the row as the caller knows them.
+    """
     first, shifts = True, Shifts(tap)
-    for index, batch in enumerate(iterate(batches)):
-        try:
-            inputs = tap.convert(split_batch(batch)[0], "inputs")
-            if (count := tap.count_rows(inputs)) == 0:
+
+    def labelled(batch: object, share: float = 1.0) -> Iterator[_LabelledRun]:
+        nonlocal first
+        inputs = tap.convert(split_batch(batch)[0], "inputs")
+        if (count := tap.count_rows(inputs)) == 0:
+            return
+        tap.prepare(inputs)
+        for run in runs(tap, inputs, outputs, forecast=forecast):
+            if run.rows.start == 0:
+                scored = _read_targets(run, batch, count, likelihood, first)
+                if likelihood.takes_logits and not likelihood.is_separable:
+                    shape = count, *run.shape[1:]
+                    scored = shifts.applied(scored, inputs, shape, run.linear.epsilon)
+            if first and likelihood.takes_logits:
+                require_logits(run.outputs, run.linear.epsilon, run.linear.squashed)
+            first = False
+            yield _beside(replace(run, siblings=run.siblings * share), scored)
+
+    seen, joins = 0, True
+    for group in in_groups(tap, iterate(batches), rows_at_once):
+        start, seen = seen, seen + len(group)
+        if joins and not first and len(group) > 1:
+            try:
+                found = list(labelled(joined(group), 1 / len(group)))
+            except Exception:
+                joins = False
+            else:
+                yield from found
                 continue
-            tap.prepare(inputs)
-            for run in runs(tap, inputs, outputs, forecast=forecast):
-                if run.rows.start == 0:
-                    scored = _read_targets(run, batch, count, likelihood, first)
-                    if likelihood.takes_logits and not likelihood.is_separable:
-                        shape = count, *run.shape[1:]
-                        scored = shifts.applied(scored, inputs, shape, run.linear.epsilon)
-                if first and likelihood.takes_logits:
-                    require_logits(run.outputs, run.linear.epsilon, run.linear.squashed)
-                first = False
-                yield _beside(run, scored)
-        except BnnError as error:
-            raise located(error, f"batch {index}") from None
+        for index, batch in enumerate(group, start):
+            try:
+                yield from labelled(batch)
+            except BnnError as error:
+                raise located(error, f"batch {index}") from None
 
 
 def _read_targets(
@@ -141,7 +165,7 @@ def _require_class_axis(
     )
 
 
-def _beside(run: NetworkRun, scored: Scored) -> tuple[NetworkRun, Array, Array | None]:
+def _beside(run: NetworkRun, scored: Scored) -> _LabelledRun:
     """A run with its own rows of a batch's targets and weights, laid out as its outputs are."""
     xp, axes = backend_of(scored.targets).xp, max(len(run.shape), 2) - 1
     targets, weight = (None if x is None else x[run.rows, ...] for x in scored)

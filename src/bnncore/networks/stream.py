@@ -45,7 +45,7 @@ class Stream:
     """A loader whose first batches can be looked at without losing them."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
-        self._source: Any = batches
+        self.source: Any = batches
         self._open: Iterator[Any] | None = iterate(batches)
         self._seen: list[Any] = []
         self.repeats = self._open is not batches
@@ -60,10 +60,10 @@ class Stream:
     def __iter__(self) -> Iterator[Any]:
         seen, rest, self._seen, self._open = self._seen, self._open, [], None
         yield from seen
-        yield from self._source if rest is None else rest
+        yield from self.source if rest is None else rest
 
     def __len__(self) -> int:
-        return len(self._source)  # for a progress bar
+        return len(self.source)  # for a progress bar
 
     def keep(self, tap: Tap) -> None:
         """Make it repeat, by holding all of an iterator's batches.
@@ -72,7 +72,7 @@ class Stream:
         """
         if not self.repeats:
             names = ("inputs", "targets", "sample_weight")
-            self._source = [
+            self.source = [
                 [
                     None if item is None else tap.copy(tap.convert(item, name))
                     for item, name in zip(split_batch(batch), names, strict=True)

@@ -288,6 +288,23 @@ class Tap(ABC):
         """
         return copy(value)
 
+    def rows_at_once(self, batches: object, outputs: int) -> int:
+        """Say how far a fit may join small batches, to pay what every pass costs less often.
+
+        Parameters
+        ----------
+        batches
+            The caller's loader. It would be read ahead, so it must be of a kind that cannot change
+            the model between one batch and the next.
+        outputs
+            How many backward passes each row takes at a time, at most.
+
+        Returns
+        -------
+        A number of rows whose passes need little memory. The default, 0, joins nothing.
+        """
+        return 0
+
     def evaluating(self) -> contextlib.AbstractContextManager[object]:
         """Put the model into its form for inference.
 

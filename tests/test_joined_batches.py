@@ -1,0 +1,118 @@
+"""A fit joins small batches, and nothing but its time may show that."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+from torch_models import Custom, batches, brute_force, gauss_newton, targets_for
+
+import bnncore
+from bnn_adapters.torch import fit_laplace
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def watched(function=lambda x: x):
+    """A model, and the sizes of the batches that it has been given."""
+    sizes = []
+    net = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    return Custom(lambda m, x: sizes.append(len(x)) or m.net(function(x)), net=net).double(), sizes
+
+
+def rows(count=41):
+    return torch.randn(count, 3).double(), torch.randn(count, 2).double()
+
+
+def fit(model, data, likelihood="regression", structure="full"):
+    return fit_laplace(model, data, likelihood=likelihood, subset="all", structure=structure)
+
+
+def curvature(laplace):
+    identity = torch.eye(len(laplace.mean)).double()
+    return laplace.precision @ identity - identity
+
+
+def expected(model, x, y, likelihood="regression", weight=None):
+    outputs, jacobian = brute_force(model, x, [name for name, _ in model.named_parameters()])
+    jacobian = jacobian if weight is None else jacobian * weight.sqrt()[:, None, None]
+    return gauss_newton(likelihood, outputs, jacobian, y)
+
+
+@pytest.mark.parametrize("likelihood", ["regression", "classification", "binary"])
+@pytest.mark.parametrize("loader", [False, True])
+def test_joined_batches_give_the_curvature_of_their_rows(likelihood, loader):
+    (model, sizes), (x, outputs) = watched(), rows()
+    columns = x, targets_for(likelihood, outputs), torch.rand(41).double()
+    data = DataLoader(TensorDataset(*columns), 4) if loader else batches(4, *columns)
+    laplace = fit(model, data, likelihood)
+    assert max(sizes) == 37  # all but the first batch
+    assert_close(curvature(laplace), expected(model, x, columns[1], likelihood, columns[2]))
+
+
+@pytest.mark.parametrize("structure", ["kron", "ekfac", "diag"])
+def test_batches_of_mixed_forms_equal_those_of_an_iterator(structure):
+    (model, sizes), (x, y) = watched(), rows()
+    data = batches(4, x, y)
+    data[3], data[4] = (*data[3], torch.rand(4, 2)), (*data[4], torch.rand(4))
+    data[6] = data[6][0].numpy(), data[6][1].tolist()
+    data[7] = {"x": data[7][0], "y": data[7][1]}
+    data.insert(9, (x[:0], y[:0]))
+    apart = fit(model, iter(data), structure=structure)
+    assert max(sizes) == 4
+    joined = fit(model, data, structure=structure)
+    assert max(sizes) > 4
+    assert_close(curvature(joined), curvature(apart))
+    assert_close(joined.log_marginal_likelihood(), apart.log_marginal_likelihood())
+
+
+def test_a_loader_may_fill_the_same_buffers_again():
+    (model, sizes), (x, y) = watched(), rows(40)
+    buffers = x[:4].clone(), y[:4].clone()
+
+    def collate(items):
+        columns = zip(buffers, zip(*items, strict=True), strict=True)
+        return [torch.stack(column, out=buffer) for buffer, column in columns]
+
+    laplace = fit(model, DataLoader(TensorDataset(x, y), 4, collate_fn=collate))
+    assert max(sizes) == 36
+    assert_close(curvature(laplace), expected(model, x, y))
+
+
+def test_a_loader_that_sets_the_model_up_for_each_batch_is_not_read_ahead():
+    scale, (x, y) = [1.0], rows(16)
+
+    class Tasks:
+        def __iter__(self):
+            for scale[0], batch in zip((1.0, 2.0, 3.0, 1.0), batches(4, x, y), strict=True):
+                yield batch
+
+    model, _ = watched(lambda x: x * scale[0])
+    found = curvature(fit(model, Tasks()))
+    scales = torch.tensor([1.0, 2.0, 3.0, 1.0]).repeat_interleave(4)
+    assert_close(found, expected(model, x * scales[:, None], y))
+
+
+def test_a_model_with_a_largest_batch_size_gets_the_batches_as_they_came():
+    zeros, (x, y) = torch.zeros(4, 3), rows()
+    model, _ = watched(lambda x: x + zeros[: len(x)])
+    laplace, plain = fit(model, batches(4, x, y)), model.net
+    assert_close(curvature(laplace), expected(plain, x, y))
+
+
+@pytest.mark.parametrize(("column", "name"), [(0, "inputs"), (1, "targets")])
+def test_an_error_names_the_batch_and_the_row_as_they_came(column, name):
+    columns = rows()
+    columns[column][22, 1] = torch.nan
+    with pytest.raises(bnncore.InvalidValueError, match=rf"In batch 5: {name}.* at \(2, 1\)"):
+        fit(watched()[0], batches(4, *columns))
+
+
+def test_the_memory_limit_bounds_a_joined_batch(memory_limit):
+    model, sizes = watched()
+    fit(model, batches(100, *rows(20_000)), structure="kron")
+    numbers_per_row = 3 + 4 + 4 + 2
+    assert 100 < max(sizes) < 2**20 / 8 / numbers_per_row
