@@ -1,5 +1,7 @@
 """A fit joins small batches, and nothing but its time may show that."""
 
+from collections import UserList
+
 import pytest
 import torch
 from torch import nn
@@ -54,14 +56,14 @@ def test_joined_batches_give_the_curvature_of_their_rows(likelihood, loader):
 
 
 @pytest.mark.parametrize("structure", ["kron", "ekfac", "diag"])
-def test_batches_of_mixed_forms_equal_those_of_an_iterator(structure):
+def test_batches_of_mixed_forms_equal_those_of_an_unknown_loader(structure):
     (model, sizes), (x, y) = watched(), rows()
     data = batches(4, x, y)
     data[3], data[4] = (*data[3], torch.rand(4, 2)), (*data[4], torch.rand(4))
     data[6] = data[6][0].numpy(), data[6][1].tolist()
     data[7] = {"x": data[7][0], "y": data[7][1]}
     data.insert(9, (x[:0], y[:0]))
-    apart = fit(model, iter(data), structure=structure)
+    apart = fit(model, UserList(data), structure=structure)
     assert max(sizes) == 4
     joined = fit(model, data, structure=structure)
     assert max(sizes) > 4

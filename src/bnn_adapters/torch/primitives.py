@@ -52,7 +52,7 @@ def _band_edges(x: Tensor) -> list[int]:
     """More bands save more of the products, but each takes time to start and to mirror."""
     rows, size = x.shape
     most = min(rows // 64, size // (32 if x.is_cpu else 256))
-    bands = min(most, 16, round(size * math.sqrt(rows / 2**25)))
+    bands = min(most, 16, round(size * math.sqrt(rows / 2**24)))
     if bands > 1:  # a wider band would not stay in the cache while it is mirrored
         bands = max(bands, size // 256)
     return [0, *(16 * round(size * k / bands / 16) for k in range(1, bands)), size]
@@ -60,7 +60,7 @@ def _band_edges(x: Tensor) -> list[int]:
 
 def _add_product(plus: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
     """Put ``plus + left' right`` in `out`. Threads share a tall, thin one best by its rows."""
-    runs = min(16, len(left) // 4096) if left.is_cpu and right.shape[1] <= 256 else 0
+    runs = min(64, len(left) // 2048) if left.is_cpu and right.shape[1] <= 256 else 0
     if runs > 1:
         rest = len(left) % runs
         a, b = (x[rest:].unflatten(0, (runs, -1)) for x in (left, right))
