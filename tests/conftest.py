@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import bnncore
+from bnncore.networks import passes
 
 
 @pytest.fixture
@@ -28,3 +29,8 @@ def memory_limit():
     previous = bnncore.set_memory_limit(2**20)
     yield
     bnncore.set_memory_limit(previous)
+
+
+@pytest.fixture
+def small_runs(monkeypatch):
+    monkeypatch.setattr(passes, "_budget", lambda tap: 200)

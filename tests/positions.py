@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from bnn_adapters.torch import fit_laplace
+
 
 class Language(nn.Module):
     """One layer of attention over at most eight tokens, which looks ahead unless it is causal."""
@@ -98,3 +100,13 @@ def assert_fits(laplace, model, inputs, loss):
     matrix, value = gauss_newton(model, inputs, laplace.structures, loss)
     torch.testing.assert_close(dense(laplace), matrix, rtol=1e-9, atol=1e-11)
     torch.testing.assert_close(log_likelihood(laplace), -value, rtol=1e-10, atol=0)
+
+
+def fit(model, batches, structure="full", subset="all", likelihood="classification", **options):
+    return fit_laplace(
+        model, batches, likelihood=likelihood, structure=structure, subset=subset, **options
+    )
+
+
+def by_hand(batch):
+    return batch | {"labels": functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)}

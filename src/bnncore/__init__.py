@@ -22,7 +22,8 @@ from bnncore.errors import (
 )
 from bnncore.likelihoods.class_prediction import ClassPrediction
 from bnncore.likelihoods.loss import negative_log_likelihood, negative_log_likelihood_gradient
-from bnncore.likelihoods.prediction import MixturePrediction, Prediction
+from bnncore.likelihoods.mixture import MixturePrediction
+from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.targets import TargetPrediction
 from bnncore.maths.cholesky import (
     CholeskyFactor,

@@ -58,7 +58,8 @@ from bnncore.maths.special import (
 )
 from bnncore.networks.checks import GradientCheck, require_independent, require_repeatable
 from bnncore.networks.fitting import Settings, summarize_model
-from bnncore.networks.laplace import fingerprint, fit_tap, require_detached
+from bnncore.networks.interface import fit_tap
+from bnncore.networks.laplace import fingerprint, require_detached
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.part import Part
 from bnncore.networks.readout import Readout

@@ -16,7 +16,8 @@ from bnncore.models.convolution import (
     plain_geometry,
     transposed_geometry,
 )
-from bnncore.models.layers import VariationalLayer, zero_of
+from bnncore.models.layers import VariationalLayer
+from bnncore.models.layers.base import zero_of
 from bnncore.typing import ArrayLike, Device, DType, Rng
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
-from bnncore.models.layers import checked_moments
+from bnncore.models.layers.pbp import checked_moments
 from bnncore.models.pbp_network import check_sizes, forward_moments, initial_moments
 from bnncore.typing import Array, ArrayLike, Device, Rng
 

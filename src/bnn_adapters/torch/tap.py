@@ -58,6 +58,9 @@ class TorchTap(Tap):
         The names of the parameters that may be chosen. The default is those that are not frozen.
     """
 
+    # A row's entries in a whole pass, and its outputs, if batches may be joined.
+    _pass_cost: tuple[int, int] | None = None
+
     def __init__(
         self,
         model: nn.Module,
@@ -72,8 +75,6 @@ class TorchTap(Tap):
         self._trainable = trainable or [name for name, p in parameters.items() if p.requires_grad]
         self._guard = Guard(self._runner)
         self._derivatives = Derivatives(self._runner)
-        # A row's entries in a whole pass, and its outputs, if batches may be joined.
-        self._pass_cost: tuple[int, int] | None = None
         # What the checks have shown so far.
         self._explained: set[int] = set()
         self._independent: set[tuple[int, int]] = set()

@@ -10,7 +10,8 @@ from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood, Moments
-from bnncore.likelihoods.prediction import MixturePrediction, Prediction, noise_for_rows
+from bnncore.likelihoods.mixture import MixturePrediction
+from bnncore.likelihoods.prediction import Prediction, noise_for_rows
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.maths.gaussian import log_density

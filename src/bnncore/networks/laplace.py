@@ -1,21 +1,19 @@
 """The Laplace posterior of a framework's model."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from operator import length_hint
-from typing import Any, Generic, Literal, cast
+from typing import Any, Generic, cast
 
 from bnncore.arrays.forecast import Forecast
 from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.curvature.choice import StructureLike
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.linalg import transpose
-from bnncore.networks.fitting import EMPTY_LOADER, Settings, summarize_model, summarize_more
+from bnncore.networks.fitting import EMPTY_LOADER, Settings, summarize_more
 from bnncore.networks.functions import NetworkFunctions
 from bnncore.networks.gauss_newton import GaussNewton
 from bnncore.networks.labelled import labelled_runs
@@ -33,7 +31,7 @@ from bnncore.posterior.matrices import BlockMatrix, Precision
 from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
-from bnncore.typing import A, Array, ArrayLike, MaybeNone, Rng
+from bnncore.typing import A, ArrayLike, MaybeNone, Rng
 
 
 def fingerprint(tap: Tap) -> tuple[tuple[str, str], ...]:
@@ -494,78 +492,3 @@ class NetworkLaplace(Generic[A]):
         self._tap.require_unchanged(thorough=True)
         tap, parts = self._tap, tuple(map(tuple, self._tap.parts))
         return DetachedLaplace(self.posterior, parts, fingerprint(tap), tap.readout, tap._is_causal)
-
-
-def fit_tap(
-    tap: Tap,
-    batches: Iterable[object],
-    *,
-    likelihood: LikelihoodLike,
-    structure: StructureLike = "kron",
-    prior_precision: PriorLike[A] = 1.0,
-    prior_mean: WeightsLike[A] = 0.0,
-    noise_variance: ArrayLike[A] = 1.0,
-    rank: int = 50,
-    output_samples: int | None = None,
-    rng: Rng = 0,
-    progress: bool = True,
-    class_axis: int = -1,
-    ignore_index: int | None = -100,
-    class_weight: Sequence[float] | Array | None = None,
-    shift_labels: bool | None = None,
-    output_position: int | Literal["last"] | None = None,
-    output_classes: Sequence[int] | Array | None = None,
-) -> NetworkLaplace[A]:
-    """Fit a Laplace posterior to the model of any framework, given a `Tap` for it.
-
-    Parameters
-    ----------
-    tap
-        The model, seen through the parameters that the posterior is to cover.
-    batches
-        Tuples ``(inputs, targets)`` or ``(inputs, targets, sample_weight)``, or dicts with the
-        targets under ``"labels"``.
-    likelihood, structure, noise_variance, rank
-        As for `bnncore.Summary.of`.
-    prior_precision, prior_mean
-        As for `NetworkLaplace.with_prior`.
-    output_samples
-        Propagate this many random directions per row in place of every output.
-    rng
-        The source of those directions, and of a low-rank sketch.
-    progress
-        Show a progress bar once the fit has taken two seconds.
-    class_axis
-        The axis of the outputs that holds the classes, such as 1 for a segmentation. Results keep
-        the model's layout.
-    ignore_index
-        The label of padding, which adds nothing. With None, every label must be a class.
-    class_weight
-        One weight per class, as in ``torch.nn.CrossEntropyLoss``. For ``"binary"``, two.
-    shift_labels
-        Whether each position predicts the next position's label. By default it does if the labels
-        equal the input tokens, and the model is causal.
-    output_position, output_classes
-        Keep only one position of outputs ``(n, t, c)``, and only some classes. ``"last"`` is each
-        row's last token by its ``attention_mask``. Labels are then indices into `output_classes`.
-
-    Returns
-    -------
-    The posterior, with the Gauss-Newton matrix summed over the examples.
-    """
-    settings = Settings(
-        likelihood,
-        structure,
-        prior_precision,
-        noise_variance,
-        rank,
-        output_samples,
-        rng,
-        progress,
-        prior_mean,
-        Readout.of(
-            class_axis, ignore_index, class_weight, shift_labels, output_position, output_classes
-        ),
-    )
-    summary = summarize_model(tap, batches, settings)
-    return NetworkLaplace.from_summary(tap, summary, prior_precision, prior_mean)

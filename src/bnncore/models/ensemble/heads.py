@@ -13,8 +13,9 @@ from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.categorical import Categorical
 from bnncore.likelihoods.classes import label_residuals
 from bnncore.likelihoods.heteroscedastic import Heteroscedastic
+from bnncore.likelihoods.mixture import MixturePrediction
 from bnncore.likelihoods.poisson import Poisson
-from bnncore.likelihoods.prediction import MixturePrediction, Prediction
+from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.roots import DiagonalRoot, SoftmaxRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.maths.linalg import transpose

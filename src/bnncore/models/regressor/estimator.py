@@ -12,7 +12,7 @@ from bnncore.arrays.progress import progress_bar
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.errors import ShapeError
-from bnncore.likelihoods.prediction import MixturePrediction
+from bnncore.likelihoods.mixture import MixturePrediction
 from bnncore.maths.linalg import add_up
 from bnncore.models.mlp import MLP
 from bnncore.models.regressor.functions import RegressorFunctions, draw_functions

@@ -1,0 +1,87 @@
+"""The predictive distribution of an ensemble, or of draws of a model."""
+
+import math
+from dataclasses import replace
+from typing import Self
+
+from bnncore.backend import backend_of
+from bnncore.backend.records import record
+from bnncore.errors import InvalidValueError
+from bnncore.likelihoods.prediction import Prediction, read_targets, tail_chance
+from bnncore.maths.axes import move_axis, sum_by_row
+from bnncore.maths.gaussian import log_density
+from bnncore.maths.linalg import epsilon
+from bnncore.maths.special import log_mean_exp, normal_cdf, normal_quantile
+from bnncore.typing import A, ArrayLike, Rng
+
+
+@record(static=("columns",))
+class MixturePrediction(Prediction[A]):
+    """An equal mixture of Gaussians, which all methods about the targets use.
+
+    Attributes
+    ----------
+    member_means, member_variances
+        ``(members, *mean.shape)``. The variances include the noise.
+    """
+
+    member_means: A = None  # type: ignore[assignment]
+    member_variances: A = None  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, means: A, variances: A, noise: A) -> "MixturePrediction[A]":
+        """Mix some Gaussian predictions.
+
+        Parameters
+        ----------
+        means, variances
+            ``(members, n, ...)``. The variances are the models' own.
+        noise
+            The members' noise variances, in a shape that broadcasts to theirs.
+
+        Returns
+        -------
+        The mixture.
+        """
+        xp = backend_of(means).xp
+        mean = xp.mean(means, axis=0)
+        variance = xp.mean(variances + (means - mean) ** 2, axis=0)
+        shared, total = xp.mean(noise, axis=0), variances + noise
+        return cls(mean, variance, shared, member_means=means, member_variances=total)
+
+    def interval(self, level: float = 0.95) -> tuple[A, A]:
+        tail = tail_chance(level)
+        return self._quantile(self.member_means, tail), -self._quantile(-self.member_means, tail)
+
+    def log_prob(self, y: ArrayLike[A]) -> A:
+        _, y = read_targets(self, "y", y)
+        return sum_by_row(log_mean_exp(log_density(y - self.member_means, self.member_variances)))
+
+    def _with_last_axis_at(self, axis: int) -> Self:
+        means, variances = (move_axis(x, -1, axis + 1) for x in self._members())
+        moved = super()._with_last_axis_at(axis)
+        return replace(moved, member_means=means, member_variances=variances)
+
+    def _members(self) -> tuple[A, A]:
+        means, variances = self.member_means, self.member_variances
+        return means, backend_of(means).xp.broadcast_to(variances, means.shape)
+
+    def sample(self, count: int, *, rng: Rng) -> A:
+        """Refused: the mixture keeps no covariance. Use the estimator's ``sample_functions``."""
+        raise InvalidValueError(
+            "A mixture has no covariance between its rows, so it cannot draw functions. Use the "
+            "estimator's sample_functions(count, rng=...), and call the result on the inputs. "
+            "With variational layers, each run of the model is a draw."
+        )
+
+    def _quantile(self, means: A, tail: float) -> A:
+        """Bisect between the members' own quantiles, which enclose the mixture's."""
+        xp = backend_of(means).xp
+        deviations = xp.sqrt(self.member_variances)
+        own = means + normal_quantile(tail) * deviations
+        low, high = xp.min(own, axis=0), xp.max(own, axis=0)
+        for _ in range(round(-math.log2(epsilon(means)))):
+            middle = 0.5 * (low + high)
+            below = xp.mean(normal_cdf((middle - means) / deviations), axis=0) < tail
+            low, high = xp.where(below, middle, low), xp.where(below, high, middle)
+        return 0.5 * (low + high)
