@@ -148,6 +148,16 @@ def test_a_first_batch_of_one_token_is_not_left_unshifted():
     assert_close(dense(fit(model, batches[::-1])), dense(fit(model, batches[1:])))
 
 
+def test_data_of_single_tokens_must_say_whether_its_labels_shift():
+    """That is also what one rank may hold, whatever the others have."""
+    model, batch = seeded(Language), sentences((1, 1))
+    with pytest.raises(InvalidValueError, match=r"no batch shows.*shift_labels=True"):
+        fit(model, [batch])
+    with pytest.warns(BnnWarning, match="no batch shows.*not shifted"):
+        unnamed = fit(model, [(batch["input_ids"], batch["labels"])])
+    assert_close(dense(unnamed), dense(fit(model, [batch], shift_labels=False)))
+
+
 def test_labels_that_may_need_a_shift_but_get_none_warn():
     class Embedded(Language):
         def forward(self, inputs_embeds):

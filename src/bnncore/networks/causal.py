@@ -131,7 +131,7 @@ class Shifts:
     def __init__(self, tap: Tap) -> None:
         self._tap = tap
         self._shifted: bool | None = None
-        self._left_in_doubt = self._has_warned = False
+        self._left_in_doubt = self._named_in_doubt = self._has_warned = False
 
     def applied(
         self, scored: Scored, inputs: object, shape: tuple[int, ...], epsilon: float
@@ -141,6 +141,14 @@ class Shifts:
         if asked is None and len(shape) == 3:
             asked = self._decide(scored.likeliest(), inputs, shape, epsilon)
         return scored.shifted(shape) if asked else scored
+
+    def require_decided(self) -> None:
+        """End a pass, in which no batch may have been long enough to show what its labels mean."""
+        if self._left_in_doubt and self._tap._is_causal is None:
+            reason = "The labels equal the tokens, but no batch shows whether the model is causal"
+            if self._named_in_doubt:
+                raise InvalidValueError(f"{reason}. {_ADVICE}")
+            self._warn(reason)
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
@@ -182,6 +190,7 @@ class Shifts:
                     f"causal. {_ADVICE}"
                 )
             self._left_in_doubt |= self._tap._is_causal is None
+            self._named_in_doubt |= self._left_in_doubt and _is_named(inputs)
             return False
         if verdict and self._shifted is False:
             # At a repeated token or a row's end, labels shifted by hand can match by chance.

@@ -106,6 +106,7 @@ def labelled_runs(
                 yield from labelled(batch)
             except BnnError as error:
                 raise located(error, f"batch {index}") from None
+    shifts.require_decided()
 
 
 def _read_targets(
