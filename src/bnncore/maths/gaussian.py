@@ -10,7 +10,7 @@ from bnncore.errors import ShapeError
 from bnncore.maths.cholesky import factor_argument
 from bnncore.maths.linalg import add_up, diagonal, identity, transpose
 from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, safe_sqrt
-from bnncore.typing import A, ArrayLike, Namespace
+from bnncore.typing import A, ArrayLike
 
 Reduction: TypeAlias = Literal["sum", "mean", "none"]
 
@@ -22,8 +22,8 @@ def scale_divergence(excess: A, log_ratio: A) -> A:
     return (excess - log_ratio) + 0.5 * excess * excess
 
 
-def _log_gap(excess: A, log_ratio: A) -> A:
-    """``(r - 1) - log r``, with a series that keeps its relative accuracy near ``r = 1``.
+def _precise_scale_divergence(excess: A, log_ratio: A) -> A:
+    """`scale_divergence`, with a series that keeps its relative accuracy near ``r = 1``.
 
     For ``t = (r - 1) / (r + 1)``, ``log r`` is ``2 (t + t^3 / 3 + t^5 / 5 + ...)``, and ``excess``
     less the first term is ``excess t``. Each further term is at least 49 times smaller.
@@ -33,7 +33,8 @@ def _log_gap(excess: A, log_ratio: A) -> A:
     series = last * square
     for coefficient in others:
         series = (series + coefficient) * square
-    return xp.where(square < 1 / 49, t * (excess - series), excess - log_ratio)
+    near = square < 1 / 49
+    return xp.where(near, t * (excess - series), excess - log_ratio) + 0.5 * excess * excess
 
 
 def negative_log_kernel(residual: A, std: A, log_std: A) -> A:
@@ -94,17 +95,6 @@ def mixture_crps(means: A, variances: A, y: A) -> A:
     return xp.mean(mean_distance(y - means, safe_sqrt(variances)), axis=0) - spread / 2
 
 
-def _fit_to_first(xp: Namespace[A], names: tuple[str, ...], arrays: list[A]) -> list[A]:
-    """Require the arrays to broadcast to the first of them that is not a single number."""
-    first = None
-    for index, x in enumerate(arrays):
-        if x.ndim and first is None:
-            first = names[index], x.shape
-        elif x.ndim and first is not None:
-            arrays[index] = broadcastable(xp, names[index], x, *first)
-    return arrays
-
-
 def _reduce(call: Call[A], terms: A, reduction: Reduction) -> A:
     if check_option("reduction", reduction, ("sum", "mean", "none")) == "none":
         return call.result(terms)
@@ -147,15 +137,21 @@ def gaussian_kl(
     >>> float(gaussian_kl([1.0] * 8, 1.0))
     4.0
     """
-    call, arrays = accept(
-        mean=mean, std=std, prior_mean=prior_mean, prior_std=prior_std, check=check
+    named = {"mean": mean, "std": std, "prior_mean": prior_mean, "prior_std": prior_std}
+    call, arrays = accept(check=check, like=None, **named)
+    xp = call.xp
+    lead, shape = next(
+        ((name, x.shape) for name, x in zip(named, arrays, strict=True) if x.ndim), ("mean", ())
     )
-    xp, names = call.xp, ("mean", "std", "prior_mean", "prior_std")
-    mean, std, prior_mean, prior_std = _fit_to_first(xp, names, arrays)
+    mean, std, prior_mean, prior_std = [
+        broadcastable(xp, name, x, lead, shape) for name, x in zip(named, arrays, strict=True)
+    ]
     std, prior_std = call.positive("std", std), call.positive("prior_std", prior_std)
-    z, excess = (mean - prior_mean) / prior_std, (std - prior_std) / prior_std
-    gap = _log_gap(excess, xp.log(std) - xp.log(prior_std))
-    return _reduce(call, 0.5 * (z * z + excess * excess) + gap, reduction)
+    z = (mean - prior_mean) / prior_std
+    spread = _precise_scale_divergence(
+        (std - prior_std) / prior_std, xp.log(std) - xp.log(prior_std)
+    )
+    return _reduce(call, 0.5 * z * z + spread, reduction)
 
 
 def gaussian_kl_full(
@@ -223,8 +219,8 @@ def gaussian_kl_full(
     refined = xp.tril(difference - ops.matmul(excess, transpose(excess))) * (1 - 0.5 * eye)
     near = xp.max(xp.abs(excess), axis=(-2, -1), keepdims=True) < 0.1 / math.sqrt(shape[-1])
     excess = xp.where(near, refined, excess)
-    gap = _log_gap(diagonal(excess), xp.log(diagonal(ratio)))
-    return xp.sum(0.5 * (z * z + ops.sum_squares(xp.tril(excess))) + gap, axis=-1)
+    spread = _precise_scale_divergence(diagonal(excess), xp.log(diagonal(ratio)))
+    return xp.sum(spread + 0.5 * (ops.sum_squares(xp.tril(excess, k=-1)) + z * z), axis=-1)
 
 
 def gaussian_nll(

@@ -53,7 +53,7 @@ class Stream:
 
     def peek(self) -> Iterator[Any]:
         """Batches that the first pass will give again."""
-        for batch in self._open or ():
+        for batch in () if self._open is None else self._open:  # its truth may need a length
             self._seen.append(batch)
             yield batch
 
