@@ -10,7 +10,7 @@ from bnncore.errors import ShapeError
 from bnncore.maths.cholesky import factor_argument
 from bnncore.maths.linalg import add_up, diagonal, identity, transpose
 from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, safe_sqrt
-from bnncore.typing import A, ArrayLike
+from bnncore.typing import A, ArrayLike, Namespace
 
 Reduction: TypeAlias = Literal["sum", "mean", "none"]
 
@@ -95,6 +95,17 @@ def mixture_crps(means: A, variances: A, y: A) -> A:
     return xp.mean(mean_distance(y - means, safe_sqrt(variances)), axis=0) - spread / 2
 
 
+def _fit_to_first(xp: Namespace[A], names: tuple[str, ...], arrays: list[A]) -> list[A]:
+    """Require the arrays to broadcast to the first of them that is not a single number."""
+    first = None
+    for index, x in enumerate(arrays):
+        if x.ndim and first is None:
+            first = names[index], x.shape
+        elif x.ndim and first is not None:
+            arrays[index] = broadcastable(xp, names[index], x, *first)
+    return arrays
+
+
 def _reduce(call: Call[A], terms: A, reduction: Reduction) -> A:
     if check_option("reduction", reduction, ("sum", "mean", "none")) == "none":
         return call.result(terms)
@@ -137,15 +148,11 @@ def gaussian_kl(
     >>> float(gaussian_kl([1.0] * 8, 1.0))
     4.0
     """
-    named = {"mean": mean, "std": std, "prior_mean": prior_mean, "prior_std": prior_std}
-    call, arrays = accept(check=check, like=None, **named)
-    xp = call.xp
-    lead, shape = next(
-        ((name, x.shape) for name, x in zip(named, arrays, strict=True) if x.ndim), ("mean", ())
+    call, arrays = accept(
+        mean=mean, std=std, prior_mean=prior_mean, prior_std=prior_std, check=check
     )
-    mean, std, prior_mean, prior_std = [
-        broadcastable(xp, name, x, lead, shape) for name, x in zip(named, arrays, strict=True)
-    ]
+    xp, names = call.xp, ("mean", "std", "prior_mean", "prior_std")
+    mean, std, prior_mean, prior_std = _fit_to_first(xp, names, arrays)
     std, prior_std = call.positive("std", std), call.positive("prior_std", prior_std)
     z = (mean - prior_mean) / prior_std
     spread = _precise_scale_divergence(
