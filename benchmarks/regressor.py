@@ -62,21 +62,27 @@ def keep_busy(threads):
 
 
 def contention():
+    """The floor is a loop in plain Python, which gets a single thread's share of the cores."""
     x, y = make_friedman1(1000, 8, noise=1.0, random_state=0)
 
     def seconds():
-        return race(lambda: bnncore.LaplaceRegressor(members=2).fit(x, y, progress=False), rounds=3)
+        return race(
+            lambda: bnncore.LaplaceRegressor(members=2).fit(x, y, progress=False),
+            lambda: sum(range(50_000_000)),
+            rounds=5,
+        )
 
-    (alone,) = seconds()
+    alone, loop_alone = seconds()
     for threads in (1, os.cpu_count()):
         other = multiprocessing.get_context("spawn").Process(target=keep_busy, args=[threads])
         other.start()
         try:
-            (shared,) = seconds()
+            shared, loop = seconds()
         finally:
             other.terminate()
         figures = f"{shared / alone:.2f} times ({shared:.2f} s, {alone:.2f} s)"
         show(f"Beside a process with {threads} busy thread(s), over alone", figures, "1.5")
+        show("  the same for a plain loop", f"{loop / loop_alone:.2f} times")
 
 
 if __name__ == "__main__":

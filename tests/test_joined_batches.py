@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 from torch_models import Custom, batches, brute_force, gauss_newton, targets_for
 
 import bnncore
@@ -71,17 +71,23 @@ def test_batches_of_mixed_forms_equal_those_of_an_unknown_loader(structure):
     assert_close(joined.log_marginal_likelihood(), apart.log_marginal_likelihood())
 
 
-def test_a_loader_may_fill_the_same_buffers_again():
-    (model, sizes), (x, y) = watched(), rows(40)
-    buffers = x[:4].clone(), y[:4].clone()
+def test_a_loader_with_code_of_the_users_is_not_read_ahead():
+    (model, sizes), dataset = watched(), TensorDataset(*rows())
+    fit(model, DataLoader(dataset, 4, collate_fn=lambda items: default_collate(items)))
+    fit(model, DataLoader(dataset, batch_sampler=[[0, 1, 2, 3]] * 5))
+    fit(model, DataLoader(dataset, 4, sampler=range(41)))
+    fit(model, DataLoader(list(dataset), 4))
+    assert max(sizes) == 4
 
-    def collate(items):
-        columns = zip(buffers, zip(*items, strict=True), strict=True)
-        return [torch.stack(column, out=buffer) for buffer, column in columns]
 
-    laplace = fit(model, DataLoader(TensorDataset(x, y), 4, collate_fn=collate))
-    assert max(sizes) == 36
-    assert_close(curvature(laplace), expected(model, x, y))
+def test_a_loader_over_an_iterable_dataset():
+    (model, _), (x, y) = watched(), rows()
+
+    class Rows(IterableDataset):
+        def __iter__(self):
+            return zip(x, y, strict=True)
+
+    assert_close(curvature(fit(model, DataLoader(Rows(), 4))), expected(model, x, y))
 
 
 def test_a_loader_that_sets_the_model_up_for_each_batch_is_not_read_ahead():
@@ -99,9 +105,13 @@ def test_a_loader_that_sets_the_model_up_for_each_batch_is_not_read_ahead():
 
 
 def test_a_model_with_a_largest_batch_size_gets_the_batches_as_they_came():
-    zeros, (x, y) = torch.zeros(4, 3), rows()
-    model, _ = watched(lambda x: x + zeros[: len(x)])
+    def at_most_four(x):
+        assert len(x) <= 4
+        return x
+
+    (model, sizes), (x, y) = watched(at_most_four), rows()
     laplace, plain = fit(model, batches(4, x, y)), model.net
+    assert 37 in sizes
     assert_close(curvature(laplace), expected(plain, x, y))
 
 
@@ -115,6 +125,56 @@ def test_an_error_names_the_batch_and_the_row_as_they_came(column, name):
 
 def test_the_memory_limit_bounds_a_joined_batch(memory_limit):
     model, sizes = watched()
-    fit(model, batches(100, *rows(20_000)), structure="kron")
+    fit(model, batches(1000, *rows(20_000)), structure="kron")
     numbers_per_row = 3 + 4 + 4 + 2
-    assert 100 < max(sizes) < 2**20 / 8 / numbers_per_row
+    assert 1000 < max(sizes) < 2**20 / 8 / numbers_per_row
+
+
+def largest_batch(model, data, **options):
+    sizes = []
+    model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0])))
+    fit_laplace(
+        model, [(x, torch.zeros(len(x), 2)) for x in data], likelihood="regression", **options
+    )
+    return max(sizes)
+
+
+@pytest.mark.filterwarnings("ignore:.torch.jit.script")
+@pytest.mark.parametrize("kind", ["recurrent", "scripted", "longer", "wide"])
+def test_batches_whose_memory_is_unknown_or_large_are_not_joined(kind):
+    body = nn.LSTM(3, 3, batch_first=True) if kind == "recurrent" else nn.Tanh()
+    body = torch.jit.script(body) if kind == "scripted" else body
+    pick = (lambda h: h[0]) if kind == "recurrent" else (lambda h: h)
+    model = Custom(lambda m, x: m.head(pick(m.body(x)).mean(1)), body=body, head=nn.Linear(3, 2))
+    lengths = {"longer": [2, 50, 50, 50], "wide": [200_000] * 4}.get(kind, [5] * 4)
+    assert largest_batch(model, [torch.randn(4, length, 3) for length in lengths]) == 4
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook", "ignore:Full backward hook")
+@pytest.mark.parametrize("kind", ["tensor", "retained", "module", "full"])
+def test_a_hook_gets_ordinary_gradients(kind):
+    seen, (x, y) = [], rows(8)
+
+    def forward(m, x):
+        hidden = m.first(x)
+        if kind == "tensor" and hidden.requires_grad:
+            hidden.register_hook(seen.append)
+        if kind == "retained" and hidden.requires_grad:
+            hidden.retain_grad()
+            seen.append(hidden)
+        return m.last(m.between(hidden))
+
+    model = Custom(forward, first=nn.Linear(3, 4), between=nn.Tanh(), last=nn.Linear(4, 2)).double()
+    if kind in ("module", "full"):
+        name = f"register_{'full_' * (kind == 'full')}backward_hook"
+        getattr(model.between, name)(lambda _, inputs, outputs: seen.append(outputs[0]))
+    fit(model, [(x, y)])
+    gradients = [x.grad for x in seen if x.grad is not None] if kind == "retained" else seen
+    assert gradients
+    assert not any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
+
+
+def test_anomaly_detection_finds_nothing_in_a_sound_model(recwarn):
+    with torch.autograd.set_detect_anomaly(True):
+        fit(watched()[0], [rows()])
+    assert not [warning for warning in recwarn if "Error detected" in str(warning.message)]

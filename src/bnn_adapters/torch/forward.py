@@ -80,7 +80,7 @@ class Forward:
         self.layers = Layering(recorder.uses, outputs, chosen)
         self.uses, self.differentiable = self.layers.uses, differentiable
         self.merges_rows, self.transformed = recorder.merges_rows, recorder.transformed
-        self.calls, self.entries = hash(tuple(recorder.calls)), recorder.entries
+        self.calls = hash(tuple(recorder.calls))
         self._recorder, self._chosen, self._graph = recorder, chosen, self.layers.graph
         self._untrusted = [use for use in self.layers.every if not use.match.trusted]
         self._inputs: dict[int, Tensor] = {}
@@ -101,6 +101,12 @@ class Forward:
     def looks_at_data(self) -> bool:
         """Whether other values of the same shape could put the rows in other places."""
         return self._recorder.reads_data or self._graph.may_reorder()
+
+    @property
+    def entries(self) -> int | None:
+        """The numbers that the pass holds, if it is simple enough for that to be known."""
+        entries = self._recorder.entries
+        return None if entries is None or self.transformed or self.looks_at_data else entries
 
     def without_gradient(self) -> list[str]:
         """The chosen parameters that the model uses, but only with gradients off."""
@@ -125,8 +131,8 @@ class Forward:
         axes = [use.match.layout.feature_axes for use in uses]
         self._require_graph(self.outputs.requires_grad or not self.transformed)
         count = directions.shape[1]
-        small = not self.transformed and 1 < count <= SMALL_PASS // max(1, self.entries)
-        batched = small and at_uses and self._graph.is_built_in
+        batched = at_uses and count > 1 and not torch.is_anomaly_enabled()
+        batched = batched and self.entries is not None and count * self.entries <= SMALL_PASS
         try:
             return gradients(self.outputs, variables, directions, differentiable, axes, batched)
         except torch.OutOfMemoryError:

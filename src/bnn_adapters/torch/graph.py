@@ -1,6 +1,5 @@
 """Reading the autograd graph, and taking gradients through it."""
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -58,14 +57,12 @@ class Graph:
         functions = [node for node in self._nodes if isinstance(node, BackwardCFunction)]
         return _among(leaves, (after for node in functions for after, _ in node.next_functions))
 
-    @functools.cached_property
-    def is_built_in(self) -> bool:
-        """Whether torch itself has every backward formula, and no ``autograd.Function`` does."""
-        return not any(isinstance(node, BackwardCFunction) for node in self._nodes)
-
     def may_reorder(self) -> bool:
         """Whether the graph may move values to places that depend on the data."""
-        return not self.is_built_in or any(_MAY_REORDER.search(x.name()) for x in self._nodes)
+        return any(
+            isinstance(node, BackwardCFunction) or _MAY_REORDER.search(node.name())
+            for node in self._nodes
+        )
 
 
 def _among(leaves: Mapping[str, Tensor], nodes: Iterable[Node | None]) -> set[str]:
@@ -165,7 +162,8 @@ def gradients(
     """For `directions` ``(n, k, ...)``, each variable's ``k`` gradients on a new first axis.
 
     The `feature_axes` of the first variables change only how their results lie in memory. A
-    `batched` pass is quicker for a small graph, but holds ``k`` of each gradient on the way.
+    `batched` pass is quicker for a small graph, but holds ``k`` of each gradient on the way, and
+    hands any hook a tensor on which some operations crash.
     """
     directions = directions.to(outputs.dtype).transpose(0, 1)
     found: Sequence[Tensor | None] | None = None

@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils import data
 
 from bnncore import InvalidValueError
 from bnncore.extend import Array, backend_of, require_arguments
@@ -31,6 +32,19 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return unwrapped(model.module)
     inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrapped(inner)
+
+
+def is_passive(batches: object) -> bool:
+    """Whether reading these batches runs none of the user's code, which could change the model."""
+    if type(batches) is not data.DataLoader:
+        return type(batches) in (list, tuple)
+    return (
+        type(batches.dataset) is data.TensorDataset
+        and type(batches.sampler) in (data.SequentialSampler, data.RandomSampler)
+        and type(batches.batch_sampler) is data.BatchSampler
+        and batches.batch_sampler.sampler is batches.sampler
+        and batches.collate_fn is data.default_collate
+    )
 
 
 def _is_argument(item: object, container: object) -> bool:

@@ -6,6 +6,7 @@ the model. An intercepted call gets a stand-in for its parameter, which shares t
 the graph still reaches of the parameter itself was used in some other way.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,11 @@ from bnncore.extend import RuleBook
 _READS_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"} | {
     f"__{name}__" for name in ("bool", "int", "float", "index", "array", "contains")
 }
+_SIMPLE = re.compile(
+    "linear|matmul|conv[123]d|(adaptive_)?(max|avg)_pool[123]d|(batch|layer|group)_norm|dropout.*"
+    "|(leaky_)?relu|elu|gelu|silu|tanh|sigmoid|softplus|r?(add|sub|mul|div)|mean|cat"
+    "|(un)?flatten|(un)?squeeze|view|reshape|contiguous|to|len|size|dim|shape|ndim|dtype|device"
+)
 _ALIASES = {"radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "rdiv"}
 _DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _TAKE_FLOATS = {
@@ -84,7 +90,8 @@ class Recorder(TorchFunctionMode):
     calls, dtypes
         The name of each call, and the dtypes of their results.
     entries
-        How many numbers those results hold.
+        How many numbers the inputs and those results hold. It is None unless all calls were of the
+        common, simple kinds, which keep no large array out of sight and put no hook in the graph.
     reads_data
         Whether the model's Python code read values, or it built a table of rows against rows.
         Other data may then take other ways through it.
@@ -119,7 +126,7 @@ class Recorder(TorchFunctionMode):
         self.uses: list[Use] = self._matcher.uses if self._matcher else []
         self.calls: list[str] = []
         self.dtypes: set[torch.dtype] = set()
-        self.entries = 0
+        self.entries: int | None = sum(x.numel() for x in inputs) if self._matcher else None
         self.reads_data = self.merges_rows = False
         self.ungraphed, self.inside_functions = set[str](), set[str]()
 
@@ -150,16 +157,15 @@ class Recorder(TorchFunctionMode):
             result = plain(*args, **kwargs)
         else:
             own = func.__self__.__name__ if name == "__get__" else name.strip("_")  # type: ignore[attr-defined]
-            result = self._matcher.run(
-                Call(_ALIASES.get(own, own), func, args, kwargs), plain, self
-            )
+            own = _ALIASES.get(own, own)
+            result = self._matcher.run(Call(own, func, args, kwargs), plain, self)
+            self._count(own, result)
         if not isinstance(result, Tensor):
             self.reads_data |= name in _READS_VALUES
             return result
         self.dtypes.add(result.dtype)
         if result.is_nested:
             return result
-        self.entries += result.numel()
         if result.shape[:1] != (self._rows,) and result.is_floating_point() and self._rows > 1:
             x = (
                 args[0]
@@ -172,6 +178,12 @@ class Recorder(TorchFunctionMode):
             if not torch.is_grad_enabled():
                 self._note_ungraphed([args, kwargs])
         return result
+
+    def _count(self, name: str, result: object) -> None:
+        if self.entries is None or not _SIMPLE.fullmatch(name):
+            self.entries = None
+        elif isinstance(result, Tensor):
+            self.entries += result.numel()
 
     def _note_ungraphed(self, arguments: object) -> None:
         names = {self._names[id(x)] for x in tensors_in(arguments) if id(x) in self._names}

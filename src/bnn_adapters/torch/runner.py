@@ -55,7 +55,7 @@ class Runner:
         self.model, self.like, self._rules = model, next(model.parameters()), rules
         self.chosen: dict[str, Tensor] = {}
         self.unwatched, self.indirect = set[str](), set[str]()
-        self.narrows = self._switched = self._differentiates = False
+        self.narrows = self._switched = self._differentiates = self._is_scripted = False
         self._shared: set[str] = set()
         self._flags = contextlib.ExitStack()
 
@@ -75,6 +75,7 @@ class Runner:
             enter(self.turn())
             parameters, modules = list(self.model.parameters()), list(self.model.modules())
             self.like, self._switched = parameters[0], any(m.training for m in modules)
+            self._is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in modules)
             enter(torch.inference_mode(False))
             enter(torch.enable_grad())
             enter(exact_passes(parameters, modules))
@@ -160,4 +161,6 @@ class Runner:
             if _LATE in str(error):
                 raise InvalidValueError(_LATE) from error
             raise
+        if self._is_scripted:  # the recorder does not see inside
+            recorder.entries = None
         return Forward(inputs, outputs, rows, recorder, self.chosen, differentiable)

@@ -2,18 +2,23 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from bnn_adapters.torch import survey
 from bnn_adapters.torch.derivatives import Derivatives
 from bnn_adapters.torch.forward import SMALL_PASS, Forward, RowOrders, fixed_draws
 from bnn_adapters.torch.graph import is_squashed
 from bnn_adapters.torch.guard import Guard
-from bnn_adapters.torch.inputs import as_tensors, map_tensors, named_tensors, require_module
+from bnn_adapters.torch.inputs import (
+    as_tensors,
+    is_passive,
+    map_tensors,
+    named_tensors,
+    require_module,
+)
 from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.runner import Runner, detached
 from bnncore import InvalidValueError, ShapeError
@@ -35,7 +40,14 @@ from bnncore.extend import (
 )
 
 _PROBE_ROWS = 3
-_PASSIVE = (list, tuple, DataLoader)  # any other loader may set the model up for each batch
+
+
+class _RowSize(NamedTuple):
+    """A row's `shape` in the inputs, its `entries` in a whole pass, and its `outputs`."""
+
+    shape: torch.Size
+    entries: int
+    outputs: int
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -58,8 +70,7 @@ class TorchTap(Tap):
         The names of the parameters that may be chosen. The default is those that are not frozen.
     """
 
-    # A row's entries in a whole pass, and its outputs, if batches may be joined.
-    _pass_cost: tuple[int, int] | None = None
+    _row: _RowSize | None = None  # if batches may be joined
 
     def __init__(
         self,
@@ -118,13 +129,15 @@ class TorchTap(Tap):
     def copy(self, value: object) -> object:
         return map_tensors(torch.clone, value)
 
-    def rows_at_once(self, batches: object, outputs: int) -> int:
-        if type(batches) not in _PASSIVE or self._pass_cost is None or self._runner.unwatched:
+    def rows_at_once(self, batches: object, inputs: object, outputs: int) -> int:
+        row, shape = self._row, getattr(inputs, "shape", None)
+        if not (row and shape and shape[1:] == row.shape and is_passive(batches)):
             return 0
-        entries, count = self._pass_cost
-        directions = min(outputs, count) if self.output_cost else 0
-        room = min(SMALL_PASS, capacity(cast(Array, self._runner.like)))
-        return room // (self.row_cost + entries + directions * max(entries, self.output_cost))
+        if self._runner.unwatched:  # rows may go one at a time, each with the whole batch's pass
+            return 0
+        gradients = min(outputs, row.outputs) * max(row.entries, self.output_cost)
+        cost = self.row_cost + row.entries + (gradients if self.output_cost else 0)
+        return min(SMALL_PASS, capacity(cast(Array, self._runner.like))) // cost
 
     def leaves(self, inputs: object) -> Mapping[str, Tensor]:
         return named_tensors(inputs)
@@ -188,8 +201,14 @@ class TorchTap(Tap):
             self.output_cost = sum(use.term.numel() for use in uses) // _PROBE_ROWS
             self.output_cost += run.outputs[0].numel() + run.layers.shared_size
             self.output_cost += sum(part.size for part in parts if part.kind == "other")
-        if run.outputs.ndim <= 2 and not (run.looks_at_data or run.merges_rows or run.transformed):
-            self._pass_cost = run.entries // _PROBE_ROWS + 1, run.outputs[0].numel()
+        if (
+            run.entries
+            and isinstance(probe, Tensor)
+            and run.outputs.ndim < 3
+            and not run.merges_rows
+        ):
+            entries = run.entries // _PROBE_ROWS + 1
+            self._row = _RowSize(probe.shape[1:], entries, run.outputs[0].numel())
         self.parts = parts
         self._require_independent(run)
 

@@ -113,8 +113,8 @@ class _Reader:
         self.rows = 0
         batches = progress_bar(self.batches, "Laplace", self.settings.progress)
         at_once = min(self.settings.output_samples or OUTPUTS_AT_ONCE, OUTPUTS_AT_ONCE)
-        most, likelihood = self.tap.rows_at_once(self.batches.source, at_once), self.plan.likelihood
-        found = labelled_runs(self.tap, batches, likelihood, at_once, self.forecast, most)
+        likelihood, source = self.plan.likelihood, self.batches.source
+        found = labelled_runs(self.tap, batches, likelihood, at_once, self.forecast, source)
         for run, targets, weight in found:
             self.rows, self.epsilon = self.rows + run.shape[0], run.linear.epsilon
             yield Labelled(_FittedRun(run.outputs, run.shape, self, run), targets, weight)

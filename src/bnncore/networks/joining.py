@@ -8,34 +8,41 @@ from bnncore.networks.stream import split_batch
 from bnncore.networks.tap import Tap
 from bnncore.typing import Array
 
+_MOST_BATCHES = 16  # more would gain little, and a tap's estimate of the memory may be low
 
-def _arrays(tap: Tap, batch: object) -> list[Array]:
-    """A batch's inputs, targets and any weights, if each is one array of rows. Otherwise none."""
+
+def _joinable(tap: Tap, batch: object, source: object, outputs: int) -> tuple[list[Array], int]:
+    """A batch's inputs, targets and any weights as arrays of rows, and the most rows to join."""
     try:
-        items = zip(split_batch(batch), ("inputs", "targets", "sample_weight"), strict=True)
-        arrays = [tap.convert(item, name) for item, name in items if item is not None]
+        items = split_batch(batch)
+        if not (most := tap.rows_at_once(source, items[0], outputs)):
+            return [], 0
+        named = zip(items, ("inputs", "targets", "sample_weight"), strict=True)
+        arrays = [tap.convert(item, name) for item, name in named if item is not None]
     except BnnError:  # it is raised again in the batch's turn
-        return []
+        return [], 0
     rows = {tuple(getattr(x, "shape", ())[:1]) for x in arrays}
-    return arrays if len(rows) == 1 and () not in rows else []
+    return (arrays, most) if len(rows) == 1 and () not in rows else ([], 0)
 
 
-def in_groups(tap: Tap, batches: Iterable[object], most: int) -> Iterator[Sequence[object]]:
-    """The batches in their order, in groups that can be joined into at `most` so many rows.
+def in_groups(
+    tap: Tap, batches: Iterable[object], source: object, outputs: int
+) -> Iterator[Sequence[object]]:
+    """The `batches` of a `source` in their order, in groups that the tap lets be joined.
 
     The first stays alone, because a tap's most costly checks are made on it.
     """
     group, form, rows = list[object](), None, 0
     for index, batch in enumerate(batches):
-        arrays = _arrays(tap, batch) if index and most else []
+        arrays, most = _joinable(tap, batch, source, outputs) if index else ([], 0)
         count, own = arrays[0].shape[0] if arrays else 0, [(x.shape[1:], x.dtype) for x in arrays]
-        if group and (own != form or rows + count > most):
+        if group and (own != form or rows + count > most or len(group) == _MOST_BATCHES):
             yield group
             group, rows = [], 0
-        if not arrays or (not group and 2 * count > most):
+        if not most or (not group and 2 * count > most):
             yield [batch]
         else:
-            group.append([tap.copy(x) for x in arrays])  # a loader may fill its buffers again
+            group.append(arrays)
             form, rows = own, rows + count
     if group:
         yield group

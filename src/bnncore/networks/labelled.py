@@ -64,12 +64,13 @@ def labelled_runs(
     likelihood: Likelihood,
     outputs: int = OUTPUTS_AT_ONCE,
     forecast: Forecast | None = None,
-    rows_at_once: int = 0,
+    source: object = None,
 ) -> Iterator[_LabelledRun]:
     """Each run of each batch, with its checked targets, and its weights by row or by position.
 
-    Batches are joined up to `rows_at_once`. If that fails, they are taken as they came: the model
-    may need that, and an error then names the batch and the row as the caller knows them.
+    Given the caller's own loader as `source`, small batches may be joined. If that fails, they are
+    taken as they came: the model may need that, and an error then names the batch and the row as
+    the caller knows them.
     """
     first, shifts = True, Shifts(tap)
 
@@ -91,7 +92,7 @@ def labelled_runs(
             yield _beside(replace(run, siblings=run.siblings * share), scored)
 
     seen, joins = 0, True
-    for group in in_groups(tap, iterate(batches), rows_at_once):
+    for group in in_groups(tap, iterate(batches), source, outputs):
         start, seen = seen, seen + len(group)
         if joins and not first and len(group) > 1:
             try:

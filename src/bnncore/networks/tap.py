@@ -288,14 +288,16 @@ class Tap(ABC):
         """
         return copy(value)
 
-    def rows_at_once(self, batches: object, outputs: int) -> int:
+    def rows_at_once(self, batches: object, inputs: object, outputs: int) -> int:
         """Say how far a fit may join small batches, to pay what every pass costs less often.
 
         Parameters
         ----------
         batches
-            The caller's loader. It would be read ahead, so it must be of a kind that cannot change
-            the model between one batch and the next.
+            The caller's loader. It would be read ahead, so it must be of a kind that can change
+            neither the model nor an earlier batch.
+        inputs
+            Those of one of its batches, before `convert`. Only single arrays are ever joined.
         outputs
             How many backward passes each row takes at a time, at most.
 
