@@ -6,7 +6,7 @@ import os
 import warnings
 
 import numpy as np
-from common import isolated, once, peak_memory, race, show, uci_splits
+from common import isolated, once, open_backend, peak_memory, race, show, uci_splits
 from scipy import stats
 from sklearn.datasets import make_friedman1
 from threadpoolctl import threadpool_limits
@@ -61,9 +61,9 @@ def keep_busy(threads):
             square @ square
 
 
-def contention():
+def contention(backend):
     """The floor is a loop in plain Python, which gets a single thread's share of the cores."""
-    x, y = make_friedman1(1000, 8, noise=1.0, random_state=0)
+    x, y = map(open_backend(backend)[1], make_friedman1(1000, 8, noise=1.0, random_state=0))
 
     def seconds():
         return race(
@@ -81,7 +81,9 @@ def contention():
         finally:
             other.terminate()
         figures = f"{shared / alone:.2f} times ({shared:.2f} s, {alone:.2f} s)"
-        show(f"Beside a process with {threads} busy thread(s), over alone", figures, "1.5")
+        show(
+            f"{backend}: beside a process with {threads} busy thread(s), over alone", figures, "1.5"
+        )
         show("  the same for a plain loop", f"{loop / loop_alone:.2f} times")
 
 
@@ -95,7 +97,8 @@ if __name__ == "__main__":
     )
     parser.add_argument("--members", type=int, default=4, help="for the fit on 100,000 rows")
     arguments = parser.parse_args()
-    contention()
+    for backend in ("numpy", "torch", "jax"):
+        isolated(contention, backend)
     if not arguments.data:
         print("The comparison was not run: give --data, or set BNNCORE_DATA.")
     for name, count in (("concrete", 3), ("kin8nm", 1)) if arguments.data else ():

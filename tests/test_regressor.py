@@ -3,10 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from threadpoolctl import ThreadpoolController, threadpool_info
+import torch
+from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
 import bnncore
 from bnncore import LaplaceRegressor
+from bnncore.backend import get_backend
 from bnncore.models.regressor.member import Trainer
 
 RNG = np.random.default_rng(0)
@@ -92,11 +94,12 @@ def test_refusals():
         small().predict(X)
 
 
-def test_overlapping_fits_leave_the_number_of_threads_as_it_was(monkeypatch):
+@pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
+def test_overlapping_fits_leave_the_number_of_threads_as_it_was(backend, monkeypatch):
     def threads():
         return {own["num_threads"] for own in threadpool_info() if own["user_api"] == "blas"}
 
-    x, seen, step = np.linspace(0, 1, 20)[:, None], set(), Trainer.step
+    x, seen, step = get_backend(backend).xp.linspace(0, 1, 20)[:, None], set(), Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *own: (seen.update(threads()), step(*own)))
     models = [bnncore.LaplaceRegressor((3,), members=1, steps=steps) for steps in (4, 12)]
     bnncore.cholesky(np.eye(1))  # which loads SciPy's BLAS
@@ -111,3 +114,12 @@ def test_overlapping_fits_leave_the_number_of_threads_as_it_was(monkeypatch):
         assert threads() == {2}
     finally:
         controller.limit(limits=max(before))
+
+
+def test_one_thread_in_torch_is_the_calling_threads_alone():
+    usual = torch.get_num_threads()
+    with threadpool_limits(2, "openmp"), ThreadPoolExecutor(1) as pool:
+        with get_backend("torch").one_thread():
+            assert torch.get_num_threads() == 1
+            assert pool.submit(torch.get_num_threads).result() == usual
+        assert torch.get_num_threads() == 2

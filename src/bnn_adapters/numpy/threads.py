@@ -17,5 +17,5 @@ def one_blas_thread() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if _owner.acquire(blocking=False):
             undo.callback(_owner.release)
-            undo.enter_context(_libraries().limit(limits=1, user_api="blas"))
+            undo.enter_context(_libraries().select(user_api="blas").limit(limits=1))
         yield

@@ -4,12 +4,14 @@
 # mypy: no-warn-return-any
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from bnn_adapters.torch.precision import in_full_precision
@@ -19,6 +21,7 @@ from bnncore.errors import BackendError
 from bnncore.typing import Device, DType, HostArray, Rng
 
 T = TypeVar("T")
+_libraries = functools.cache(ThreadpoolController)  # finding them takes milliseconds
 
 
 def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
@@ -132,6 +135,14 @@ class TorchPrimitives(Primitives[Tensor]):
     def all_finite(self, x: Tensor) -> bool:
         # A finite sum proves it in one pass with no temporary. A sum that overflows proves nothing.
         return math.isfinite(x.sum().item()) or super().all_finite(x)
+
+    @contextlib.contextmanager
+    def one_thread(self) -> Iterator[None]:
+        # OpenMP's limit belongs to the calling thread. torch.set_num_threads would also change
+        # the default of any thread that starts meanwhile, for good.
+        torch.get_num_threads()  # a thread's first use of torch sets its limit
+        with super().one_thread(), _libraries().select(user_api="openmp").limit(limits=1):
+            yield
 
     def constant(self, x: Tensor) -> Tensor:
         return x.detach()

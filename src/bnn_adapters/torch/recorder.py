@@ -90,8 +90,8 @@ class Recorder(TorchFunctionMode):
     calls, dtypes
         The name of each call, and the dtypes of their results.
     entries
-        How many numbers the inputs and those results hold. It is None unless all calls were of the
-        common, simple kinds, which keep no large array out of sight and put no hook in the graph.
+        How many numbers those results hold. It is None unless all calls were of the common, simple
+        kinds, which keep no large array out of sight and put no hook in the graph.
     reads_data
         Whether the model's Python code read values, or it built a table of rows against rows.
         Other data may then take other ways through it.
@@ -126,7 +126,7 @@ class Recorder(TorchFunctionMode):
         self.uses: list[Use] = self._matcher.uses if self._matcher else []
         self.calls: list[str] = []
         self.dtypes: set[torch.dtype] = set()
-        self.entries: int | None = sum(x.numel() for x in inputs) if self._matcher else None
+        self.entries: int | None = 0 if self._matcher else None
         self.reads_data = self.merges_rows = False
         self.ungraphed, self.inside_functions = set[str](), set[str]()
 

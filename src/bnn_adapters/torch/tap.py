@@ -137,6 +137,7 @@ class TorchTap(Tap):
             return 0
         gradients = min(outputs, row.outputs) * max(row.entries, self.output_cost)
         cost = self.row_cost + row.entries + (gradients if self.output_cost else 0)
+        cost += 3 * row.shape.numel()  # the inputs are joined, and the model and a use get copies
         return min(SMALL_PASS, capacity(cast(Array, self._runner.like))) // cost
 
     def leaves(self, inputs: object) -> Mapping[str, Tensor]:

@@ -625,9 +625,11 @@ class Primitives(Generic[A]):
 
         Returns
         -------
-        A context that leaves every setting as it found it. The default does nothing.
+        A context that leaves every setting as it found it. The default limits the BLAS of NumPy
+        and SciPy, which other libraries, such as JAX, call too.
         """
-        return nullcontext()
+        host = self._host()
+        return nullcontext() if host is self else host.one_thread()
 
     def fused(self, function: Callable[..., T], *arguments: object) -> T:
         """Call a function in a way that lets a compiler turn it into one program.
