@@ -1,9 +1,11 @@
 """What a call costs besides its arithmetic: small arrays, first calls, and changing batch sizes.
 
-The arguments are any of ``small``, ``first`` and ``shapes``. Times are the process's CPU time.
+The arguments are any of ``small``, ``first`` and ``shapes``. Times are the process's CPU time,
+with one thread for BLAS and torch, since a thread that waits by spinning would count too.
 """
 
 import math
+import os
 import statistics
 import sys
 import time
@@ -194,5 +196,6 @@ def shapes():
 
 
 if __name__ == "__main__":
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # for the new processes
     for part in sys.argv[1:] or ["small", "first", "shapes"]:
         {"small": small, "first": first, "shapes": shapes}[part]()
