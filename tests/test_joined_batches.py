@@ -140,14 +140,16 @@ def largest_batch(model, data, **options):
 
 
 @pytest.mark.filterwarnings("ignore:.torch.jit.script")
-@pytest.mark.parametrize("kind", ["recurrent", "scripted", "longer", "wide"])
+@pytest.mark.parametrize("kind", ["plain", "recurrent", "scripted", "longer", "wide"])
 def test_batches_whose_memory_is_unknown_or_large_are_not_joined(kind):
-    body = nn.LSTM(3, 3, batch_first=True) if kind == "recurrent" else nn.Tanh()
+    """No axis has the length of the tap's probe, which would stop the joining by itself."""
+    body = nn.LSTM(6, 6, batch_first=True) if kind == "recurrent" else nn.Tanh()
     body = torch.jit.script(body) if kind == "scripted" else body
     pick = (lambda h: h[0]) if kind == "recurrent" else (lambda h: h)
-    model = Custom(lambda m, x: m.head(pick(m.body(x)).mean(1)), body=body, head=nn.Linear(3, 2))
-    lengths = {"longer": [2, 50, 50, 50], "wide": [200_000] * 4}.get(kind, [5] * 4)
-    assert largest_batch(model, [torch.randn(4, length, 3) for length in lengths]) == 4
+    model = Custom(lambda m, x: m.head(pick(m.body(x)).mean(1)), body=body, head=nn.Linear(6, 2))
+    lengths = {"longer": [2, 50, 50, 50], "wide": [100_000] * 4}.get(kind, [5] * 4)
+    largest = largest_batch(model, [torch.randn(4, length, 6) for length in lengths])
+    assert largest == (12 if kind == "plain" else 4)
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook", "ignore:Full backward hook")
