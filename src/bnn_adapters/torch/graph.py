@@ -106,7 +106,7 @@ def _stacked(passes: Sequence[Tensor], features: Sequence[int]) -> Tensor:
 
 
 def _at_once(
-    outputs: Tensor, variables: list[Tensor], directions: Tensor, differentiable: bool
+    outputs: list[Tensor], variables: list[Tensor], directions: list[Tensor], differentiable: bool
 ) -> Sequence[Tensor | None] | None:
     """The gradients of one batched pass. None if a backward formula does not take a batch."""
     try:
@@ -151,6 +151,11 @@ def _in_turn(
     ]
 
 
+def _or_zeros(found: Sequence[Tensor | None], variables: list[Tensor], count: int) -> list[Tensor]:
+    pairs = zip(variables, found, strict=True)
+    return [x.new_zeros(count, *x.shape) if g is None else g for x, g in pairs]
+
+
 def gradients(
     outputs: Tensor,
     variables: list[Tensor],
@@ -170,18 +175,20 @@ def gradients(
     if not variables or not outputs.requires_grad:
         found = [None] * len(variables)
     elif batched:
-        found = _at_once(outputs, variables, directions, differentiable)
+        found = _at_once([outputs], variables, [directions], differentiable)
     if found is None:
         found = _in_turn(outputs, variables, directions, differentiable, feature_axes)
-    pairs = zip(variables, found, strict=True)
-    return [x.new_zeros(len(directions), *x.shape) if g is None else g for x, g in pairs]
+    return _or_zeros(found, variables, len(directions))
 
 
 def stacked_gradients(
     outputs: list[Tensor], variables: list[Tensor], directions: list[Tensor], differentiable: bool
 ) -> list[Tensor]:
     """For ``m`` directions ``(m, ...)`` at each output, each variable's ``m`` gradients."""
+    directions = [own.to(x.dtype) for own, x in zip(directions, outputs, strict=True)]
+    if (found := _at_once(outputs, variables, directions, differentiable)) is not None:
+        return _or_zeros(found, variables, len(directions[0]))
     with torch.enable_grad():
         flat = torch.cat([x.flatten() for x in outputs])[None]
     stacked = torch.cat([x.reshape(len(x), -1) for x in directions], dim=1)
-    return gradients(flat, variables, stacked[None], differentiable, batched=True)
+    return gradients(flat, variables, stacked[None], differentiable)

@@ -21,7 +21,8 @@ from bnncore.errors import BackendError
 from bnncore.typing import Device, DType, HostArray, Rng
 
 T = TypeVar("T")
-_libraries = functools.cache(ThreadpoolController)  # finding them takes milliseconds
+# Finding them takes milliseconds. NumPy's adapter may have looked before torch was loaded.
+_libraries = functools.cache(ThreadpoolController)
 
 
 def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:

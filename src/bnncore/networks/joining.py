@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from bnncore.errors import BnnError
 from bnncore.maths.linalg import concat
-from bnncore.networks.stream import split_batch
+from bnncore.networks.stream import converted, split_batch
 from bnncore.networks.tap import Tap
 from bnncore.typing import Array
 
@@ -14,11 +14,9 @@ _MOST_BATCHES = 16  # more would gain little, and a tap's estimate of the memory
 def _joinable(tap: Tap, batch: object, source: object, outputs: int) -> tuple[list[Array], int]:
     """A batch's inputs, targets and any weights as arrays of rows, and the most rows to join."""
     try:
-        items = split_batch(batch)
-        if not (most := tap.rows_at_once(source, items[0], outputs)):
+        if not (most := tap.rows_at_once(source, split_batch(batch)[0], outputs)):
             return [], 0
-        named = zip(items, ("inputs", "targets", "sample_weight"), strict=True)
-        arrays = [tap.convert(item, name) for item, name in named if item is not None]
+        arrays = [item for item in converted(tap, batch) if item is not None]
     except BnnError:  # it is raised again in the batch's turn
         return [], 0
     rows = {tuple(getattr(x, "shape", ())[:1]) for x in arrays}

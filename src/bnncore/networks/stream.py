@@ -35,6 +35,12 @@ def split_batch(batch: Any) -> tuple[Any, Any, Any]:
     return batch[0], batch[1], batch[2] if len(batch) == 3 else None
 
 
+def converted(tap: Tap, batch: object) -> list[Any]:
+    """`split_batch`, in the tap's arrays."""
+    named = zip(split_batch(batch), ("inputs", "targets", "sample_weight"), strict=True)
+    return [None if item is None else tap.convert(item, name) for item, name in named]
+
+
 def without_targets(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs in a dict."""
     target = next((key for key in TARGET_KEYS if key in batch), None)
@@ -71,12 +77,8 @@ class Stream:
         They are copied, since a generator may fill the same buffers again.
         """
         if not self.repeats:
-            names = ("inputs", "targets", "sample_weight")
             self.source = [
-                [
-                    None if item is None else tap.copy(tap.convert(item, name))
-                    for item, name in zip(split_batch(batch), names, strict=True)
-                ]
+                [None if item is None else tap.copy(item) for item in converted(tap, batch)]
                 for batch in self
             ]
             self.repeats = True
