@@ -55,18 +55,22 @@ class Call(Generic[A]):
             return x
         return self.require(name, x, self.xp.isfinite(x), "finite")
 
-    def _passes_unread(self, x: A) -> bool:
-        return not self.check or (x.ndim == 0 and any(x is own for own in self.positive_numbers))
+    def _was_positive_number(self, x: A) -> bool:
+        return x.ndim == 0 and any(x is own for own in self.positive_numbers)
+
+    def kept(self, x: A) -> A:
+        """`x` as a result may hold it: a copy, unless this call made it of a Python number."""
+        return x if self._was_positive_number(x) else copy(x)
 
     def positive(self, name: str, x: A) -> A:
         """Refuse anything that is not a finite number above 0."""
-        if self._passes_unread(x):
+        if not self.check or self._was_positive_number(x):
             return x
         return self.require(name, x, (x > 0) & (x < math.inf), "positive and finite")
 
     def non_negative(self, name: str, x: A) -> A:
         """Refuse anything that is not a finite number of at least 0."""
-        if self._passes_unread(x):
+        if not self.check or self._was_positive_number(x):
             return x
         return self.require(name, x, (x >= 0) & (x < math.inf), "non-negative and finite")
 

@@ -67,7 +67,7 @@ class Gaussian(Likelihood):
             if call.reads(unit) and not call.ops.all_true(unit):
                 raise InvalidValueError(_HAS_ITS_OWN)
             noise = self.observation_noise()
-        noise = copy(call.positive("noise_variance", noise))
+        noise = call.kept(call.positive("noise_variance", noise))
         return replace(self, noise_variance=noise[0] if tuple(noise.shape) == (1,) else noise)
 
     def _check_outputs(self, count: int) -> None:
@@ -128,7 +128,8 @@ class Gaussian(Likelihood):
     def totals(
         self, call: Call[Array], outputs: Array, targets: Array, weight: Array | None
     ) -> Array:
-        xp, squares = call.xp, (targets - outputs) ** 2
+        xp, residuals = call.xp, targets - outputs
+        squares = residuals * residuals
         if weight is None and self.observation_noise().ndim == 0:  # every precision is 1
             misfit = xp.sum(squares)
             count = xp.full_like(misfit, math.prod(outputs.shape))
@@ -141,10 +142,11 @@ class Gaussian(Likelihood):
 
     def log_likelihood(self, totals: Array, normalized: bool) -> Array:
         scale = self.curvature_scale(totals)
-        fit = -0.5 * totals[1] / scale
-        if not normalized:
-            return fit
-        return fit + 0.5 * (totals[2] - totals[0] * backend_of(totals).xp.log(math.tau * scale))
+        deviance = totals[1] / scale
+        if normalized:
+            volume = totals[0] * backend_of(totals).xp.log(math.tau * scale) - totals[2]
+            deviance = deviance + volume
+        return -0.5 * deviance
 
     def improved(self, totals: Array, gain: Array) -> Array:
         return backend_of(totals).xp.stack([totals[0], totals[1] - 2 * gain, totals[2]])

@@ -86,7 +86,7 @@ def factor_argument(call: Call[A], name: str, a: A) -> A:
 def log_det_from_factor(lower: A) -> A:
     """Compute ``log det(L L')`` from the factor ``L``."""
     xp = backend_of(lower).xp
-    return 2 * xp.sum(xp.log(diagonal(lower)), axis=-1)
+    return 2.0 * xp.sum(xp.log(diagonal(lower)), axis=-1)
 
 
 def solve_from_factor(lower: A, b: A) -> A:

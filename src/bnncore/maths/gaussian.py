@@ -14,7 +14,11 @@ from bnncore.typing import A, ArrayLike, Namespace
 
 Reduction: TypeAlias = Literal["sum", "mean", "none"]
 
-_LOG_SERIES = tuple(2 / k for k in range(17, 1, -2))  # float32 needs only the last four
+# Gauss's continued fraction for the sum of 2 u^k / (2 k + 1) over k >= 1 begins
+# 2 u / (3 - 9 u / (5 - 4 u / (7 - 25 u / (9 - 16 u / (11 - 49 u / 13))))). These are its
+# denominators once every numerator is scaled to u. The last includes the rest of the fraction at
+# u = 1 / 52. Below u = 1 / 49 each level gains two digits, so float32 needs only three.
+_DENOMINATORS = 3 / 2, -10 / 9, 63 / 8, -8 / 25, 2475 / 128, -0.1504
 
 
 def scale_divergence(excess: A, log_ratio: A) -> A:
@@ -26,13 +30,14 @@ def _precise_scale_divergence(excess: A, log_ratio: A) -> A:
     """`scale_divergence`, with a series that keeps its relative accuracy near ``r = 1``.
 
     For ``t = (r - 1) / (r + 1)``, ``log r`` is ``2 (t + t^3 / 3 + t^5 / 5 + ...)``, and ``excess``
-    less the first term is ``excess t``. Each further term is at least 49 times smaller.
+    less the first term is ``excess t``.
     """
     xp, t = backend_of(excess).xp, excess / (excess + 2.0)
-    square, (last, *others) = t * t, _LOG_SERIES if excess.dtype == xp.float64 else _LOG_SERIES[4:]
-    series = last * square
-    for coefficient in others:
-        series = (series + coefficient) * square
+    *others, last = _DENOMINATORS if excess.dtype == xp.float64 else _DENOMINATORS[:3]
+    square = t * t
+    series = square / last
+    for denominator in reversed(others):
+        series = square / (series + denominator)
     near = square < 1 / 49
     return xp.where(near, t * (excess - series), excess - log_ratio) + 0.5 * excess * excess
 

@@ -548,7 +548,7 @@ def _moments(
 def _evidence(posterior: LaplaceApproximation[A], normalized: bool, check: bool) -> A:
     summary, prior, deviation = posterior.summary, posterior.prior_precision, posterior._deviation
     require_totals(summary, check)
-    value = priors.log_density(prior, summary.layers, deviation, normalized, check)
-    value = value + summary.likelihood.log_likelihood(summary.totals, normalized)
-    value = value - 0.5 * BlockFactor(posterior.factors).log_det()
+    penalty = priors.deviance(prior, summary.layers, deviation, normalized, check)
+    penalty = penalty + BlockFactor(posterior.factors).log_det()
+    value = summary.likelihood.log_likelihood(summary.totals, normalized) - 0.5 * penalty
     return value if normalized else value + 0.5 * deviation.shape[0] * LOG_2PI

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from bnncore.arrays.inputs import accept, check_axes, copy, same_shape
+from bnncore.arrays.inputs import accept, check_axes, same_shape
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
 from bnncore.operators.layout import Layers, Layout, layer_spans, spans_of
@@ -27,14 +27,14 @@ def read(
         result = {}
         for (name, _), label, value in zip(layers, named, values, strict=True):
             check_axes(label, value)
-            result[name] = copy(call.non_negative(label, value))
+            result[name] = call.kept(call.non_negative(label, value))
         return result
     call, (given,) = accept(prior_precision=prior, like=mean, check=check)
     if given is None:
         raise InvalidValueError(
             "prior_precision must be a number, an array or a mapping, not None."
         )
-    given = copy(call.non_negative("prior_precision", given))
+    given = call.kept(call.non_negative("prior_precision", given))
     if given.ndim == 0:
         return given
     if tuple(given.shape) == (1,):

@@ -107,18 +107,18 @@ def with_curvature(prior: Prior[A], summary: Summary, like: A) -> BlockMatrix[A]
     return BlockMatrix(summary.layers, blocks, noise, prior.shift)
 
 
-def log_density(prior: Prior[A], layers: Layers, deviation: A, normalized: bool, check: bool) -> A:
-    """The log density at `deviation` from the mean, but for ``-(d/2) log 2 pi``."""
+def deviance(prior: Prior[A], layers: Layers, deviation: A, normalized: bool, check: bool) -> A:
+    """-2 times the log density at `deviation` from the mean, but for ``d log 2 pi``."""
     call, _ = accept(like=deviation, check=check)
     if isinstance(prior, Precision):
-        value = -0.5 * call.xp.sum(deviation * (prior @ deviation))
-        return value + 0.5 * prior.log_det() if normalized else value
-    value = -0.5 * add_up(diagonal_prior.energies(prior, layers, deviation))
+        value = call.xp.sum(deviation * (prior @ deviation))
+        return value - prior.log_det() if normalized else value
+    value = add_up(diagonal_prior.energies(prior, layers, deviation))
     if normalized:
         rule = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
         for (_, size), own in zip(layers, diagonal_prior.by_layer(prior, layers), strict=True):
-            proper = own > 0
+            proper = own > 0.0
             own = call.require("prior_precision", own, proper, rule)
             logs = call.xp.log(own if check else nan_unless(proper, own))
-            value = value + 0.5 * size * (call.xp.mean(logs) if logs.ndim else logs)
+            value = value - (call.xp.sum(logs) if logs.ndim else size * logs)
     return value
