@@ -68,8 +68,7 @@ def in_jax(subset):
     import flax.linen as flax
     import jax
 
-    from bnn_adapters.jax import fit_laplace
-    from bnn_adapters.jax.tap import JaxTap
+    from bnn_adapters.jax import fit_laplace, tap
 
     net = flax.Sequential([flax.Dense(256), flax.relu, flax.Dense(128), flax.relu, flax.Dense(10)])
     x, y = np.random.default_rng(0).random((4000, 784), np.float32), np.arange(4000) % 10
@@ -82,7 +81,7 @@ def in_jax(subset):
         )
         jax.block_until_ready(laplace.posterior)
 
-    return share_of([(JaxTap, "_unexplained"), (JaxTap, "_require_independent")], fit)
+    return share_of([(tap, "unexplained"), (tap.JaxTap, "_require_independent")], fit)
 
 
 def recurrent(steps):

@@ -15,6 +15,7 @@ from torch import nn
 
 import bnncore
 from bnn_adapters.jax import attach, fit_laplace
+from bnn_adapters.jax.tap import JaxTap
 from bnn_adapters.torch import fit_laplace as fit_torch
 
 RNG = np.random.default_rng(0)
@@ -196,6 +197,21 @@ def test_a_wrong_guess_about_a_layer_is_caught_and_takes_the_slow_path(jax, monk
     found = fit(apply, PLAIN, subset=["w", "o"], structure="full").predict(X).variance
     np.testing.assert_allclose(found.ravel(), dense_variance(jax, apply, PLAIN, "ow"))
     assert fit(apply, PLAIN, subset=["w", "o"]).structures == {"o": "kron", "w": "diag"}
+
+
+def test_an_infinite_gradient_in_a_later_row_does_not_switch_the_check_off(jax, monkeypatch):
+    monkeypatch.setattr("bnn_adapters.jax.dense.Survey._number", lambda self, value: 1.0)
+
+    def apply(p, x):
+        return jnp.sqrt(x**2 @ (p["w"] * 3)) @ O
+
+    x, params = X * (np.arange(6) < 5)[:, None], {"w": np.abs(W)}
+    tap = JaxTap(apply, params, "all")
+    tap.prepare(x := jnp.asarray(x))
+    found = tap.linearize(x, False).pullback(jnp.ones((6, 1, 2)))["w"].dense()
+    wanted = jax.vmap(jax.grad(lambda p, row: apply(p, row).sum()), (None, 0))(params, x)
+    assert not np.isfinite(wanted["w"][5]).all()
+    np.testing.assert_allclose(found[:5, 0], tap.parts[0].pack(wanted)[:5])
 
 
 def test_batches_and_models_as_people_have_them(jax):

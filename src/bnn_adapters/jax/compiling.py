@@ -133,12 +133,13 @@ def fingerprint(program: core.ClosedJaxpr, with_gradient: bool) -> Hashable | No
     return key
 
 
-def _run(
+def run_traced(
     use: Callable[..., T], program: core.ClosedJaxpr, *arguments: object, with_gradient: bool
 ) -> T:
     """``use(program, *arguments)``, as one program if it is a short one.
 
-    A long one repeats its operations, so that compiling each by itself takes less time.
+    That is compiled only if the trace has changed. A long one repeats its operations, so that
+    compiling each by itself takes less time.
     """
     run: Callable[..., T] = functools.partial(use, program)
     is_short = len(program.eqns) <= _LONGEST
@@ -148,23 +149,6 @@ def _run(
     return run(*arguments)
 
 
-def _value(program: core.ClosedJaxpr, *arguments: object) -> jax.Array:
+def evaluate(program: core.ClosedJaxpr, *arguments: object) -> jax.Array:
+    """The only result of a `program` that was traced with such `arguments`."""
     return cast("jax.Array", core.jaxpr_as_fun(program)(*jax.tree.leaves(arguments))[0])
-
-
-def _gradient(program: core.ClosedJaxpr, free: T, fixed: object, direction: jax.Array) -> T:
-    outputs, backward = jax.vjp(lambda free: _value(program, free, fixed), free)
-    return cast("T", backward(direction.astype(outputs.dtype))[0])
-
-
-def traced_value(function: Callable[..., jax.Array], *arguments: object) -> jax.Array:
-    """``function(*arguments)``. It is traced anew, but compiled only if it has changed."""
-    return _run(_value, jax.make_jaxpr(function)(*arguments), *arguments, with_gradient=False)
-
-
-def traced_gradient(
-    function: Callable[..., jax.Array], free: T, fixed: object, direction: jax.Array
-) -> T:
-    """The same for the gradient of ``function(free, fixed)`` in `free`, along a `direction`."""
-    program = jax.make_jaxpr(function)(free, fixed)
-    return cast("T", _run(_gradient, program, free, fixed, direction, with_gradient=True))

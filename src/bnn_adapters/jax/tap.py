@@ -6,25 +6,25 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from bnn_adapters.jax.compiling import fingerprint, is_eager, shared, traced_gradient, traced_value
+from bnn_adapters.jax.checks import CHECKED_ROWS, unexplained, wrong_rules
+from bnn_adapters.jax.compiling import evaluate, fingerprint, is_eager, run_traced, shared
 from bnn_adapters.jax.dense import Survey
 from bnn_adapters.jax.derivatives import Derivatives
 from bnn_adapters.jax.graph import Graph
 from bnn_adapters.jax.mixing import may_mix, telltale_rows
 from bnn_adapters.jax.products import widened
-from bnn_adapters.jax.program import Named, Program, layer_parts
+from bnn_adapters.jax.program import ByWay, Program, layer_parts
 from bnn_adapters.jax.trees import named_leaves, trained
 from bnncore import BnnError, InvalidValueError, ShapeError
 from bnncore.extend import (
     Array,
-    GradientCheck,
     Jacobian,
     Linearization,
     ParameterOrder,
@@ -40,25 +40,12 @@ from bnncore.extend import (
     with_row_axis,
 )
 
-_CHECKED_ROWS = 4
-
 
 def _as_array(value: object, name: str) -> jax.Array:
     """The value as a JAX array. A NumPy array is copied, since JAX might read it only later."""
     ops = backend_of(cast(Array, value))
     array = ops.plain(value, name)
     return array if isinstance(array, jax.Array) else jax.device_put(np.array(ops.to_host(array)))
-
-
-def _check_of(directions: jax.Array, rows: slice) -> tuple[GradientCheck[Array], jax.Array]:
-    """A check of some rows, and the direction ``(n, ...)`` in which it needs the gradient.
-
-    Its sums are on the host, where their many small shapes need no compiling.
-    """
-    some = np.asarray(directions)[rows]
-    draws = np.random.default_rng(0).standard_normal(some.shape[:2]).astype(some.dtype)
-    check = GradientCheck[Array].of(some, draws, math.sqrt(np.finfo(some.dtype).tiny))
-    return check, jax.device_put(check.mix(some)[:, 0])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -83,6 +70,17 @@ class _Traced:
     independent: set[int] = field(default_factory=set)
     explained: bool = False
     derivatives: Derivatives | None = None
+
+
+class _Pass(NamedTuple):
+    """A forward pass. `whole` traces the model on all its `inputs` at once, when first asked."""
+
+    traced: _Traced
+    program: Program
+    inputs: object
+    layer_inputs: ByWay
+    readable: bool
+    whole: Callable[[], ClosedJaxpr]
 
 
 class JaxTap(Tap):
@@ -205,8 +203,15 @@ class JaxTap(Tap):
             )
         return with_row_axis(outputs, self.count_rows(inputs))
 
+    def _whole(self, inputs: object) -> ClosedJaxpr:
+        """The model as a function of the floating leaves and of these `inputs`."""
+        return jax.make_jaxpr(lambda *given: widened(self._call(*given)))(self._floats, inputs)
+
+    def _outputs(self, model: ClosedJaxpr, inputs: object) -> jax.Array:
+        return run_traced(evaluate, model, self._floats, inputs, with_gradient=False)
+
     def outputs(self, inputs: object) -> jax.Array:
-        return traced_value(lambda *given: widened(self._call(*given)), self._floats, inputs)
+        return self._outputs(self._whole(inputs), inputs)
 
     def _jaxpr(self, inputs: object, rows: int) -> ClosedJaxpr:
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), inputs)
@@ -278,7 +283,7 @@ class JaxTap(Tap):
             )
             if self._program(traced).untrusted and _concrete(inputs, self._floats):
                 # A wrong rule shows now, before any part counts on its factors.
-                self._test_rules(self.linearize(self.take(inputs, slice(_CHECKED_ROWS)), False))
+                self._test_rules(self.linearize(self.take(inputs, slice(CHECKED_ROWS)), False))
                 wrong = [n for p in self.parts if p.name in traced.slow for n in p.parameters]
                 self.unfactor(wrong)
                 traced.slow.update(wrong)
@@ -290,17 +295,18 @@ class JaxTap(Tap):
         draws = np.random.default_rng(0).standard_normal((shape[0], 1, *shape[1:]))
         linear.pullback(jnp.asarray(draws, jnp.promote_types(linear.outputs.dtype, jnp.float32)))
 
-    def _require_independent(self, traced: _Traced, inputs: object, alone: jax.Array) -> None:
+    def _require_independent(self, run: _Pass, alone: jax.Array) -> None:
         """Compare each row's outputs with those in the batch, once for each batch size.
 
         A model that may mix its rows could do so only for some data, and is compared each time.
         """
-        count = len(alone)
+        traced, inputs, count = run.traced, run.inputs, len(alone)
         if count in traced.independent and not self._may_mix(traced, inputs):
             return
         if count == 1:
             inputs, alone = self.take(inputs, [0, 0]), jnp.concat([alone, alone])
-        outputs, alone = self.outputs(inputs), widened(alone)
+        model = self._whole(inputs) if count == 1 else run.whole()
+        outputs, alone = self._outputs(model, inputs), widened(alone)
         if outputs.shape != alone.shape:
             raise ShapeError(
                 f"The model gave outputs of shape {alone.shape[1:]} for one row, but "
@@ -311,59 +317,47 @@ class JaxTap(Tap):
         if require_independent(self, inputs, outputs, numbers, alone, epsilon) or count == 1:
             traced.independent.add(count)
 
-    def _unexplained(
-        self, inputs: object, directions: jax.Array, jacobians: dict[str, Jacobian], epsilon: float
-    ) -> list[str]:
-        """The parts whose `jacobians` differ from autodiff on `apply` itself, for the first rows.
-
-        The rows cannot be confused under ``vmap``, so a few of them show all that can be wrong.
-        """
-        rows = slice(_CHECKED_ROWS)
-        check, direction = _check_of(directions, rows)
-        chosen = {name: self._floats[name] for name in self.parameter_names}
-        others = {name: x for name, x in self._floats.items() if name not in chosen}
-
-        def outputs(free: Named, fixed: tuple[Named, object]) -> jax.Array:
-            return self._call(fixed[0] | free, self.take(fixed[1], rows))
-
-        found = traced_gradient(outputs, chosen, (others, inputs), direction)
-        named = {name: np.asarray(x, directions.dtype) for name, x in found.items()}
-        return check.unexplained(
-            jacobians,
-            {part.name: part.pack(named) for part in self.parts},
-            epsilon**0.25,  # the two passes round apart, and a ReLU near 0 may then switch
-        )
-
-    def _wrong_rules(
-        self,
-        program: Program,
-        inputs: object,
-        directions: jax.Array,
-        jacobians: dict[str, Jacobian],
-    ) -> list[str]:
-        """The parts for which a rule that is not built in differs from autodiff.
-
-        Such a rule could be wrong for only some data, so it is tested on every row.
-        """
-        if not program.untrusted:
-            return []
-        check, direction = _check_of(directions, slice(None))
-        found = program.gradient(self._floats, inputs, direction)
-        gradients = {name: np.asarray(x) for name, x in found.items()}
-        own = {name: jacobians[name] for name in gradients}
-        failed = check.unexplained(own, gradients, math.sqrt(program.epsilon))
-        for part in (part for part in program.untrusted if part.name in failed):
-            program.untrusted[part].warn_unexplained(part.parameters)
-        return failed
+    def _pullback(self, run: _Pass, directions: jax.Array) -> dict[str, Jacobian]:
+        """The Jacobians along `directions`. A part that fails a check takes the slow way."""
+        traced, inputs, leaves = run.traced, run.inputs, self._floats
+        testable = run.readable and _concrete(directions)
+        if run.readable and not testable and _concrete(fixed := jax.lax.stop_gradient(directions)):
+            self._pullback(run, fixed)  # under grad in a noise, the checks read the values alone
+        own = self._program(traced, testable=testable)
+        seen = run.layer_inputs if own is run.program else own.forward(leaves, inputs)[1]
+        try:
+            jacobians = own.jacobians(leaves, inputs, seen, directions)
+        except BnnError:
+            raise
+        except (ValueError, NotImplementedError) as error:
+            raise InvalidValueError(
+                f"JAX cannot differentiate the outputs in {self.parameter_names}: {error}"
+            ) from error
+        if not testable:
+            return jacobians
+        failed = set(wrong_rules(own, leaves, inputs, directions, jacobians))
+        if not (failed or traced.explained):
+            model = run.whole(), leaves, inputs
+            failed = set(unexplained(*model, self.parts, directions, jacobians, own.epsilon))
+        if failed & traced.slow:
+            raise InvalidValueError(
+                f"The gradient of a batch in {sorted(failed & traced.slow)} is not the sum of "
+                "its rows' gradients, so the rows affect each other and have no Jacobians of "
+                "their own."
+            )
+        if failed:
+            shared = {p.parameters for p in self.parts if p.name in failed}
+            traced.slow |= {part.name for part in self.parts if part.parameters in shared}
+            return self._pullback(run, directions)
+        traced.explained = True
+        return jacobians
 
     def linearize(self, inputs: object, differentiable: bool) -> Linearization:
         traced = self._trace(inputs)
         program = self._program(traced)
         outputs, layer_inputs = program.forward(self._floats, inputs)
         readable = _concrete(outputs)
-        if readable:
-            self._require_independent(traced, inputs, outputs)
-        elif program.untrusted:
+        if not readable and program.untrusted:
             program = self._program(traced, testable=False)
             outputs, layer_inputs = program.forward(self._floats, inputs)
         if not readable and self._may_mix(traced, inputs):  # a failure can only show as NaN
@@ -373,39 +367,11 @@ class JaxTap(Tap):
                 lambda x: nan_unless(sound, x) if jnp.issubdtype(x.dtype, jnp.floating) else x,
                 (outputs, layer_inputs),
             )
-
-        def pullback(directions: jax.Array) -> dict[str, Jacobian]:
-            testable = readable and _concrete(directions)
-            if readable and not testable and _concrete(fixed := jax.lax.stop_gradient(directions)):
-                pullback(fixed)  # under grad in a noise, the checks read the values alone
-            own = self._program(traced, testable=testable)
-            seen = layer_inputs if own is program else own.forward(self._floats, inputs)[1]
-            try:
-                jacobians = own.jacobians(self._floats, inputs, seen, directions)
-            except BnnError:
-                raise
-            except (ValueError, NotImplementedError) as error:
-                raise InvalidValueError(
-                    f"JAX cannot differentiate the outputs in {self.parameter_names}: {error}"
-                ) from error
-            if not testable:
-                return jacobians
-            failed = set(self._wrong_rules(own, inputs, directions, jacobians))
-            if not (failed or traced.explained):
-                failed = set(self._unexplained(inputs, directions, jacobians, own.epsilon))
-            if failed & traced.slow:
-                raise InvalidValueError(
-                    f"The gradient of a batch in {sorted(failed & traced.slow)} is not the sum of "
-                    "its rows' gradients, so the rows affect each other and have no Jacobians of "
-                    "their own."
-                )
-            if failed:
-                shared = {p.parameters for p in self.parts if p.name in failed}
-                traced.slow |= {part.name for part in self.parts if part.parameters in shared}
-                return pullback(directions)
-            traced.explained = True
-            return jacobians
-
+        whole = functools.cache(lambda: self._whole(inputs))  # both checks share the trace
+        run = _Pass(traced, program, inputs, layer_inputs, readable, whole)
+        if readable:
+            self._require_independent(run, outputs)
+        pullback = functools.partial(self._pullback, run)
         linear = Linearization(outputs, pullback, None, program.epsilon, program.squashed, inputs)
         if program.is_direct and program.untrusted:
             self._test_rules(linear)
