@@ -50,7 +50,7 @@ class Call(NamedTuple):
 
         def own(x: object) -> object:
             if isinstance(x, list | tuple) and any(item is old for item in x):
-                return [own(item) for item in x]
+                return [new if item is old else item for item in x]
             return new if x is old else x
 
         kwargs = {key: own(x) for key, x in self.kwargs.items()}

@@ -83,7 +83,6 @@ class Forward:
         self.calls = hash(tuple(recorder.calls))
         self._recorder, self._chosen, self._graph = recorder, chosen, self.layers.graph
         self._untrusted = [use for use in self.layers.every if not use.match.trusted]
-        self._inputs: dict[int, Tensor] = {}
         self.elsewhere = self._graph.reached(chosen)
         kinds = [torch.finfo(d) for d in {outputs.dtype, *recorder.dtypes} if d.is_floating_point]
         self.epsilon = max(kind.eps for kind in kinds)
@@ -143,12 +142,13 @@ class Forward:
             ) from error
 
     def _layer_inputs(self, index: int) -> Tensor:
-        """What a use's weight multiplies, ``(1, positions, features)``."""
-        if index not in self._inputs:
-            with torch.set_grad_enabled(self.differentiable):
-                x = self.layers.every[index].inputs()[None]
-            self._inputs[index] = x if self.differentiable else x.detach()
-        return self._inputs[index]
+        """What a use's weight multiplies, ``(1, positions, features)``.
+
+        It is not kept, since a convolution's patches can be many times the rest of the pass.
+        """
+        with torch.set_grad_enabled(self.differentiable):
+            x = self.layers.every[index].inputs()[None]
+        return x if self.differentiable else x.detach()
 
     def output_gradients(self, directions: Tensor) -> list[Tensor]:
         """The gradients ``(k, positions, features)`` at each use's output."""
@@ -287,7 +287,7 @@ class Forward:
             return None, unseen, False
         idle = ~check.weights.any(1)
         thorough = not idle.all() and all(
-            (_split_rows(x, self.rows, bool(order)).flatten(1).any(1) | idle).all()
+            (_split_rows(x, self.rows, bool(order)).any((1, 2, 3)) | idle).all()
             for x, order in zip(mixed, orders, strict=True)
             if x.numel()
         )
@@ -302,7 +302,7 @@ class Forward:
         if use.positions % self.rows:
             return None
         both = gradients, mixed
-        if use.features > _PROJECTIONS:  # a few random mixes of the features show as much
+        if use.features > 4 * _PROJECTIONS:  # a few random mixes of many features show as much
             mix = fixed_draws(use.features, _PROJECTIONS).to(gradients)
             both = project(gradients, mix), project(mixed, mix)
         by_shape = use.term.ndim > 2 and len(use.term) != self.rows == use.term.shape[1]

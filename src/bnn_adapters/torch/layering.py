@@ -8,6 +8,7 @@ each row's gradient in that tensor goes back through the computation, which has 
 import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -194,46 +195,67 @@ class Layering:
 
         `inputs` is asked for `every` use, and `gradients` only for those that have rows.
         """
+        found = _Pullback(self, inputs, gradients, zeros, differentiable)
+        return {part.name: found.jacobian(part) for part in parts}
 
-        def dense(own: Source) -> Tensor:
-            part = Part(own.label, "other", (own.label,), (own.shape,))
-            found = self._core.jacobian(part, inputs, any_gradients, zeros).dense()
-            return torch.reshape(torch.as_tensor(found), (*zeros.shape, *own.shape))
 
-        @functools.cache
-        def pulled() -> dict[int | str, Tensor]:
-            """Each row's gradients ``(n k, ...)`` at the shared uses and in the `computed`."""
-            ends: dict[int | str, Tensor] = {name: self._chosen[name] for name in self.computed}
-            ends |= {k: use.term for k, use in enumerate(self.shared, len(self.uses))}
-            found = stacked_gradients(
-                [own.tensor for own in self._sources],
-                list(ends.values()),
-                [dense(own).flatten(0, 1) for own in self._sources],
-                differentiable,
-            )
-            return dict(zip(ends, found, strict=True))
+@dataclass
+class _Pullback:
+    """One call of `Layering.jacobians`.
 
-        def any_gradients(index: int) -> Tensor:
-            if index < len(self.uses):
-                return gradients(index)
-            return torch.unflatten(self.every[index].by_position(pulled()[index]), 0, zeros.shape)
+    Closures that call each other would be a cycle, and keep the pass until a garbage collection.
+    """
 
-        @functools.cache
-        def whole(name: str) -> Tensor:
-            total = zeros.new_zeros(*zeros.shape, *self._chosen[name].shape)
-            for own in self._pieces.get(name, {}).values():
+    layers: Layering
+    inputs: ByIndex
+    gradients: ByIndex
+    zeros: Tensor
+    differentiable: bool
+    _totals: dict[str, Tensor] = field(default_factory=dict)
+
+    def jacobian(self, part: Part) -> Jacobian:
+        if own := self.layers._labelled(part):
+            return self._by_uses(own)
+        return DenseJacobian(part.pack({name: self._whole(name) for name in part.parameters}))
+
+    def _by_uses(self, part: Part) -> Jacobian:
+        return self.layers._core.jacobian(part, self.inputs, self._any_gradients, self.zeros)
+
+    def _dense(self, own: Source) -> Tensor:
+        found = self._by_uses(Part(own.label, "other", (own.label,), (own.shape,))).dense()
+        return torch.reshape(torch.as_tensor(found), (*self.zeros.shape, *own.shape))
+
+    @functools.cached_property
+    def _pulled(self) -> dict[int | str, Tensor]:
+        """Each row's gradients ``(n k, ...)`` at the shared uses and in the computed parameters."""
+        layers = self.layers
+        ends: dict[int | str, Tensor] = {name: layers._chosen[name] for name in layers.computed}
+        ends |= {k: use.term for k, use in enumerate(layers.shared, len(layers.uses))}
+        found = stacked_gradients(
+            [own.tensor for own in layers._sources],
+            list(ends.values()),
+            [self._dense(own).flatten(0, 1) for own in layers._sources],
+            self.differentiable,
+        )
+        return dict(zip(ends, found, strict=True))
+
+    def _any_gradients(self, index: int) -> Tensor:
+        if index < len(self.layers.uses):
+            return self.gradients(index)
+        found = self.layers.every[index].by_position(self._pulled[index])
+        return torch.unflatten(found, 0, self.zeros.shape)
+
+    def _whole(self, name: str) -> Tensor:
+        if name not in self._totals:
+            layers = self.layers
+            total = self.zeros.new_zeros(*self.zeros.shape, *layers._chosen[name].shape)
+            for own in layers._pieces.get(name, {}).values():
                 into = total if own.start is None else total.narrow(2, own.start, own.shape[0])
-                into += dense(own)
-            return (
-                total + widened(pulled()[name]).view_as(total) if name in self.computed else total
-            )
-
-        def jacobian(part: Part) -> Jacobian:
-            if own := self._labelled(part):
-                return self._core.jacobian(own, inputs, any_gradients, zeros)
-            return DenseJacobian(part.pack({name: whole(name) for name in part.parameters}))
-
-        return {part.name: jacobian(part) for part in parts}
+                into += self._dense(own)
+            if name in layers.computed:
+                total = total + widened(self._pulled[name]).view_as(total)
+            self._totals[name] = total
+        return self._totals[name]
 
 
 def _cut(part: Part, slices: Mapping[str, Source]) -> Part:

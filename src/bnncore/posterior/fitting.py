@@ -98,6 +98,7 @@ def fit(
                 blocks = call.ops.speculate(
                     _gather, blocks, results, jacobians, rest, plan=plan, active=active
                 )
+                del jacobians  # or they would outlive the making of the next
         assert totals is not None
         if after_pass:
             after_pass(totals)

@@ -17,37 +17,33 @@ Tree: TypeAlias = "str | list[Tree] | dict[str, Any] | None"
 
 def encode(obj: object) -> tuple[Tree, dict[str, Array]]:
     """Split an object into a tree and the arrays that it names. A shared array is stored once."""
-    arrays: dict[str, Array] = {}
-    names: dict[int, str] = {}
+    found: dict[int, tuple[str, Array]] = {}
+    return _tree(obj, "root", found), dict(found.values())
 
-    def visit(value: Any, path: str) -> Tree:
-        if value is None:
-            return None
-        if type(value) in RECORDS:
-            tag, field_names, static, _ = RECORDS[type(value)]
-            fields = [(name, getattr(value, name)) for name in field_names]
-            return {
-                "type": tag,
-                "settings": {k: v for k, v in fields if k in static},
-                "fields": {k: visit(v, f"{path}.{k}") for k, v in fields if k not in static},
-            }
-        if isinstance(value, Setting):
-            raise InvalidValueError(
-                f"{type(value).__name__} is a plain class, so it cannot be saved or sent to "
-                "another rank. Declare it with @bnncore.extend.record."
-            )
-        if isinstance(value, tuple):
-            return [visit(item, f"{path}.{index}") for index, item in enumerate(value)]
-        if isinstance(value, dict):
-            items = enumerate(value.items())
-            return {
-                "items": [[key, visit(item, f"{path}.{index}")] for index, (key, item) in items]
-            }
-        name = names.setdefault(id(value), path)
-        arrays[name] = value
-        return name
 
-    return visit(obj, "root"), arrays
+def _tree(value: Any, path: str, found: dict[int, tuple[str, Array]]) -> Tree:
+    """The tree of a `value`. Its arrays are added to `found`, with their names, by their ids."""
+    if value is None:
+        return None
+    if type(value) in RECORDS:
+        tag, field_names, static, _ = RECORDS[type(value)]
+        fields = [(name, getattr(value, name)) for name in field_names]
+        return {
+            "type": tag,
+            "settings": {k: v for k, v in fields if k in static},
+            "fields": {k: _tree(v, f"{path}.{k}", found) for k, v in fields if k not in static},
+        }
+    if isinstance(value, Setting):
+        raise InvalidValueError(
+            f"{type(value).__name__} is a plain class, so it cannot be saved or sent to "
+            "another rank. Declare it with @bnncore.extend.record."
+        )
+    if isinstance(value, tuple):
+        return [_tree(item, f"{path}.{index}", found) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        items = enumerate(value.items())
+        return {"items": [[key, _tree(x, f"{path}.{index}", found)] for index, (key, x) in items]}
+    return found.setdefault(id(value), (path, value))[0]
 
 
 def _frozen(value: object) -> object:
