@@ -51,6 +51,7 @@ SITES = {
     "transpose": ONE,
     "matmul": PRODUCT,
     "gram": MATRIX,
+    "with_ones": ONE,
     "sum_squares": ONE,
     "cholesky": DEFINITE,
     "cholesky_update": Site(lambda x: [lower(x), x[:2]], stacks=False),

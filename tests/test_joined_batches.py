@@ -173,7 +173,17 @@ def test_a_hook_gets_ordinary_gradients(kind):
     fit(model, [(x, y)])
     gradients = [x.grad for x in seen if x.grad is not None] if kind == "retained" else seen
     assert gradients
-    assert not any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
+    assert not any(map(torch._C._functorch.is_batchedtensor, gradients))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_hook_on_the_way_to_a_computed_weight_may_read_the_data_of_its_gradient():
+    model, (x, y) = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)).double(), rows()
+    wanted, seen = fit(model, [(x, y)]).predict(x).variance, []
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: seen.append(gradient.data))
+    assert_close(fit(model, [(x, y)]).predict(x).variance, wanted)
+    assert seen
 
 
 def test_anomaly_detection_finds_nothing_in_a_sound_model(recwarn):

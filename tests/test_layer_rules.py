@@ -200,6 +200,8 @@ def test_patches_are_those_of_unfold(backend):
     wanted = functional.unfold(functional.pad(x, (0, 2, 1, 0)), (3, 2), (1, 3), 0, (2, 1)).mT
     found = extend.patches(xp.asarray(x.numpy()), (3, 2), (2, 1), (1, 3), [(1, 0), (0, 2)])
     np.testing.assert_array_equal(np.from_dlpack(found), wanted)
+    too_short = extend.patches(xp.asarray(x.numpy()), (9, 8), (1, 1), (1, 1), [(0, 0)] * 2)
+    assert too_short.shape == (2, 0, 3 * 9 * 8)
 
 
 def in_jax(jax, model, end):

@@ -1,5 +1,6 @@
 """Seeded properties over random shapes and dtypes."""
 
+import mpmath
 import numpy as np
 import pytest
 
@@ -25,6 +26,14 @@ def test_inverse_times_matrix(seed, dtype):
     slack = 500 * np.finfo(dtype).eps
     np.testing.assert_allclose(inverse @ a, np.broadcast_to(np.eye(shape[-1]), a.shape), atol=slack)
     np.testing.assert_allclose(log_det, np.linalg.slogdet(a)[1], atol=slack)
+
+
+def test_kl_of_similar_deviations_is_right_to_the_last_digits(seed, dtype):
+    std = np.random.default_rng(seed).uniform(0.75, 4 / 3, 50).astype(dtype)
+    with mpmath.workdps(40):
+        wanted = [float((r * r - 1) / 2 - mpmath.log(r)) for r in map(mpmath.mpf, std.tolist())]
+    found = bnn.gaussian_kl(0, std, reduction="none")
+    np.testing.assert_allclose(found, wanted, rtol=2.5 * np.finfo(dtype).eps)
 
 
 def test_kl_is_never_negative(seed, dtype):

@@ -19,6 +19,7 @@ from bnn_conformance.cases.namespace import along_axes, namespace_call
 from bnn_conformance.cases.primitives import (
     advice_for,
     exact_sum_by_index,
+    exact_with_ones,
     primitive_call,
     sum_by_index,
 )
@@ -165,6 +166,7 @@ CASES = [
         note=", onto a matrix",
     ),
     *_family("sum_by_index", _one, known(exact_sum_by_index), _FEW_OBLONG, 2, call=sum_by_index),
+    *_family("with_ones", _one, known(exact_with_ones), [*_FEW_OBLONG, (1100, 1025), *_STACKS], 0),
     *_reductions("sum"),
     *_reductions("mean"),
     *_family(

@@ -112,7 +112,8 @@ def _with_ones_permuted(x: Array) -> Array:
     return ops.with_ones(ops.xp.permute_dims(x, (1, 2, 0)))
 
 
-def _exact_with_ones(x: HostArray) -> HostArray:
+def exact_with_ones(x: HostArray) -> HostArray:
+    """What the primitive ``with_ones`` should give."""
     return np.insert(x, x.shape[-1], 1, axis=-1)
 
 
@@ -171,11 +172,11 @@ CASES = [
         [normal(1, 2, 3, 4)],
         call=_pooled,
     ),
-    _case("with_ones", "5 x 3", _exact_with_ones, [normal(1, 5, 3)]),
+    _case("with_ones", "5 x 3", exact_with_ones, [normal(1, 5, 3)]),
     _case(
         "with_ones",
         "3 x 4 x 2, permuted",
-        lambda x: _exact_with_ones(x.transpose(1, 2, 0)),
+        lambda x: exact_with_ones(x.transpose(1, 2, 0)),
         [normal(1, 2, 3, 4)],
         call=_with_ones_permuted,
     ),

@@ -23,6 +23,7 @@ _KEEPS_VALUES = re.compile(
 )
 _MOVES_AXES = re.compile("Permute|Transpose|TBackward|Stack|Bmm")
 _PRODUCT = re.compile("(Addmm|Mm)Backward")
+_warn_of_loops = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
 class Graph:
@@ -107,22 +108,33 @@ def _stacked(passes: Sequence[Tensor], features: Sequence[int]) -> Tensor:
 
 def _at_once(
     outputs: list[Tensor], variables: list[Tensor], directions: list[Tensor], differentiable: bool
-) -> Sequence[Tensor | None] | None:
-    """The gradients of one batched pass. None if a backward formula does not take a batch."""
-    try:
+) -> Sequence[Tensor] | None:
+    """The gradients of one batched pass. None if a backward formula does not take a batch.
+
+    ``is_grads_batched`` would end the process if a hook or a function read a gradient's ``data``.
+    """
+
+    def backward(*own: Tensor) -> Sequence[Tensor]:
         return torch.autograd.grad(
             outputs,
             variables,
-            directions,
+            own,
             retain_graph=True,
             create_graph=differentiable,
-            allow_unused=True,
-            is_grads_batched=True,
+            materialize_grads=True,
         )
+
+    # Where torch has no batched formula it loops, and would ask the user to report that.
+    # catch_warnings would make the model's own warnings show again for every batch.
+    _warn_of_loops(False)
+    try:
+        return torch.vmap(backward)(*directions)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
         return None
+    finally:
+        _warn_of_loops(True)
 
 
 def _in_turn(
@@ -151,11 +163,6 @@ def _in_turn(
     ]
 
 
-def _or_zeros(found: Sequence[Tensor | None], variables: list[Tensor], count: int) -> list[Tensor]:
-    pairs = zip(variables, found, strict=True)
-    return [x.new_zeros(count, *x.shape) if g is None else g for x, g in pairs]
-
-
 def gradients(
     outputs: Tensor,
     variables: list[Tensor],
@@ -168,7 +175,7 @@ def gradients(
 
     The `feature_axes` of the first variables change only how their results lie in memory. A
     `batched` pass is quicker for a small graph, but holds ``k`` of each gradient on the way, and
-    hands any hook a tensor on which some operations crash.
+    hands any hook a tensor that is of no use after the pass.
     """
     directions = directions.to(outputs.dtype).transpose(0, 1)
     found: Sequence[Tensor | None] | None = None
@@ -178,7 +185,8 @@ def gradients(
         found = _at_once([outputs], variables, [directions], differentiable)
     if found is None:
         found = _in_turn(outputs, variables, directions, differentiable, feature_axes)
-    return _or_zeros(found, variables, len(directions))
+    pairs = zip(variables, found, strict=True)
+    return [x.new_zeros(len(directions), *x.shape) if g is None else g for x, g in pairs]
 
 
 def stacked_gradients(
@@ -187,7 +195,7 @@ def stacked_gradients(
     """For ``m`` directions ``(m, ...)`` at each output, each variable's ``m`` gradients."""
     directions = [own.to(x.dtype) for own, x in zip(directions, outputs, strict=True)]
     if (found := _at_once(outputs, variables, directions, differentiable)) is not None:
-        return _or_zeros(found, variables, len(directions[0]))
+        return list(found)
     with torch.enable_grad():
         flat = torch.cat([x.flatten() for x in outputs])[None]
     stacked = torch.cat([x.reshape(len(x), -1) for x in directions], dim=1)

@@ -23,7 +23,7 @@ class _Window(NamedTuple):
         """What the entries see along an `axis` after the first, stacked on a new second axis."""
         ops, (starts, span, step) = backend_of(x), self
         xp, before = ops.xp, [slice(None)] * axis
-        if len(starts) <= _MOST_SLICES:
+        if span > 0 and len(starts) <= _MOST_SLICES:
             return xp.stack([x[(*before, slice(j, j + span, step), ...)] for j in starts], axis=1)
         arange = partial(xp.arange, device=ops.device(x))
         index = arange(starts.start, starts.stop, starts.step)[:, None] + arange(0, span, step)
