@@ -1,6 +1,6 @@
 """Each linear primitive, and its twin in the namespace, on both sides of every change of kernel.
 
-The adapters change their method at 16, 32, 128, 256, 400 and 512 columns, and at 2^18
+The adapters change their method at 16, 24, 32, 128, 256, 400 and 512 columns, and at 2^18
 multiplications. Libraries also do so at 64 and 1,024 columns, and at 65,536 rows.
 """
 
@@ -161,7 +161,7 @@ CASES = [
         "gram",
         lambda n, d: (normal(3, n, d), n * definite(d, d)),
         identities.gram,
-        [(200, 65), (129, 1025), (600, 513), (100_003, 17), (8_195, 129)],
+        [(200, 65), (129, 1025), (600, 513), (100_003, 26), (8_195, 129)],
         2,
         note=", onto a matrix",
     ),

@@ -52,11 +52,10 @@ def _untracked(*arrays: Tensor | None) -> bool:
     return untransformed() and not any(x is not None and x.requires_grad for x in arrays)
 
 
-def _band_edges(x: Tensor) -> list[int]:
+def _band_edges(x: Tensor, most: int) -> list[int]:
     """More bands save more of the products, but each takes time to start and to mirror."""
     rows, size = x.shape
-    most = min(rows // 64, size // (32 if x.is_cpu else 256))
-    bands = min(most, 16, round(size * math.sqrt(rows / 2**24)))
+    bands = min(most, rows // 64, 16, round(size * math.sqrt(rows / 2**24)))
     if bands > 1:  # a wider band would not stay in the cache while it is mirrored
         bands = max(bands, size // 256)
     return [0, *(16 * round(size * k / bands / 16) for k in range(1, bands)), size]
@@ -64,7 +63,7 @@ def _band_edges(x: Tensor) -> list[int]:
 
 def _add_product(plus: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
     """Put ``plus + left' right`` in `out`. Threads share a tall, thin one best by its rows."""
-    runs = min(64, len(left) // 2048) if left.is_cpu and right.shape[1] <= 256 else 0
+    runs = min(64, len(left) // 2048) if left.is_cpu and max(out.shape) <= 256 else 0
     if runs > 1:
         rest = len(left) % runs
         a, b = (x[rest:].unflatten(0, (runs, -1)) for x in (left, right))
@@ -73,12 +72,20 @@ def _add_product(plus: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None
 
 
 def _add_gram(plus: Tensor, x: Tensor) -> Tensor:
-    """torch has no syrk: multiply the lower half alone, a band at a time, and mirror it."""
-    product = x.new_empty(plus.shape)
-    for start, stop in itertools.pairwise(_band_edges(x)):
-        band = slice(start, stop)
-        _add_product(plus[band, :stop], x[:, band], x[:, :stop], product[band, :stop])
-        product[:start, band] = product[band, :start].mT
+    """torch has no syrk: multiply the lower half alone, a band at a time, and mirror it.
+
+    The bands are rows of the result. For a tall float32 `x` that lies by columns, as patches do,
+    MKL is up to a quarter faster on the result's columns, and gains even from narrow bands.
+    """
+    size, product = x.shape[1], x.new_empty(plus.shape)
+    by_columns = x.is_cpu and x.dtype == torch.float32 and x.stride(0) == 1 and len(x) >= size
+    most = max(size // (32 if x.is_cpu else 256), 2 if by_columns and size >= 24 else 1)
+    for start, stop in itertools.pairwise(_band_edges(x, most)):
+        band, rest = slice(start, stop), slice(stop, size) if by_columns else slice(start)
+        rows, columns = (slice(start, size), band) if by_columns else (band, slice(stop))
+        _add_product(plus[rows, columns], x[:, rows], x[:, columns], product[rows, columns])
+        rows, columns = (rest, band) if by_columns else (band, rest)
+        product[columns, rows] = product[rows, columns].mT
     return product
 
 
