@@ -1,8 +1,10 @@
 """Reading the autograd graph, and taking gradients through it."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,7 +25,8 @@ _KEEPS_VALUES = re.compile(
 )
 _MOVES_AXES = re.compile("Permute|Transpose|TBackward|Stack|Bmm")
 _PRODUCT = re.compile("(Addmm|Mm)Backward")
-_warn_of_loops = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+# Where torch has no batched formula it loops, and asks the user to report that.
+_IGNORE_LOOPS = "ignore", re.compile("There is a performance drop"), UserWarning, None, 0
 
 
 class Graph:
@@ -124,9 +127,9 @@ def _at_once(
             materialize_grads=True,
         )
 
-    # Where torch has no batched formula it loops, and would ask the user to report that.
-    # catch_warnings would make the model's own warnings show again for every batch.
-    _warn_of_loops(False)
+    # After catch_warnings, the model's own warnings would show again for every batch.
+    filters = cast("list[object]", warnings.filters)
+    filters.insert(0, _IGNORE_LOOPS)
     try:
         return torch.vmap(backward)(*directions)
     except torch.OutOfMemoryError:
@@ -134,7 +137,7 @@ def _at_once(
     except RuntimeError:
         return None
     finally:
-        _warn_of_loops(True)
+        filters.remove(_IGNORE_LOOPS)
 
 
 def _in_turn(
