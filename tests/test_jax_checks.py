@@ -214,6 +214,21 @@ def test_an_infinite_gradient_in_a_later_row_does_not_switch_the_check_off(jax, 
     np.testing.assert_allclose(found[:5, 0], tap.parts[0].pack(wanted)[:5])
 
 
+def test_a_long_program_has_its_gradient_checked_on_a_few_rows(jax):
+    sizes = []
+
+    def apply(p, x):
+        sizes.append(len(x))
+        h = x @ p["w"]
+        for _ in range(201):
+            h = jnp.sin(h)
+        return (h + h.mean(0) - jax.lax.stop_gradient(h.mean(0))) @ O + 100
+
+    with pytest.raises(bnncore.InvalidValueError, match="affect each other"):
+        fit(apply, {"w": W}, subset="all")
+    assert sizes[-1] == 4
+
+
 def test_batches_and_models_as_people_have_them(jax):
     def apply(p, x):
         return (x @ p["w"]).squeeze()

@@ -15,16 +15,18 @@ from bnncore.extend import Array, GradientCheck, Jacobian, Part
 CHECKED_ROWS = 4
 
 
-def _check_of(directions: jax.Array, rows: slice) -> tuple[GradientCheck[Array], jax.Array]:
-    """A check of some rows, and the direction ``(n, ...)`` in which it needs the gradient.
+def _check_of(
+    directions: jax.Array, rows: int, count: int
+) -> tuple[GradientCheck[Array], jax.Array]:
+    """A check of the first `rows`, and the direction ``(count, ...)`` whose gradient it needs.
 
     Its sums are on the host, where their many small shapes need no compiling.
     """
-    some = np.asarray(directions)[rows]
+    some = np.asarray(directions)[:rows]
     draws = np.random.default_rng(0).standard_normal(some.shape[:2]).astype(some.dtype)
     check = GradientCheck[Array].of(some, draws, math.sqrt(np.finfo(some.dtype).tiny))
-    direction = np.zeros_like(some, shape=(len(directions), *some.shape[2:]))
-    direction[rows] = check.mix(some)[:, 0]
+    direction = np.zeros((count, *some.shape[2:]), some.dtype)
+    direction[:rows] = check.mix(some)[:, 0]
     return check, jax.device_put(direction)
 
 
@@ -50,11 +52,12 @@ def unexplained(
     jacobians: Mapping[str, Jacobian],
     epsilon: float,
 ) -> list[str]:
-    """The parts whose `jacobians` differ, for the first rows, from autodiff on the whole `model`.
+    """The parts whose `jacobians` differ, for the first rows, from autodiff on the `model` itself.
 
+    It was traced on the `inputs`, which start with those rows.
     The rows cannot be confused under ``vmap``, so a few of them show all that can be wrong.
     """
-    check, direction = _check_of(directions, slice(CHECKED_ROWS))
+    check, direction = _check_of(directions, CHECKED_ROWS, len(jax.tree.leaves(inputs)[0]))
     free = {name: leaves[name] for part in parts for name in part.parameters}
     found = run_traced(_gradient, model, free, leaves, inputs, direction, with_gradient=True)
     named = {name: np.asarray(x, directions.dtype) for name, x in found.items()}
@@ -78,7 +81,7 @@ def wrong_rules(
     """
     if not program.untrusted:
         return []
-    check, direction = _check_of(directions, slice(None))
+    check, direction = _check_of(directions, len(directions), len(directions))
     found = program.gradient(leaves, inputs, direction)
     gradients = {name: np.asarray(x) for name, x in found.items()}
     own = {name: jacobians[name] for name in gradients}

@@ -133,17 +133,17 @@ def fingerprint(program: core.ClosedJaxpr, with_gradient: bool) -> Hashable | No
     return key
 
 
+def is_short(program: core.ClosedJaxpr) -> bool:
+    """Whether to compile it whole. The repeated operations of a long one compile faster apart."""
+    return len(program.eqns) <= _LONGEST
+
+
 def run_traced(
     use: Callable[..., T], program: core.ClosedJaxpr, *arguments: object, with_gradient: bool
 ) -> T:
-    """``use(program, *arguments)``, as one program if it is a short one.
-
-    That is compiled only if the trace has changed. A long one repeats its operations, so that
-    compiling each by itself takes less time.
-    """
+    """``use(program, *arguments)``. A short one is compiled, unless that trace has been before."""
     run: Callable[..., T] = functools.partial(use, program)
-    is_short = len(program.eqns) <= _LONGEST
-    if is_short and is_eager() and (key := fingerprint(program, with_gradient)):
+    if is_short(program) and is_eager() and (key := fingerprint(program, with_gradient)):
         form = jax.tree.structure(arguments)
         run = shared((use, form, key), quick_jit(run, entries(program.jaxpr)))
     return run(*arguments)

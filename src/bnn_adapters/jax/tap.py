@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from bnn_adapters.jax.checks import CHECKED_ROWS, unexplained, wrong_rules
-from bnn_adapters.jax.compiling import evaluate, fingerprint, is_eager, run_traced, shared
+from bnn_adapters.jax.compiling import evaluate, fingerprint, is_eager, is_short, run_traced, shared
 from bnn_adapters.jax.dense import Survey
 from bnn_adapters.jax.derivatives import Derivatives
 from bnn_adapters.jax.graph import Graph
@@ -337,8 +337,11 @@ class JaxTap(Tap):
             return jacobians
         failed = set(wrong_rules(own, leaves, inputs, directions, jacobians))
         if not (failed or traced.explained):
-            model = run.whole(), leaves, inputs
-            failed = set(unexplained(*model, self.parts, directions, jacobians, own.epsilon))
+            model, some = run.whole(), inputs
+            if not is_short(model):  # uncompiled, its gradient would keep every array of every row
+                model = self._whole(some := self.take(inputs, slice(CHECKED_ROWS)))
+            given = self.parts, directions, jacobians, own.epsilon
+            failed = set(unexplained(model, leaves, some, *given))
         if failed & traced.slow:
             raise InvalidValueError(
                 f"The gradient of a batch in {sorted(failed & traced.slow)} is not the sum of "
