@@ -365,6 +365,14 @@ def test_a_backward_formula_that_takes_no_batch():
     assert_exact(model_of(forward, w=(3,)), torch.randn(5, 3))
 
 
+def test_a_batched_backward_formula_that_is_wrong_is_not_used():
+    def forward(m, x):
+        return F.linear(x, torch.exp(-torch.cdist(m.w, centres))).tanh()
+
+    centres = torch.randn(3, 2)
+    assert_exact(Custom(forward, w=nn.Parameter(torch.randn(4, 2))), torch.randn(6, 3))
+
+
 def test_a_cast_head_needs_no_backward_pass(monkeypatch):
     def forward(m, x):
         return torch.addmm(m.b, x.flatten(0, 1).bfloat16(), m.w).view(len(x), -1, 2).float()

@@ -16,10 +16,10 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from bnn_adapters.torch.forward import Forward, fixed_draws
+from bnn_adapters.torch.forward import Forward
 from bnn_adapters.torch.graph import gradients
 from bnn_adapters.torch.inputs import map_tensors, named_tensors, run_model
-from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.runner import Runner
 from bnncore.extend import ParameterOrder, Part, warn

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bnn_adapters.torch.graph import Graph, feature_axis, gradients
 from bnn_adapters.torch.layering import Layering
-from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.uses import Use
 from bnncore import InvalidValueError
@@ -31,11 +31,6 @@ RowOrders = tuple[bool, ...]
 _PROJECTIONS = 4
 SMALL_PASS = 2**23
 """Up to so many entries, a pass may take more rows or directions at once than it was asked to."""
-
-
-def fixed_draws(*shape: int) -> Tensor:
-    """Normal draws that are the same each time, and leave the global generator alone."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _split_rows(x: Tensor, rows: int, interleaved: bool) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from bnn_adapters.torch.primitives import untransformed
+from bnn_adapters.torch.primitives import fixed_draws, untransformed, widened
 
 # Nodes that may move values by an index, or whose insides cannot be seen.
 _MAY_REORDER = re.compile(
@@ -192,13 +192,38 @@ def gradients(
     return [x.new_zeros(len(directions), *x.shape) if g is None else g for x, g in pairs]
 
 
+def _are_linear(
+    outputs: list[Tensor], variables: list[Tensor], directions: list[Tensor], found: list[Tensor]
+) -> bool:
+    """Whether a random mix of batched gradients is that of a plain pass along the same mix.
+
+    Some of torch's batched formulas are wrong and raise nothing, as that of ``cdist`` is.
+    """
+
+    def mix(x: Tensor) -> Tensor:
+        x = widened(x)
+        return torch.einsum("m,m...->...", weights.to(x), x)
+
+    with torch.no_grad():
+        sizes = torch.stack([widened(x).reshape(len(x), -1).norm(dim=1) for x in directions]).sum(0)
+        weights = torch.where(sizes > 0, fixed_draws(len(sizes)).to(sizes) / sizes, 0)
+        along = [mix(x).to(x.dtype) for x in directions]
+        wanted = torch.autograd.grad(
+            outputs, variables, along, retain_graph=True, materialize_grads=True
+        )
+        slack = max(torch.finfo(x.dtype).eps for x in (*outputs, *variables)) ** 0.5
+        pairs = zip(found, (widened(x.to_dense()) for x in wanted), strict=True)
+        return all((mix(own) - x).norm() <= slack * x.norm() for own, x in pairs)
+
+
 def stacked_gradients(
     outputs: list[Tensor], variables: list[Tensor], directions: list[Tensor], differentiable: bool
 ) -> list[Tensor]:
     """For ``m`` directions ``(m, ...)`` at each output, each variable's ``m`` gradients."""
     directions = [own.to(x.dtype) for own, x in zip(directions, outputs, strict=True)]
-    if (found := _at_once(outputs, variables, directions, differentiable)) is not None:
-        return list(found)
+    found = list(_at_once(outputs, variables, directions, differentiable) or ())
+    if found and _are_linear(outputs, variables, directions, found):
+        return found
     with torch.enable_grad():
         flat = torch.cat([x.flatten() for x in outputs])[None]
     stacked = torch.cat([x.reshape(len(x), -1) for x in directions], dim=1)

@@ -47,6 +47,11 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
+def fixed_draws(*shape: int) -> Tensor:
+    """Normal draws that are the same each time, and leave the global generator alone."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
 def _untracked(*arrays: Tensor | None) -> bool:
     """Whether nothing records these arrays, so that a temporary may be changed in place."""
     return untransformed() and not any(x is not None and x.requires_grad for x in arrays)

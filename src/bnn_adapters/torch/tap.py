@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bnn_adapters.torch import survey
 from bnn_adapters.torch.derivatives import Derivatives
-from bnn_adapters.torch.forward import SMALL_PASS, Forward, RowOrders, fixed_draws
+from bnn_adapters.torch.forward import SMALL_PASS, Forward, RowOrders
 from bnn_adapters.torch.graph import is_squashed
 from bnn_adapters.torch.guard import Guard
 from bnn_adapters.torch.inputs import (
@@ -19,7 +19,7 @@ from bnn_adapters.torch.inputs import (
     named_tensors,
     require_module,
 )
-from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.runner import Runner, detached
 from bnncore import InvalidValueError, ShapeError
 from bnncore.extend import (
