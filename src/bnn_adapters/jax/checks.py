@@ -54,8 +54,8 @@ def unexplained(
 ) -> list[str]:
     """The parts whose `jacobians` differ, for the first rows, from autodiff on the `model` itself.
 
-    It was traced on the `inputs`, which start with those rows.
-    The rows cannot be confused under ``vmap``, so a few of them show all that can be wrong.
+    It was traced on the `inputs`, which start with those rows. The rows cannot be confused under
+    ``vmap``, so a few of them show all that can be wrong.
     """
     check, direction = _check_of(directions, CHECKED_ROWS, len(jax.tree.leaves(inputs)[0]))
     free = {name: leaves[name] for part in parts for name in part.parameters}

@@ -305,8 +305,10 @@ class JaxTap(Tap):
             return
         if count == 1:
             inputs, alone = self.take(inputs, [0, 0]), jnp.concat([alone, alone])
-        model = self._whole(inputs) if count == 1 else run.whole()
-        outputs, alone = self._outputs(model, inputs), widened(alone)
+            outputs = self.outputs(inputs)
+        else:
+            outputs = self._outputs(run.whole(), inputs)
+        alone = widened(alone)
         if outputs.shape != alone.shape:
             raise ShapeError(
                 f"The model gave outputs of shape {alone.shape[1:]} for one row, but "

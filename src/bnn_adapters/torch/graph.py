@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from bnn_adapters.torch.primitives import fixed_draws, untransformed, widened
+from bnncore.extend import GradientCheck
 
 # Nodes that may move values by an index, or whose insides cannot be seen.
 _MAY_REORDER = re.compile(
@@ -200,13 +201,13 @@ def _are_linear(
     Some of torch's batched formulas are wrong and raise nothing, as that of ``cdist`` is.
     """
 
-    def mix(x: Tensor) -> Tensor:
+    def mix(x: Tensor) -> Tensor:  # check.mix would make a temporary as large as the Jacobian
         x = widened(x)
-        return torch.einsum("m,m...->...", weights.to(x), x)
+        return torch.einsum("m,m...->...", check.weights[0].to(x), x)
 
     with torch.no_grad():
         sizes = torch.stack([widened(x).reshape(len(x), -1).norm(dim=1) for x in directions]).sum(0)
-        weights = torch.where(sizes > 0, fixed_draws(len(sizes)).to(sizes) / sizes, 0)
+        check = GradientCheck.of(sizes[None], fixed_draws(1, len(sizes)).to(sizes), 0.0)
         along = [mix(x).to(x.dtype) for x in directions]
         wanted = torch.autograd.grad(
             outputs, variables, along, retain_graph=True, materialize_grads=True

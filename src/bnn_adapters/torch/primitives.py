@@ -57,9 +57,10 @@ def _untracked(*arrays: Tensor | None) -> bool:
     return untransformed() and not any(x is not None and x.requires_grad for x in arrays)
 
 
-def _band_edges(x: Tensor, most: int) -> list[int]:
+def _band_edges(x: Tensor, by_columns: bool) -> list[int]:
     """More bands save more of the products, but each takes time to start and to mirror."""
     rows, size = x.shape
+    most = max(size // (32 if x.is_cpu else 256), 2 if by_columns and size >= 24 else 1)
     bands = min(most, rows // 64, 16, round(size * math.sqrt(rows / 2**24)))
     if bands > 1:  # a wider band would not stay in the cache while it is mirrored
         bands = max(bands, size // 256)
@@ -82,15 +83,16 @@ def _add_gram(plus: Tensor, x: Tensor) -> Tensor:
     The bands are rows of the result. For a tall float32 `x` that lies by columns, as patches do,
     MKL is up to a quarter faster on the result's columns, and gains even from narrow bands.
     """
-    size, product = x.shape[1], x.new_empty(plus.shape)
-    by_columns = x.is_cpu and x.dtype == torch.float32 and x.stride(0) == 1 and len(x) >= size
-    most = max(size // (32 if x.is_cpu else 256), 2 if by_columns and size >= 24 else 1)
-    for start, stop in itertools.pairwise(_band_edges(x, most)):
-        band, rest = slice(start, stop), slice(stop, size) if by_columns else slice(start)
-        rows, columns = (slice(start, size), band) if by_columns else (band, slice(stop))
-        _add_product(plus[rows, columns], x[:, rows], x[:, columns], product[rows, columns])
-        rows, columns = (rest, band) if by_columns else (band, rest)
-        product[columns, rows] = product[rows, columns].mT
+    product, is_tall = x.new_empty(plus.shape), len(x) >= x.shape[1]
+    by_columns = x.is_cpu and x.dtype == torch.float32 and x.stride(0) == 1 and is_tall
+    for start, stop in itertools.pairwise(_band_edges(x, by_columns)):
+        band = slice(start, stop)
+        if by_columns:
+            _add_product(plus[start:, band], x[:, start:], x[:, band], product[start:, band])
+            product[band, stop:] = product[stop:, band].mT
+        else:
+            _add_product(plus[band, :stop], x[:, band], x[:, :stop], product[band, :stop])
+            product[:start, band] = product[band, :start].mT
     return product
 
 
