@@ -56,6 +56,7 @@ from bnncore.maths.special import (
     safe_log,
     safe_sqrt,
 )
+from bnncore.networks.calling import count_rows, require_arguments, select, with_row_axis
 from bnncore.networks.checks import GradientCheck, require_independent, require_repeatable
 from bnncore.networks.fitting import Settings, summarize_model
 from bnncore.networks.interface import fit_tap
@@ -63,14 +64,7 @@ from bnncore.networks.laplace import fingerprint, require_detached
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.part import Part
 from bnncore.networks.readout import Readout
-from bnncore.networks.tap import (
-    Linearization,
-    Tap,
-    count_rows,
-    require_arguments,
-    select,
-    with_row_axis,
-)
+from bnncore.networks.tap import Linearization, Tap
 from bnncore.networks.uses import LayerUses
 from bnncore.operators.base import USE_DIAGONAL, DenseOperator, Operator
 from bnncore.operators.basis import Basis, Spectrum

@@ -13,7 +13,7 @@ from bnn_adapters.torch.parameters import DrawnParameters, Turns, drawn_paramete
 from bnncore.arrays.inputs import check_number
 from bnncore.errors import InvalidValueError, warn
 from bnncore.maths.special import inverse_softplus
-from bnncore.networks.tap import select
+from bnncore.networks.calling import select
 
 # These read their linear layers' weights themselves, and would never call a replacement.
 _READS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
