@@ -30,7 +30,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
-    inner = dict(model.named_children()).get("_orig_mod")
+    inner = dict(model._modules.items()).get("_orig_mod")
     return model if inner is None else unwrapped(inner)
 
 
