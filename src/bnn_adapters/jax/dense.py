@@ -138,7 +138,7 @@ class Survey:
     def _enter(self, node: Node, scans: tuple[Node, ...], exposable: bool) -> list[Value]:
         """Visit a node's bodies, and give the weights that it uses out of their sight."""
         is_scan, followed = node.name == "scan", set()
-        fixed, carried = (node.params.get(key, 0) for key in ("num_consts", "num_carry"))
+        fixed, carried = node.scan_counts if is_scan else (0, 0)
         for body in node.bodies:
             # A branch's index and a loop's condition come first, and are not the body's.
             pairs = zip(

@@ -61,6 +61,14 @@ class Node:
     def params(self) -> Mapping[str, Any]:
         return dict(self.eqn.params)
 
+    @property
+    def scan_counts(self) -> tuple[int, int]:
+        """How many of a scan's first inputs are the same in each step, and how many are carried."""
+        if jax.__version_info__ < (0, 11):
+            return self.params["num_consts"], self.params["num_carry"]
+        fixed, carried, _ = self.params["ft_in"].unpack()
+        return len(fixed), len(carried)
+
     def bind(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         """Run the operation."""
         primitive = self.eqn.primitive
@@ -181,7 +189,7 @@ class Graph:
 
 
 def _scan(node: Node, inputs: Arrays, exposed: Exposed, terms: ById) -> tuple[Arrays, ById]:
-    fixed, carried = node.params["num_consts"], node.params["num_carry"]
+    fixed, carried = node.scan_counts
 
     def step(carry: Arrays, item: tuple[Arrays, ById]) -> tuple[Arrays, tuple[Arrays, ById]]:
         outputs, seen = node.bodies[0].run([*inputs[:fixed], *carry, *item[0]], exposed, item[1])
