@@ -70,7 +70,7 @@ def _with_model(change: _Change, laplace: NetworkLaplace[A], path: str) -> Netwo
     new = copy.copy(laplace)
     new.posterior = _rebuilt(change, laplace.posterior, f"{path}.posterior")
     new._tap = laplace._tap.converted(lambda x: change(x, "A parameter of the model"))
-    new._tap.readout, new._tap._is_causal = laplace._tap.readout, laplace._tap._is_causal
+    new._tap.readout = laplace._tap.readout
     mean, weights = new.posterior.mean, new._tap.weights()
     ops: Primitives = backend_of(mean)
     devices = ops.device(weights), ops.device(mean)
@@ -82,6 +82,9 @@ def _with_model(change: _Change, laplace: NetworkLaplace[A], path: str) -> Netwo
             f"{mean.dtype} on {devices[1]}. Cast or move the model first, and then give "
             "bnncore.convert the same dtype and device."
         )
+    if (tap := new._tap) is not laplace._tap and tap._witness is not None:
+        with tap.evaluating():
+            tap._witness = tap._witness.confirmed(tap, moved=True)
     return new
 
 

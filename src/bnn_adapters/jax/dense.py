@@ -13,8 +13,10 @@ from bnn_adapters.jax.operations import as_product
 from bnn_adapters.jax.products import Product, Weight, as_call, product_output
 from bnn_adapters.jax.views import SUMS, View, moved, onward
 from bnncore.extend import RuleMatch, WeightLayout
+from bnncore.networks.last_layers import Lineage
 
 _PICKS = ("gather", "dynamic_slice", "select_n")
+_SIDE_BY_SIDE = ("concatenate", "stack", "select_n", "dynamic_update_slice", "scatter", "pad")
 
 
 class Layer(NamedTuple):
@@ -35,6 +37,13 @@ class Layer(NamedTuple):
         for product in self.products:
             alike[product.stored, type(product.match.rule).jacobian].append(product)
         return list(alike.values())
+
+    @property
+    def positions(self) -> int:
+        """How often one of its matrices is used for a row."""
+        repeats = (math.prod(scan.params["length"] for scan in p.scans) for p in self.products)
+        total = sum(n * p.positions for n, p in zip(repeats, self.products, strict=True))
+        return int(total // (self.weight.stack.params["length"] if self.weight.stack else 1))
 
     @property
     def untrusted_rule(self) -> RuleMatch | None:
@@ -194,16 +203,35 @@ class Survey:
             )
         return layers
 
-    def last_layer(self) -> set[str]:
-        """The leaves in the last product with the data whose weight reaches the output."""
-        for leaves, output in reversed(self._with_data):
-            # A model that returns a derivative needs the weight, but not the product itself.
-            if output.users or (self._differentiates and any(self._uses[k] for k in leaves)):
-                steps = onward(output, View.of(output.shape, 0), self._number)
-                sums = (other for node, other, _ in steps if node.name in SUMS)
-                added = (self._source(other) or self._picked.get(other) for other in sums)
-                return {*leaves, *next(filter(None, added), ())}
-        return set()
+    def last_layers(self) -> set[str]:
+        """The leaves in the products that are the last for some output, with their biases."""
+        calls = list(self._with_data)
+        numbers = {output: number for number, (_, output) in enumerate(calls)}
+
+        def follow(graph: Graph, given: Lineage) -> Lineage:
+            known = dict.fromkeys(graph.inputs, given)
+            for node in (node for node in graph.nodes if node.live):
+                operands = [known.get(x, Lineage()) for x in node.inputs]
+                if joins := node.name in _SIDE_BY_SIDE and self._source(node.outputs[0]) is None:
+                    for x in filter(self._source, node.inputs):  # a leaf may be an output by itself
+                        operands.append(Lineage().through(len(calls)))
+                        calls.append((self._sources[x], x))
+                own = Lineage.of(operands, joins)
+                own = Lineage.of([own, Lineage.of([follow(b, own) for b in node.bodies], True)])
+                for x in node.outputs:
+                    if x.dtype is not None and jnp.issubdtype(x.dtype, jnp.inexact):
+                        known[x] = own.through(numbers[x]) if x in numbers else own
+            return Lineage.of([known.get(x, Lineage()) for x in graph.outputs], True)
+
+        found, leaves = follow(self._graph, Lineage()).last_of(calls), set[str]()
+        if self._differentiates:  # a derivative needs the last weight, but not its product
+            found = [call for call in self._with_data if any(self._uses[k] for k in call[0])][-1:]
+        for weights, output in found:
+            steps = onward(output, View.of(output.shape, 0), self._number)
+            sums = (other for node, other, _ in steps if node.name in SUMS)
+            added = (self._source(other) or self._picked.get(other) for other in sums)
+            leaves |= {*weights, *next(filter(None, added), ())}
+        return leaves
 
     def is_output(self, layer: Layer) -> bool:
         """Whether the graph's output is the layer's own, with the features on the last axis."""

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from bnn_adapters.jax.checks import CHECKED_ROWS, unexplained, wrong_rules
-from bnn_adapters.jax.compiling import evaluate, fingerprint, is_eager, is_short, run_traced, shared
+from bnn_adapters.jax.checks import CHECKED_ROWS, as_function, unexplained, wrong_rules
+from bnn_adapters.jax.compiling import evaluate, fingerprint, is_eager, run_traced, shared
 from bnn_adapters.jax.dense import Survey
 from bnn_adapters.jax.derivatives import Derivatives
 from bnn_adapters.jax.graph import Graph
@@ -39,6 +39,8 @@ from bnncore.extend import (
     select,
     with_row_axis,
 )
+from bnncore.networks.tap import LeftOutError
+from bnncore.networks.witness import Function
 
 
 def _as_array(value: object, name: str) -> jax.Array:
@@ -73,14 +75,13 @@ class _Traced:
 
 
 class _Pass(NamedTuple):
-    """A forward pass. `whole` traces the model on all its `inputs` at once, when first asked."""
+    """A forward pass."""
 
     traced: _Traced
     program: Program
     inputs: object
     layer_inputs: ByWay
     readable: bool
-    whole: Callable[[], ClosedJaxpr]
 
 
 class JaxTap(Tap):
@@ -178,6 +179,8 @@ class JaxTap(Tap):
 
     def take(self, inputs: object, rows: slice | list[int]) -> object:
         index = rows if isinstance(rows, slice) else np.array(rows)
+        if not isinstance(rows, slice) and _concrete(inputs):  # a gather would be compiled
+            return jax.tree.map(lambda x: jax.device_put(np.asarray(x)[index]), inputs)
         return jax.tree.map(lambda x: x[index], inputs)
 
     def _call(self, floats: dict[str, jax.Array], inputs: object) -> jax.Array:
@@ -207,11 +210,16 @@ class JaxTap(Tap):
         """The model as a function of the floating leaves and of these `inputs`."""
         return jax.make_jaxpr(lambda *given: widened(self._call(*given)))(self._floats, inputs)
 
-    def _outputs(self, model: ClosedJaxpr, inputs: object) -> jax.Array:
-        return run_traced(evaluate, model, self._floats, inputs, with_gradient=False)
-
     def outputs(self, inputs: object) -> jax.Array:
-        return self._outputs(self._whole(inputs), inputs)
+        return run_traced(evaluate, self._whole(inputs), self._floats, inputs, with_gradient=False)
+
+    def _function(self, inputs: object) -> Function | None:
+        if not _concrete(inputs, self._floats, jax.device_put(0)):  # the last is traced under jit
+            return None
+        if not _concrete((model := self._whole(inputs)).consts):
+            return None
+        epsilon = self._program(self._trace(inputs)).epsilon
+        return as_function(model, self._floats, self.parameter_names, inputs, epsilon)
 
     def _jaxpr(self, inputs: object, rows: int) -> ClosedJaxpr:
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), inputs)
@@ -226,7 +234,12 @@ class JaxTap(Tap):
         if key not in self._traced:
             jaxpr = self._jaxpr(inputs, 1)
             own = fingerprint(jaxpr, with_gradient=True) if is_eager() else None
-            self._traced[key] = _Traced(Graph(jaxpr, self._rules), own)
+            graph = Graph(jaxpr, self._rules)
+            if (used := self._dormant & self._used(graph)) and (
+                new := used & {*self._choose(graph)}
+            ):
+                raise LeftOutError.of(sorted(new), inputs)
+            self._traced[key] = _Traced(graph, own)
         return self._traced[key]
 
     def _may_mix(self, traced: _Traced, inputs: object) -> bool:
@@ -249,38 +262,51 @@ class JaxTap(Tap):
             traced.programs[slow] = program
         return traced.programs[slow]
 
+    def _used(self, graph: Graph) -> set[str]:
+        return {name for name, x in zip(self._floats, graph.inputs, strict=False) if x.users}
+
     def _choose(self, graph: Graph) -> list[str]:
-        names = list(self._floats)
-        if not isinstance(self._subset, str) or self._subset not in ("all", "last_layer"):
-            return select(self._subset, names, "/")
-        names = trained(jax.tree.unflatten(self._tree, self._all.values()), names)
-        if self._subset == "last_layer":
-            last = Survey(graph, self._floats, names).last_layer()
-            names = [name for name in names if name in last]
-        if not names:
+        """The leaves in the subset that reach the outputs. Those that do not become dormant."""
+        names, used, doubtful = list(self._floats), self._used(graph), list[str]()
+        if isinstance(self._subset, str) and self._subset in ("all", "last_layer"):
+            names, doubtful = trained(jax.tree.unflatten(self._tree, self._all.values()), names)
+        else:
+            names = select(self._subset, names, "/", used)
+        self._dormant = self._dormant or frozenset(names) - used
+        if isinstance(self._subset, str) and self._subset == "last_layer":
+            used &= Survey(graph, self._floats, names).last_layers()
+        if doubtful := [name for name in doubtful if name in used]:
+            raise InvalidValueError(
+                f'{doubtful} are outside the collection "params", so they may be weights or state. '
+                "Give the names of the trained leaves as subset."
+            )
+        if used.isdisjoint(names):
             raise InvalidValueError(
                 f"No leaf of params fits subset={self._subset!r}; give the leaves' names as subset."
             )
-        return names
+        return [name for name in names if name in used]
+
+    def _include(self, inputs: object, graph: Graph | None = None) -> None:
+        graph = graph or Graph(self._jaxpr(inputs, 1), self._rules)
+        chosen = [name for name in self._choose(graph) if name not in self.parameter_names]
+        layers = Survey(graph, self._floats, chosen).layers()
+        self._dormant -= self._used(graph)
+        biases = {layer.bias.name for layer in layers.values() if layer.bias}
+        last = Survey(graph, self._floats, self._floats).last_layers()
+        for name in (name for name in chosen if name not in biases):
+            layer = layers.get(name)
+            parts = layer_parts(layer) if layer else [Part.other(name, self._floats[name])]
+            self.parts += tuple(parts)
+            if name in last:
+                positions = layer.positions if layer else 0
+                self._last_layers = {**self._last_layers, parts[-1].name: positions}
 
     def prepare(self, inputs: object) -> None:
         if self._traced:
             return
         traced = self._trace(inputs)
         if not self.parts:
-            chosen = self._choose(traced.graph)
-            layers = Survey(traced.graph, self._floats, chosen).layers()
-            biases = {layer.bias.name for layer in layers.values() if layer.bias}
-            self.parts = tuple(
-                part
-                for name in chosen
-                if name not in biases
-                for part in (
-                    layer_parts(layers[name])
-                    if name in layers
-                    else [Part.other(name, self._floats[name])]
-                )
-            )
+            self._include(inputs, traced.graph)
             if self._program(traced).untrusted and _concrete(inputs, self._floats):
                 # A wrong rule shows now, before any part counts on its factors.
                 self._test_rules(self.linearize(self.take(inputs, slice(CHECKED_ROWS)), False))
@@ -305,10 +331,7 @@ class JaxTap(Tap):
             return
         if count == 1:
             inputs, alone = self.take(inputs, [0, 0]), jnp.concat([alone, alone])
-            outputs = self.outputs(inputs)
-        else:
-            outputs = self._outputs(run.whole(), inputs)
-        alone = widened(alone)
+        outputs, alone = self.outputs(inputs), widened(alone)
         if outputs.shape != alone.shape:
             raise ShapeError(
                 f"The model gave outputs of shape {alone.shape[1:]} for one row, but "
@@ -339,11 +362,9 @@ class JaxTap(Tap):
             return jacobians
         failed = set(wrong_rules(own, leaves, inputs, directions, jacobians))
         if not (failed or traced.explained):
-            model, some = run.whole(), inputs
-            if not is_short(model):  # uncompiled, its gradient would keep every array of every row
-                model = self._whole(some := self.take(inputs, slice(CHECKED_ROWS)))
-            given = self.parts, directions, jacobians, own.epsilon
-            failed = set(unexplained(model, leaves, some, *given))
+            some = self.take(inputs, [min(row, len(directions) - 1) for row in range(CHECKED_ROWS)])
+            if function := self._function(some):
+                failed = set(unexplained(function({}), self.parts, directions, jacobians))
         if failed & traced.slow:
             raise InvalidValueError(
                 f"The gradient of a batch in {sorted(failed & traced.slow)} is not the sum of "
@@ -358,6 +379,8 @@ class JaxTap(Tap):
         return jacobians
 
     def linearize(self, inputs: object, differentiable: bool) -> Linearization:
+        if _concrete(inputs):  # a new shape is traced anew, and so shows what apply has become
+            self._confirm(hash(tuple(x.shape for x in jax.tree.leaves(inputs))))
         traced = self._trace(inputs)
         program = self._program(traced)
         outputs, layer_inputs = program.forward(self._floats, inputs)
@@ -372,8 +395,7 @@ class JaxTap(Tap):
                 lambda x: nan_unless(sound, x) if jnp.issubdtype(x.dtype, jnp.floating) else x,
                 (outputs, layer_inputs),
             )
-        whole = functools.cache(lambda: self._whole(inputs))  # both checks share the trace
-        run = _Pass(traced, program, inputs, layer_inputs, readable, whole)
+        run = _Pass(traced, program, inputs, layer_inputs, readable)
         if readable:
             self._require_independent(run, outputs)
         pullback = functools.partial(self._pullback, run)

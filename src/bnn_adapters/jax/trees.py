@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from bnn_adapters.jax.layers import rho_names
-from bnncore.extend import warn
 
 _KNOWN_STATE = ("batch_stats", "cache", "intermediates", "perturbations")
 
@@ -34,15 +33,15 @@ def _is_collections(node: object) -> bool:
     )
 
 
-def trained(params: object, names: list[str]) -> list[str]:
-    """Those of the leaves' `names` that are not state, such as BatchNorm's running statistics."""
+def trained(params: object, names: list[str]) -> tuple[list[str], list[str]]:
+    """The leaves' `names` without state, such as running statistics, and those that may be state."""
     state, unsure = [], []
     for path, node in named_leaves(params, lambda x: _is_state(x) or _is_collections(x)).items():
         if _is_state(node):
             state.append(path)
         elif _is_collections(node):
             others = {key: f"{path}/{key}".lstrip("/") for key in node if key != "params"}
-            state += others.values()
+            state += [name for key, name in others.items() if key in _KNOWN_STATE]
             unsure += [name for key, name in others.items() if key not in _KNOWN_STATE]
 
     for path, node in named_leaves(params, lambda x: bool(rho_names(x))).items():
@@ -51,9 +50,5 @@ def trained(params: object, names: list[str]) -> list[str]:
     def under(name: str, paths: list[str]) -> bool:
         return any(f"{name}/".startswith(f"{path}/") for path in paths)
 
-    if doubtful := [name for name in names if under(name, unsure)]:
-        warn(
-            f'{doubtful} are outside the collection "params", so they count as state and are '
-            "held fixed. If they were trained, give the names of all trained leaves as subset."
-        )
-    return [name for name in names if not under(name, state)]
+    kept = [name for name in names if not under(name, state)]
+    return kept, [name for name in kept if under(name, unsure)]

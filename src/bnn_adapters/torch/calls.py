@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16"})
 _READS_FIRST_ONLY = CASTS | {"view_as", "reshape_as", "expand_as"}
+_ALIASES = {"radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "rdiv"}
 
 
 class Call(NamedTuple):
@@ -18,6 +19,12 @@ class Call(NamedTuple):
     func: Callable[..., object]
     args: Sequence[object]
     kwargs: Mapping[str, object]
+
+    @classmethod
+    def of(cls, func: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> "Call":
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name.strip("_")
+        return cls(_ALIASES.get(name, name), func, args, kwargs)
 
     def run(self) -> object:
         return self.func(*self.args, **self.kwargs)

@@ -5,89 +5,41 @@ operations, torch also gives a wrong gradient of either quick result. So each is
 plain backward pass before it is used.
 """
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import cast
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
 from bnn_adapters.torch.forward import Forward
-from bnn_adapters.torch.graph import gradients
-from bnn_adapters.torch.inputs import map_tensors, named_tensors, run_model
-from bnn_adapters.torch.primitives import fixed_draws, widened
+from bnn_adapters.torch.graph import gradients, quiet_loops
+from bnn_adapters.torch.inputs import named_tensors, run_model
+from bnn_adapters.torch.precision import PLAIN_ATTENTION
+from bnn_adapters.torch.primitives import FORWARD_MODE, fixed_draws, widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.runner import Runner
+from bnn_adapters.torch.trail import Substitution
 from bnncore.extend import ParameterOrder, Part, warn
 
 _MANY_OUTPUTS = 1000
 
 
-class _Substitution(TorchFunctionMode):
-    """Gives each call other tensors in place of some parameters, and leaves the model alone."""
-
-    def __init__(self, by_id: Mapping[int, Tensor]) -> None:
-        super().__init__()
-        self._by_id = by_id
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        named = {key: self._replaced(x) for key, x in (kwargs or {}).items()}
-        result = func(*map(self._replaced, args), **named)
-        if func is functional.embedding and named.get("padding_idx") is not None:
-            # The backward pass holds that entry fixed, but forward mode does not.
-            (indices, table), found = cast("Sequence[Tensor]", args), cast(Tensor, result)
-            padded = indices == cast(int, named["padding_idx"]) % len(table)
-            return torch.where(padded[..., None], found.detach(), found)
-        return result
-
-    def _replaced(self, value: object) -> object:
-        if isinstance(value, list | tuple | dict) and not isinstance(value, torch.Size):
-            return map_tensors(lambda x: self._by_id.get(id(x), x), value)
-        return self._by_id.get(id(value), value)
-
-
-@contextlib.contextmanager
-def _attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what a pass stores on the modules, since a transform's tensors must not outlive it."""
-    tables = [table for m in model.modules() for table in (vars(m), m._buffers)]
-    before = [dict(table) for table in tables]
-    try:
-        yield
-    finally:
-        for table, own in zip(tables, before, strict=True):
-            table.update(own)
-            for name in table.keys() - own.keys():
-                del table[name]
-
-
 def _forward_mode(runner: Runner, run: Forward, order: ParameterOrder, vectors: Tensor) -> Tensor:
     """One pass for all vectors, in which whatever comes before the chosen layers runs once."""
-    chosen = {name: x.detach() for name, x in runner.chosen.items()}
+    trail = runner.copy(())
+    chosen = {name: trail.parameters[name].detach() for name in runner.chosen}
     tangents = {name: x.to(chosen[name].dtype) for name, x in order.named(vectors).items()}
 
     def outputs(parameters: dict[str, Tensor]) -> Tensor:
-        by_id = {id(runner.chosen[name]): x for name, x in parameters.items()}
+        by_id = {id(trail.parameters[name]): x for name, x in parameters.items()}
         # With nothing to watch, the recorder only adapts the calls, as it did in `run`.
-        with _Substitution(by_id), Recorder({}, (), run.rows, differentiates=True):
-            return run_model(runner.model, runner.arguments(run.inputs))
+        with Substitution(by_id, {}), Recorder(trail, (), {}, (), run.rows, differentiates=True):
+            return run_model(trail.model, runner.arguments(run.inputs))
 
     def change(tangent: dict[str, Tensor]) -> Tensor:
         found: Tensor = torch.func.jvp(outputs, (chosen,), ({k: tangent[k] for k in chosen},))[1]
         return found
 
-    # Fused attention has no forward derivative, and vmap warns of each kernel that it loops over.
-    with _attributes_kept(runner.model), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with FORWARD_MODE, PLAIN_ATTENTION, quiet_loops():
         changes: Tensor = torch.vmap(change, randomness="same")(tangents)
     return changes.reshape(len(vectors), *run.outputs.shape)
 
@@ -95,7 +47,7 @@ def _forward_mode(runner: Runner, run: Forward, order: ParameterOrder, vectors: 
 def _backward_twice(runner: Runner, run: Forward, order: ParameterOrder, vectors: Tensor) -> Tensor:
     """``J'u`` is linear in ``u``, so the gradient of ``v'J'u`` in ``u`` is ``J v``."""
     if not run.differentiable:  # its attention may be fused, and then has no second derivative
-        with sdpa_kernel(SDPBackend.MATH):
+        with PLAIN_ATTENTION:
             run = runner.run(run.inputs, False)
     u = torch.zeros_like(run.outputs, requires_grad=True)
     (pulled,) = run.transpose_times(order.parts, u[None], True)

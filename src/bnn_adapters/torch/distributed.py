@@ -10,11 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from bnncore import InvalidValueError, ShapeError, Summary
+from bnncore import InvalidValueError, NetworkLaplace, ShapeError, Summary
 from bnncore.arrays.transfer import map_arrays
-from bnncore.extend import Array, Settings, Tap, accept, fingerprint
+from bnncore.extend import Array, Tap, accept
 from bnncore.maths.decompositions import change, undefined
+from bnncore.networks.fitting import Settings, first_inputs, suited
+from bnncore.networks.laplace import fingerprint
+from bnncore.networks.readout import Readout
 from bnncore.networks.shards import summarize_shared
+from bnncore.networks.stream import Stream
 from bnncore.storage.encoding import decode, encode
 
 T = TypeVar("T")
@@ -137,7 +141,7 @@ def _all_reduce(summary: Summary | None, group: Group, device: torch.device) -> 
     return total
 
 
-def share_buffers(model: object) -> None:
+def _share_buffers(model: object) -> None:
     """Give each rank the buffers of the first, as ``DistributedDataParallel``'s forward would.
 
     After training, each rank's BatchNorm has seen its own last batch.
@@ -153,20 +157,55 @@ def _total(tap: Tap, group: Group, summarize: Callable[[], Summary | None]) -> S
     """Summarise this rank's batches, and add those of all the others."""
     summary = _on_all(summarize, group)
     _agreed(fingerprint(tap), "the model's parameters or buffers", group)
-    _agreed(vars(tap.readout), "class_weight or another argument about the outputs", group)
+    shifts = set(_from_all(tap.readout.shift_labels, group)) - {None}  # a rank may have no labels
+    if len(shifts) == 1:
+        tap.readout = replace(tap.readout, shift_labels=shifts.pop())
+    own, what = summary and vars(tap.readout), "class_weight or another argument about the outputs"
+    tap.readout = Readout(**_agreed(own, what, group))
     tap.parts = _agreed(tap.parts or None, "how the model uses its parameters", group)
     return all_reduce(summary, group=group, device=cast("torch.Tensor", tap.weights()).device)
 
 
-def summarize_shards(
-    tap: Tap, batches: Iterable[object], settings: Settings, group: Group
-) -> Summary:
-    """The summary of all ranks' batches."""
-    dtypes = [x.dtype for x in tap.state().values() if x.dtype.is_floating_point]
-    epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
-    with _current(cast("torch.Tensor", next(iter(tap.state().values()))).device):
-        total = summarize_shared(tap, batches, settings, partial(_total, tap, group), epsilon)
-    return _tracking(total, settings.noise_variance)
+def fit_shards(
+    model: object, read: Callable[[], tuple[Tap, Settings]], batches: Iterable[object], group: Group
+) -> NetworkLaplace[torch.Tensor]:
+    """The posterior of all ranks' batches. `read` checks this rank's arguments."""
+
+    def start() -> tuple[Tap, Settings, Stream, dict[str, str] | None]:
+        (tap, settings), stream = read(), Stream(batches)
+        with tap.evaluating():
+            inputs = first_inputs(tap, stream)
+            return tap, settings, stream, None if inputs is None else suited(tap, inputs, settings)
+
+    _share_buffers(model)
+    first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    with _current(torch.device("cpu") if first is None else first.device):
+        tap, settings, stream, own = _on_all(start, group)
+        structures = settings._structures(_agreed(own, "the structure that suits the model", group))
+        _agreed({key: x.name for key, x in structures.items()}, "structure", group)
+        dtypes = [x.dtype for x in tap.state().values() if x.dtype.is_floating_point]
+        epsilon, add = max(torch.finfo(dtype).eps for dtype in dtypes), partial(_total, tap, group)
+        total = summarize_shared(tap, stream, replace(settings, structure=structures), add, epsilon)
+        given = _tracking(total, settings.noise_variance), settings.prior_precision
+        laplace = _on_all(
+            lambda: NetworkLaplace.from_summary(tap, *given, settings.prior_mean), group
+        )
+        _require_same_prior(laplace, [part.size for part in tap.parts], group)
+    return laplace
+
+
+def _require_same_prior(
+    laplace: NetworkLaplace[torch.Tensor], sizes: list[int], group: Group
+) -> None:
+    """Compare sums over each layer. An earlier posterior may have rounded otherwise on each rank."""
+    centre = torch.zeros_like(laplace.mean) + (
+        0 if laplace.prior_mean is None else laplace.prior_mean
+    )
+    pieces = torch.stack([laplace.prior.diagonal(), centre, centre.abs()]).detach().split(sizes, 1)
+    first, *others = _from_all(torch.stack([x.double().sum(1) for x in pieces]).cpu(), group)
+    for rank, own in enumerate(others, 1):
+        if not torch.allclose(own, first, rtol=1e-5, atol=0):
+            raise InvalidValueError(f"Ranks 0 and {rank} differ in prior_precision or prior_mean.")
 
 
 def _tracking(total: Summary, noise: object) -> Summary:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from bnn_adapters.torch.graph import Graph, feature_axis, gradients
+from bnn_adapters.torch.graph import gradients
 from bnn_adapters.torch.layering import Layering
 from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.recorder import Recorder
@@ -75,7 +75,7 @@ class Forward:
         self.layers = Layering(recorder.uses, outputs, chosen)
         self.uses, self.differentiable = self.layers.uses, differentiable
         self.merges_rows, self.transformed = recorder.merges_rows, recorder.transformed
-        self.calls = hash(tuple(recorder.calls))
+        self.calls, self.trail = hash(tuple(recorder.calls)), recorder.trail
         self._recorder, self._chosen, self._graph = recorder, chosen, self.layers.graph
         self._untrusted = [use for use in self.layers.every if not use.match.trusted]
         self.elsewhere = self._graph.reached(chosen)
@@ -102,11 +102,10 @@ class Forward:
         entries = self._recorder.entries
         return None if entries is None or self.transformed or self.looks_at_data else entries
 
-    def without_gradient(self) -> list[str]:
-        """The chosen parameters that the model uses, but only with gradients off."""
-        graph = Graph(self.outputs)
-        reached = graph.reached(self._chosen) | graph.reached(self._recorder.stand_ins)
-        return [name for name in self._chosen if name in self._recorder.ungraphed - reached]
+    def gradient(self, direction: Tensor) -> dict[str, Tensor]:
+        """The gradient of ``sum(direction * outputs)``, in a pass that watched no uses."""
+        found = self._gradients(list(self._chosen.values()), direction[:, None], False, False)
+        return {name: x[0] for name, x in zip(self._chosen, found, strict=True)}
 
     def _require_graph(self, available: bool) -> None:
         if not available:
@@ -167,18 +166,13 @@ class Forward:
             and len(self.layers.every) == len(self.uses) == len(parts) == 1
             and self.uses[0].match.is_dense_layer
             and self.layers.has_factors(parts[0])
-            and self._own_axis is not None
+            and self.feature_axis is not None
         )
 
     @functools.cached_property
-    def _own_axis(self) -> int | None:
+    def feature_axis(self) -> int | None:
+        """The axis of the outputs that holds the features of the only layer, if they are its own."""
         return self.layers.output_axis(self.uses[0], self._view)
-
-    def feature_axis(self, direct: bool) -> int | None:
-        """The axis of the outputs that holds the last layer's features, if that can be seen."""
-        if self.outputs.ndim < 3:
-            return None
-        return self._own_axis if direct else feature_axis(self.outputs)
 
     def direct(self, part: Part) -> DirectJacobian:
         """The Jacobian of a part that `is_direct`."""

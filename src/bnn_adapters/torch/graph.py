@@ -1,9 +1,10 @@
 """Reading the autograd graph, and taking gradients through it."""
 
+import contextlib
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -20,14 +21,7 @@ _MAY_REORDER = re.compile(
     "|(Min|Max|Amin|Amax|Minimum|Maximum|Median|Kthvalue|Where)Backward"
     "|CppFunction|CppNode|DifferentiableGraph"
 )
-_KEEPS_VALUES = re.compile(
-    "(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Permute|Transpose|Clone|ToCopy"
-    "|Select|Slice|Split|Unbind|Index|Clamp"
-)
-_MOVES_AXES = re.compile("Permute|Transpose|TBackward|Stack|Bmm")
-_PRODUCT = re.compile("(Addmm|Mm)Backward")
-# Where torch has no batched formula it loops, and asks the user to report that.
-_IGNORE_LOOPS = "ignore", re.compile("There is a performance drop"), UserWarning, None, 0
+_IGNORE_LOOPS = "ignore", re.compile("There is a performance drop|`torch.jit.script`"), Warning, None, 0
 
 
 class Graph:
@@ -75,25 +69,19 @@ def _among(leaves: Mapping[str, Tensor], nodes: Iterable[Node | None]) -> set[st
     return {name for name, leaf in leaves.items() if id(leaf) in found}
 
 
-def is_squashed(outputs: Tensor) -> bool:
-    """Whether the outputs come from a softmax or a sigmoid."""
-    node = outputs.grad_fn
-    while node is not None and _KEEPS_VALUES.match(node.name()):
-        node = node.next_functions[0][0]
-    return node is not None and node.name().startswith(("SoftmaxBackward", "SigmoidBackward"))
+@contextlib.contextmanager
+def quiet_loops() -> Iterator[None]:
+    """Where torch has no batched formula it loops, and would ask the user to report that.
 
-
-def feature_axis(outputs: Tensor) -> int | None:
-    """The axis that holds the features of the last product, if nothing has moved them since."""
-    node, reshaped = outputs.grad_fn, False
-    while node is not None and not _MOVES_AXES.match(name := node.name()):
-        if name.startswith("Convolution"):
-            return None if reshaped else 1
-        if _PRODUCT.match(name):
-            return outputs.ndim - 1
-        reshaped |= "View" in name
-        node = next((after for after, _ in node.next_functions if after is not None), None)
-    return None
+    Its forward mode also warns of its own use of TorchScript.
+    ``catch_warnings`` is not safe among threads, and would repeat the model's own warnings.
+    """
+    filters = cast("list[object]", warnings.filters)
+    filters.insert(0, _IGNORE_LOOPS)
+    try:
+        yield
+    finally:
+        filters.remove(_IGNORE_LOOPS)
 
 
 def _stacked(passes: Sequence[Tensor], features: Sequence[int]) -> Tensor:
@@ -128,17 +116,13 @@ def _at_once(
             materialize_grads=True,
         )
 
-    # After catch_warnings, the model's own warnings would show again for every batch.
-    filters = cast("list[object]", warnings.filters)
-    filters.insert(0, _IGNORE_LOOPS)
     try:
-        return torch.vmap(backward)(*directions)
+        with quiet_loops():
+            return torch.vmap(backward)(*directions)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
         return None
-    finally:
-        filters.remove(_IGNORE_LOOPS)
 
 
 def _in_turn(

@@ -1,20 +1,17 @@
-"""Noticing that a model is no longer the one that a posterior was fitted at."""
+"""Noticing that a model no longer has the weights that a posterior was fitted at."""
 
 import functools
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from bnn_adapters.torch.forward import Forward
-from bnn_adapters.torch.inputs import map_tensors
-from bnn_adapters.torch.runner import Runner
 from bnncore import InvalidValueError
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 _CHUNK = 2**16
-_SMALL_MODEL, _SAMPLE = 2**20, 2**10
+_SMALL_MODEL, SAMPLE = 2**20, 2**10
 
 
 @functools.cache
@@ -23,7 +20,7 @@ def _multipliers(device: torch.device) -> Tensor:
     return (torch.randint(2**62, (_CHUNK,), generator=generator, device="cpu") * 2 + 1).to(device)
 
 
-def _digest(x: Tensor, most: int | None = None) -> tuple[torch.Size, torch.dtype, list[int]]:
+def digest(x: Tensor, most: int | None = None) -> tuple[torch.Size, torch.dtype, list[int]]:
     """The shape, the dtype and a hash of all entries, or of about `most` that are spread evenly.
 
     Each word has a random multiplier for its place, and integers add up alike on any device.
@@ -49,32 +46,24 @@ def _readable(x: object) -> bool:
 
 
 class Guard:
-    """Hashes of a model's saved state, and a record of its other settings."""
+    """Hashes of a model's saved state."""
 
     # A guard from an old pickle has neither.
     _device: torch.device | None = None
     _narrowed: Mapping[str, object] = MappingProxyType({})
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._model = runner, runner.model
-        self._probe: tuple[object, Tensor, bool, torch.dtype] | None = None
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
         state = self._state()
-        self._most = _SAMPLE if sum(x.numel() for x in state.values()) > _SMALL_MODEL else None
-        self._digests = {name: _digest(x) for name, x in state.items()}
-        self._samples = {name: _digest(x, self._most) for name, x in state.items()}
+        self._most = SAMPLE if sum(x.numel() for x in state.values()) > _SMALL_MODEL else None
+        self._digests = {name: digest(x) for name, x in state.items()}
+        self._samples = {name: digest(x, self._most) for name, x in state.items()}
         self._versions = {name: _version(x) for name, x in state.items()}
-        self._settings = self._read_settings()
-        self._device = runner.like.device
+        self._device = next(model.parameters()).device
         # A cast to float32 cannot be undone to test it, so its result is noted beforehand.
         self._narrowed = {
-            name: _digest(x.float()) for name, x in state.items() if x.dtype == torch.float64
+            name: digest(x.float()) for name, x in state.items() if x.dtype == torch.float64
         }
-
-    def remember(self, run: Forward) -> None:
-        """Keep a few rows and their outputs, to tell later whether a changed setting matters."""
-        kind = run.outputs.device.type
-        enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-        self._probe = run.inputs, run.outputs.detach(), enabled, dtype
 
     def has_moved(self) -> bool:
         """Whether the model has been cast, or has gone to another device."""
@@ -83,9 +72,9 @@ class Guard:
             for name, x in self._state().items()
         )
 
-    def moved(self, runner: Runner) -> "Guard":
+    def moved(self) -> "Guard":
         """The guard of the model as it is now, which may differ only by a cast or a move."""
-        guard = Guard(runner)
+        guard = Guard(self._model)
         for name, x in self._same_names().items():
             dtype = self._digests[name][1]
             if x.dtype != dtype and x.is_floating_point() and x.itemsize < 4:
@@ -94,20 +83,11 @@ class Guard:
                 same = guard._digests[name] == self._narrowed[name]
             else:
                 back = x.detach().to_dense().to(dtype)
-                same = _digest(back) == self._digests[name] and (
+                same = digest(back) == self._digests[name] and (
                     x.dtype == dtype or torch.equal(back.to(x.dtype), x.to_dense())
                 )
             if not same:
                 raise _changed(name)
-        if self._probe is not None:
-            inputs, wanted, enabled, autocast = self._probe
-            like = runner.like
-            inputs = map_tensors(
-                lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None), inputs
-            )
-            guard._probe = inputs, wanted.to(like.device), enabled, autocast
-        guard._settings = self._settings
-        guard._check_settings()
         return guard
 
     def _same_names(self) -> dict[str, Tensor]:
@@ -119,27 +99,6 @@ class Guard:
 
     def _state(self) -> dict[str, Tensor]:
         return {k: x for k, x in self._model.state_dict(keep_vars=True).items() if _readable(x)}
-
-    def _read_settings(self) -> dict[str, object]:
-        """The modules' types, hooks, plain attributes and unsaved buffers.
-
-        A change here may or may not change the outputs, since some of these are caches.
-        """
-        settings: dict[str, object] = {}
-        for name, module in self._model.named_modules():
-            settings[name] = type(module)
-            attributes = vars(module) | dict(module.named_buffers(recurse=False))
-            for key, value in attributes.items():
-                label = f"{name}.{key}".lstrip(".")
-                if isinstance(value, int | float | str | tuple | None) and key != "training":
-                    settings[label] = repr(value)
-                elif key in ("_forward_hooks", "_forward_pre_hooks"):
-                    settings[label] = tuple(value)
-                elif callable(value):
-                    settings[label] = id(value)
-                elif label not in self._digests and _readable(value):
-                    settings[label] = _version(value), _digest(value, _SAMPLE)
-        return settings
 
     def check(self, in_full: Collection[str] | None) -> None:
         """Raise if the model has changed.
@@ -153,35 +112,12 @@ class Guard:
             if x.dtype != self._digests[name][1]:
                 raise _moved(name)
             if in_full is None or name in in_full or _version(x) != self._versions[name]:
-                same = _digest(x) == self._digests[name]
+                same = digest(x) == self._digests[name]
             else:
-                same = _digest(x, self._most) == self._samples[name]
+                same = digest(x, self._most) == self._samples[name]
             if not same:
                 raise _changed(name)
             self._versions[name] = _version(x)
-        self._check_settings()
-
-    def _check_settings(self) -> None:
-        old, new = self._settings, self._read_settings()
-        names = [name for name in old | new if old.get(name) != new.get(name)]
-        if self._probe is None:  # with no outputs to compare yet, only a module counts
-            if modules := [name for name in names if isinstance(old.get(name), type)]:
-                raise _changed(modules[0])
-        elif names:
-            inputs, wanted, enabled, dtype = self._probe
-            try:
-                with self._runner.evaluating(), torch.autocast(wanted.device.type, dtype, enabled):
-                    run = self._runner.run(inputs, False)
-                slack = max(run.epsilon, torch.finfo(wanted.dtype).eps) ** 0.75
-                torch.testing.assert_close(
-                    run.outputs.to(wanted.dtype),
-                    wanted,
-                    rtol=slack,
-                    atol=slack * float(wanted.abs().median()),
-                )
-            except Exception as error:
-                raise _changed(names[0]) from error
-        self._settings = new
 
 
 def _moved(name: str) -> InvalidValueError:

@@ -11,6 +11,7 @@ from torch.utils import data
 
 from bnncore import InvalidValueError
 from bnncore.extend import Array, backend_of, require_arguments
+from bnncore.networks.stream import POSITIONAL
 
 Tree = TypeVar("Tree")
 _WITHOUT_FLOAT64 = ("mps",)
@@ -108,6 +109,8 @@ def _arguments(model: nn.Module, inputs: object) -> tuple[tuple[object, ...], Ma
     """The positional and the keyword arguments of the model's ``forward``."""
     if not isinstance(inputs, Mapping | tuple):
         return (inputs,), {}
+    if isinstance(inputs, Mapping) and POSITIONAL in inputs:
+        return _arguments(model, inputs[POSITIONAL])[0], {"labels": inputs["labels"]}
     if isinstance(model, torch.jit.ScriptModule):  # it has no signature
         return (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)
     parameters = list(inspect.signature(model.forward).parameters.values())
@@ -120,19 +123,33 @@ def _arguments(model: nn.Module, inputs: object) -> tuple[tuple[object, ...], Ma
     return (inputs if takes_dict else next(iter(inputs.values())),), {}
 
 
-def run_model(model: nn.Module, inputs: object) -> Tensor:
-    """The model's outputs: the tensor that it returns, or that result's logits."""
+def takes_labels(model: nn.Module) -> bool:
+    """Whether the model has an argument ``labels``, or may pass one on."""
+    if isinstance(model := unwrapped(model), torch.jit.ScriptModule):
+        return False
+    parameters = inspect.signature(model.forward).parameters.values()
+    return any(own.name == "labels" or own.kind == own.VAR_KEYWORD for own in parameters)
+
+
+def call_model(model: nn.Module, inputs: object) -> object:
     model = unwrapped(model)
     args, kwargs = _arguments(model, inputs)
     try:
-        result = model(*args, **kwargs)
+        return model(*args, **kwargs)
     except TypeError:
         require_arguments(model.forward, *args, **kwargs)
         raise
-    outputs = (
-        result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
-    )
-    if not isinstance(outputs, Tensor):
+
+
+def member(result: object, name: str) -> object:
+    """The item or the attribute of this name in a model's result, or else that result."""
+    return result.get(name) if isinstance(result, Mapping) else getattr(result, name, result)
+
+
+def run_model(model: nn.Module, inputs: object) -> Tensor:
+    """The model's outputs: the tensor that it returns, or that result's logits."""
+    result = call_model(model, inputs)
+    if not isinstance(outputs := member(result, "logits"), Tensor):
         raise InvalidValueError(
             "The model must return a tensor or an object with .logits, not "
             f"{type(result).__name__}."

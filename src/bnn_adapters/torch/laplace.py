@@ -6,21 +6,21 @@ from typing import Literal
 from torch import Tensor, distributed, nn
 
 from bnn_adapters.torch.density import Density, LogDensity
-from bnn_adapters.torch.distributed import share_buffers, summarize_shards
+from bnn_adapters.torch.distributed import fit_shards
 from bnn_adapters.torch.tap import TorchTap
 from bnncore import DetachedLaplace, NetworkLaplace
 from bnncore.extend import (
     Array,
     LikelihoodLike,
     PriorLike,
-    Readout,
     Rules,
-    Settings,
     StructureLike,
     WeightsLike,
-    require_detached,
-    summarize_model,
 )
+from bnncore.networks.fitting import Settings
+from bnncore.networks.interface import fit_with
+from bnncore.networks.laplace import require_detached
+from bnncore.networks.readout import Readout
 
 
 def fit_laplace(
@@ -28,7 +28,7 @@ def fit_laplace(
     loader: Iterable[object],
     *,
     likelihood: LikelihoodLike | Density,
-    structure: StructureLike = "kron",
+    structure: StructureLike | None = None,
     subset: str | Sequence[str] = "last_layer",
     prior_precision: PriorLike[Tensor] = 1.0,
     prior_mean: WeightsLike[Tensor] = 0.0,
@@ -39,7 +39,7 @@ def fit_laplace(
     progress: bool = True,
     group: "distributed.ProcessGroup | None" = None,
     rules: Rules = (),
-    class_axis: int = -1,
+    class_axis: int | None = None,
     ignore_index: int | None = -100,
     class_weight: Sequence[float] | Array | None = None,
     shift_labels: bool | None = None,
@@ -112,29 +112,16 @@ def fit_laplace(
     >>> fit_laplace(model, [(x, y)], likelihood="regression").predict(x[:5]).variance.shape
     torch.Size([5, 2])
     """
-    likelihood = LogDensity.wrap(likelihood)
-    settings = Settings(
-        likelihood,
-        structure,
-        prior_precision,
-        noise_variance,
-        rank,
-        output_samples,
-        rng,
-        progress,
-        prior_mean,
-        Readout.of(
+
+    def read() -> tuple[TorchTap, Settings]:
+        tap = TorchTap(model, subset, rules=rules)
+        tap.readout = Readout.of(
             class_axis, ignore_index, class_weight, shift_labels, output_position, output_classes
-        ),
-    )
-    if group is not None:
-        share_buffers(model)
-    tap = TorchTap(model, subset, rules=rules)
-    if group is None:
-        summary = summarize_model(tap, loader, settings)
-    else:
-        summary = summarize_shards(tap, loader, settings, group)
-    return NetworkLaplace.from_summary(tap, summary, prior_precision, prior_mean)
+        )
+        given = prior_precision, noise_variance, rank, output_samples, rng, progress, prior_mean
+        return tap, Settings(LogDensity.wrap(likelihood), structure, *given)
+
+    return fit_with(*read(), loader) if group is None else fit_shards(model, read, loader, group)
 
 
 def attach(
@@ -156,4 +143,4 @@ def attach(
     The posterior, ready to predict.
     """
     names = require_detached(saved).parameter_names
-    return saved.attached(TorchTap(model, names, trainable=names, rules=rules))
+    return saved.attached(TorchTap(model, names, [*names, *saved.dormant], rules))

@@ -24,12 +24,12 @@ from bnn_adapters.torch.uses import Source, Use, run_with, with_term
 from bnn_adapters.torch.views import View, factor_of
 from bnncore.extend import RuleBook, RuleMatch
 
-_ELEMENTWISE = {"add", "sub", "rsub", "subtract", "mul", "multiply", "div", "rdiv", "divide"}
-_ELEMENTWISE |= {"true_divide", "pow", "rpow", "addcmul", "addcdiv", "lerp", "where", "clamp"}
-_ELEMENTWISE |= {"clip", "maximum", "minimum", "atan2", "hypot", "logaddexp"}
+ELEMENTWISE = {"add", "sub", "rsub", "subtract", "mul", "multiply", "div", "rdiv", "divide"}
+ELEMENTWISE |= {"true_divide", "pow", "rpow", "addcmul", "addcdiv", "lerp", "where", "clamp"}
+ELEMENTWISE |= {"clip", "maximum", "minimum", "atan2", "hypot", "logaddexp"}
 _REPEATS = {"expand", "expand_as", "broadcast_to", "repeat", "tile"}
 _ATTENTION = "scaled_dot_product_attention"
-_FOLLOWED = {*_ELEMENTWISE, *_REPEATS, *PRODUCTS, *REWRITES, _ATTENTION}
+_FOLLOWED = {*ELEMENTWISE, *_REPEATS, *PRODUCTS, *REWRITES, _ATTENTION}
 
 
 def _spans_rows(x: Tensor, shape: tuple[int, ...], rows: int, meets_data: bool) -> bool:
@@ -110,7 +110,7 @@ class Matcher:
             return self._product(call, operands, product)
         if call.name in _REPEATS:
             return self._repeated(call, operands[0])
-        if call.name in _ELEMENTWISE:
+        if call.name in ELEMENTWISE:
             return self._elementwise(call, operands)
         if call.name == _ATTENTION and len(call.args) > 2 and len(operands) == 4:
             query, key, _, mask = (x.tensor for x in operands)

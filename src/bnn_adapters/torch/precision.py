@@ -1,8 +1,8 @@
-"""Keeping float32 whole, where torch would round it to TF32 or bfloat16 inside a kernel.
+"""The switches that torch has only for the whole process, each behind one counted guard.
 
-torch's flags belong to the process. They form a tree (all backends, one backend, one operation),
-and reading one gives the value that it inherits. Two older flags must agree with that tree, or
-reading them raises.
+Most keep float32 whole, where a kernel would round it to TF32 or bfloat16. Those flags form a tree
+(all backends, one backend, one operation), and reading one gives the value that it inherits. Two
+older flags must agree with that tree, or reading them raises.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # The public properties call these two, and cost ten times as much.
 _get, _set = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
@@ -24,7 +25,7 @@ _LOCK = threading.RLock()
 class _Switch:
     """A change of flags that lasts from the first thread's entry to the last one's exit."""
 
-    def __init__(self, change: Callable[[ExitStack], None]) -> None:
+    def __init__(self, change: Callable[[ExitStack], object]) -> None:
         self._change, self._undo, self.users = change, ExitStack(), 0
 
     def __enter__(self) -> None:
@@ -96,6 +97,9 @@ def _cudnn_off(undo: ExitStack) -> None:
 
 
 _PRODUCTS, _NO_CUDNN = _Switch(_full_products), _Switch(_cudnn_off)
+PLAIN_ATTENTION = _Switch(lambda undo: undo.enter_context(sdpa_kernel(SDPBackend.MATH)))
+"""Fused attention has neither a forward nor a second derivative."""
+EAGER = _Switch(lambda undo: undo.enter_context(torch.compiler.set_stance("force_eager")))
 _LAYERS = {name: _Switch(functools.partial(_full_layers, name)) for name in ("mkldnn", "cuda")}
 
 

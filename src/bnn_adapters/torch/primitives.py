@@ -7,12 +7,14 @@ import contextlib
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from bnn_adapters.torch.precision import in_full_precision
 from bnncore.arrays.inputs import check_seed
@@ -23,6 +25,8 @@ from bnncore.typing import Device, DType, HostArray, Rng
 T = TypeVar("T")
 # Finding them takes milliseconds. NumPy's adapter may have looked before torch was loaded.
 _libraries = functools.cache(ThreadpoolController)
+FORWARD_MODE = threading.Lock()
+"""torch has one forward mode for the whole process, so threads take turns with it."""
 
 
 def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
@@ -39,7 +43,10 @@ def _transformed() -> bool:
 
 def untransformed() -> bool:
     """Whether this is eager code with, at most, reverse-mode autograd around it."""
-    return not _transformed() and torch.autograd.forward_ad._current_level < 0
+    if _transformed():
+        return False
+    # Another thread may leave its forward mode between the first two readings.
+    return forward_ad._current_level < 0 or FORWARD_MODE.locked() or forward_ad._current_level < 0
 
 
 def widened(x: Tensor) -> Tensor:

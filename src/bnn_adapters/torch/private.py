@@ -90,10 +90,13 @@ class PrivateCopy:
         The copy. Its wrappers for parallel training and for compilation only pass calls on.
     tensors
         The copy's tensors, by the identities of the user's.
+    saved_buffers, is_scripted
+        Those of them that are buffers in a ``state_dict``, and whether any module is TorchScript.
     """
 
     def __init__(self, model: nn.Module, values: Mapping[str, Tensor] | None = None) -> None:
-        self._given = {id(model.get_parameter(name)): x for name, x in (values or {}).items()}
+        named = dict(model.named_parameters()) if values else {}
+        self._given = {id(named[name]): x for name, x in (values or {}).items()}
         self._seen: dict[int, tuple[object, Any]] = {}  # an original keeps its identity taken
         self.tensors: dict[int, Tensor] = {}
         modules = list(model.modules())
@@ -111,6 +114,13 @@ class PrivateCopy:
             if (inner := unwrapped(shell)) is not shell:
                 vars(shell)["forward"] = inner
         self.model: nn.Module = self._mapped(model)
+        self.is_scripted = len(shells) < len(modules)
+        self.saved_buffers = [
+            x
+            for m in shells
+            for k, x in m._buffers.items()
+            if k not in m._non_persistent_buffers_set
+        ]
         with _Unsharing(list(self.tensors.values())):
             self.model.eval()
 

@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 from bnn_adapters.torch.calls import Call
 from bnn_adapters.torch.graph import Graph
-from bnn_adapters.torch.inputs import tensors_in
+from bnn_adapters.torch.inputs import named_tensors, tensors_in
 from bnn_adapters.torch.matcher import Matcher
 from bnn_adapters.torch.primitives import untransformed, widened
+from bnn_adapters.torch.trail import Trail
 from bnn_adapters.torch.uses import Use
 from bnn_adapters.torch.views import View
 from bnncore.extend import RuleBook
@@ -32,7 +33,6 @@ _SIMPLE = re.compile(
     "|(leaky_)?relu|elu|gelu|silu|tanh|sigmoid|softplus|r?(add|sub|mul|div)|mean|cat"
     "|(un)?flatten|(un)?squeeze|view|reshape|contiguous|to|len|size|dim|shape|ndim|dtype|device"
 )
-_ALIASES = {"radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "rdiv"}
 _DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _TAKE_FLOATS = {
     *(functional.linear, functional.conv1d, functional.conv2d, functional.batch_norm),
@@ -82,8 +82,8 @@ class InnerDerivative(BaseException):
 class Recorder(TorchFunctionMode):
     """While it is active, `uses` collects the calls that use the `watched` parameters.
 
-    A call counts only if one of the `rules` accepts it. `inputs` are the model's tensors of rows.
-    `differentiates` says that the model is known to take derivatives in its forward pass.
+    A call counts only if one of the `rules` accepts it. The `trail` is that of the model, which
+    gets these `arguments`. `differentiates` says that it is known to take derivatives itself.
 
     Attributes
     ----------
@@ -99,19 +99,19 @@ class Recorder(TorchFunctionMode):
         Whether a call reduced all rows to fewer numbers, as a mean over the batch does.
     transformed
         Whether the whole pass is inside ``torch.func`` or ``vmap``, where no leaf can be made.
-    ungraphed, inside_functions
-        The chosen parameters that were used with gradients off, and those of them for which
-        that was inside an ``autograd.Function``.
+    inside_functions
+        The chosen parameters that were used inside an ``autograd.Function``.
     """
 
     def __init__(
         self,
+        trail: Trail,
+        arguments: object,
         chosen: Mapping[str, Tensor],
         watched: Collection[str],
         rows: int,
         differentiates: bool,
         rules: RuleBook | None = None,
-        inputs: Sequence[Tensor] = (),
     ) -> None:
         super().__init__()
         self._differentiates, self._watched = differentiates, {n: chosen[n] for n in watched}
@@ -120,15 +120,17 @@ class Recorder(TorchFunctionMode):
         self.stand_ins = {name: chosen[name].detach() for name in watched}
         for stand_in in () if self.transformed else self.stand_ins.values():
             stand_in.requires_grad_()
-        self._matcher = None
+        self.trail, given, self._matcher = trail, list(named_tensors(arguments).values()), None
+        trail.made(given)
         if watched and rules:
-            self._matcher = Matcher(chosen, self.stand_ins, inputs, rows, rules)
+            data = [x for x in given if x.shape[:1] == (rows,)]
+            self._matcher = Matcher(chosen, self.stand_ins, data, rows, rules)
         self.uses: list[Use] = self._matcher.uses if self._matcher else []
         self.calls: list[str] = []
         self.dtypes: set[torch.dtype] = set()
-        self.entries: int | None = 0 if self._matcher else None
+        self.entries: int | None = 0 if self._matcher and not trail.is_scripted else None
         self.reads_data = self.merges_rows = False
-        self.ungraphed, self.inside_functions = set[str](), set[str]()
+        self.inside_functions = set[str]()
 
     def __torch_function__(
         self,
@@ -137,7 +139,8 @@ class Recorder(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        name, read = getattr(func, "__name__", ""), self.trail.read
+        args, kwargs = read(args), {key: read(x) for key, x in (kwargs or {}).items()}
         self.calls.append(name)
         if func in _DERIVATIVES:
             graph = Graph(*tensors_in(args[0]))
@@ -156,10 +159,9 @@ class Recorder(TorchFunctionMode):
         if self._matcher is None:
             result = plain(*args, **kwargs)
         else:
-            own = func.__self__.__name__ if name == "__get__" else name.strip("_")  # type: ignore[attr-defined]
-            own = _ALIASES.get(own, own)
-            result = self._matcher.run(Call(own, func, args, kwargs), plain, self)
-            self._count(own, result)
+            result = self._matcher.run(call := Call.of(func, args, kwargs), plain, self)
+            self._count(call.name, result)
+        self.trail.made(result)
         if not isinstance(result, Tensor):
             self.reads_data |= name in _READS_VALUES
             return result
@@ -175,8 +177,9 @@ class Recorder(TorchFunctionMode):
             self.merges_rows |= x.shape[:1] == (self._rows,) and result.numel() < x.numel()
         if not result.requires_grad:
             self.reads_data |= result.shape.count(self._rows) > 1
-            if not torch.is_grad_enabled():
-                self._note_ungraphed([args, kwargs])
+            if not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()):  # unlike no_grad
+                used = map(id, tensors_in([args, kwargs]))
+                self.inside_functions |= {self._names[key] for key in used if key in self._names}
         return result
 
     def _count(self, name: str, result: object) -> None:
@@ -184,12 +187,6 @@ class Recorder(TorchFunctionMode):
             self.entries = None
         elif isinstance(result, Tensor):
             self.entries += result.numel()
-
-    def _note_ungraphed(self, arguments: object) -> None:
-        names = {self._names[id(x)] for x in tensors_in(arguments) if id(x) in self._names}
-        self.ungraphed |= names
-        if not torch._C._is_fwd_grad_enabled():  # a Function switches this off, unlike no_grad
-            self.inside_functions |= names
 
     def view_of(self, x: Tensor) -> View | None:
         """What a tensor of this pass is a view of, if that is known."""

@@ -1,143 +1,157 @@
-"""A first look at a model, to find which of its parameters are chosen."""
+"""A first look at a model: which of its parameters reach the outputs, and which are the last."""
 
-import contextlib
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from bnn_adapters.torch.calls import Call
 from bnn_adapters.torch.graph import Graph
-from bnn_adapters.torch.inputs import named_tensors, run_model, tensors_in, unwrapped
-from bnn_adapters.torch.models import switched
-from bnn_adapters.torch.parameters import drawn_parameters, require_no_pass, rho_ids
+from bnn_adapters.torch.inputs import run_model, tensors_in, unwrapped
+from bnn_adapters.torch.matcher import ELEMENTWISE
+from bnn_adapters.torch.primitives import untransformed
 from bnn_adapters.torch.recorder import Recorder
-from bnncore import InvalidValueError
-from bnncore.extend import select
+from bnn_adapters.torch.runner import Runner
+from bnncore.networks.last_layers import Lineage
 
-_PRODUCTS = {
-    *("linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "addmv"),
-    *(
-        "einsum",
-        "tensordot",
-        "inner",
-        "linalg_vecdot",
-        "cdist",
-        "cosine_similarity",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-    ),
-    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
-}
-_SELECTIONS = ("getitem", "index_select", "gather", "take_along_dim")
+_PRODUCTS = re.compile(
+    "(bi)?linear|r?matmul|(add|b|badd?b)?mm|(add)?mv|einsum|tensordot|inner|linalg_vecdot|cdist"
+    "|cosine_similarity|conv(_transpose)?[123]d"
+)
+_SIDE_BY_SIDE = re.compile(
+    "(con)?cat(enate)?|(h|v|d|column_)?stack|where|setitem|index_(put|copy)|(masked_)?scatter|copy"
+)
+_PICKS = ("getitem", "index_select", "gather", "take_along_dim", "embedding")
+_RESHAPES = ("sum", "squeeze", "view", "reshape", "getitem")
 
 
-class _Products(TorchFunctionMode):
-    """For each product with the data, adds its other factors and later addends to `events`."""
+class _Known(NamedTuple):
+    """A tensor. It is made of some `weights` alone, or the data picked it out of them.
 
-    def __init__(self, inputs: object, events: list[nn.Module | list[Tensor]]) -> None:
+    If it is a layer's own output, a bias that is added to it joins the parameters in `layer`.
+    """
+
+    tensor: Tensor
+    is_data: bool = False
+    weights: frozenset[str] = frozenset()
+    lineage: Lineage = Lineage()
+    layer: set[str] | None = None
+
+
+class _Layers(TorchFunctionMode):
+    """Follows the `calls` of layers, which are where data meet a matrix of the `parameters`."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], inputs: object) -> None:
         super().__init__()
-        self._data, self._events = {id(x): x for x in named_tensors(inputs).values()}, events
-        self._picked: set[int] = set()  # weights that the data selected by index
-        self._last: tuple[object, list[Tensor]] | None = None
+        self.calls, self._parameters, self._latest = list[set[str]](), parameters, Lineage()
+        self._known = {id(x): _Known(x, True) for x in tensors_in(inputs)}
+        self._known |= {id(p): _Known(p, False, frozenset({k})) for k, p in parameters.items()}
+
+    def last(self, outputs: Tensor) -> list[set[str]]:
+        lineage = self._of(outputs).lineage
+        return (lineage if lineage.last else self._latest).last_of(self.calls)
+
+    def _of(self, x: Tensor) -> _Known:
+        """What was made out of sight, as in TorchScript, is taken to follow the latest layer."""
+        hidden = x.grad_fn is not None or not untransformed()
+        unknown = _Known(x, True, lineage=self._latest) if hidden else _Known(x)
+        return self._known.get(id(x), unknown)
 
     def __torch_function__(
         self,
-        func: Callable[..., object],
+        func: Callable[..., Any],
         types: object,
-        args: Sequence[object] = (),
+        args: Sequence[Any] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").strip("_")
-        operands = tensors_in([args, kwargs])
-        fixed = [x for x in operands if id(x) not in self._data]
-        if len(fixed) == len(operands):
-            return result
-        self._data |= {id(x): x for x in tensors_in(args[0] if name == "setitem" else result)}
-        picked = [x for x in operands if id(x) in self._picked]
-        if len(picked) == len(operands) or (name in _SELECTIONS and id(args[0]) not in self._data):
-            self._picked |= {id(x) for x in tensors_in(result)}
-        # Pairing the data with each entry of a matrix is a product, whose sum comes later.
-        widens = isinstance(result, Tensor) and all(x.numel() < result.numel() for x in operands)
-        if name in _PRODUCTS or (widens and any(x.squeeze().ndim > 1 for x in fixed)):
-            self._last = result, fixed or picked
-            self._events.append(self._last[1])
-        elif self._last and any(x is self._last[0] for x in operands):
-            if name in ("add", "radd"):
-                self._last[1].extend(fixed or picked)
-            elif len(operands) == 1 and name in ("sum", "squeeze", "view", "reshape", "getitem"):
-                self._last = result, self._last[1]
+        call = Call.of(func, args, kwargs or {})
+        operands = [] if call.name.endswith("_like") else list(map(self._of, call.operands()))
+        result = call.run()
+        results = tensors_in([args[0], args[0]._base] if call.in_place else result)
+        if results:
+            known = self._follow(call.name, operands, results[0])
+            for x in results:
+                own = known if x.is_floating_point() or x.is_complex() else _Known(x, known.is_data)
+                if call.in_place and x is not args[0]:  # only a part of it was written
+                    own = own._replace(lineage=Lineage.of([own.lineage, self._of(x).lineage], True))
+                self._known[id(x)] = own._replace(tensor=x)
         return result
 
+    def _follow(self, name: str, operands: list[_Known], result: Tensor) -> _Known:
+        fixed = [x for x in operands if not x.is_data and x.weights]
+        weights = frozenset[str]().union(*(x.weights for x in fixed or operands))
+        if not any(x.is_data for x in operands):
+            return _Known(result, False, weights)
+        lineages = [x.lineage for x in operands]
+        if _SIDE_BY_SIDE.fullmatch(name):  # a parameter may be an output by itself
+            lineages += [self._layer(x.weights, Lineage()) for x in fixed]
+            return _Known(result, True, lineage=Lineage.of(lineages, side_by_side=True))
+        lineage, matrix = Lineage.of(lineages), any(x.tensor.squeeze().ndim > 1 for x in fixed)
+        if name in ELEMENTWISE or name.endswith("_norm"):
+            # Pairing the data with each entry of a matrix is a product, whose sum comes later.
+            matrix &= all(x.tensor.numel() < result.numel() for x in operands)
+        picks = name in _PICKS and bool(fixed)
+        if matrix or (weights and _PRODUCTS.fullmatch(name)):
+            lineage = self._layer(weights, lineage)
+            return _Known(result, True, weights if picks else frozenset(), lineage, self.calls[-1])
+        layer = next((x.layer for x in operands if x.layer), None)
+        if layer and name == "add":
+            layer |= weights
+        elif not (len(operands) == 1 and name in _RESHAPES):
+            layer = None
+        kept = picks or len(operands) == 1
+        return _Known(result, True, weights if kept else frozenset(), lineage, layer)
 
-def _last_layer(model: nn.Module, inputs: object, trainable: Collection[str]) -> list[Tensor]:
-    """The parameters of the last layer with a weight matrix that the outputs depend on.
-
-    That is the last such module to start, unless a later product has a matrix of its own.
-    """
-    events: list[nn.Module | list[Tensor]] = []
-    floats = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(switched(floats.values(), "requires_grad", True))
-        for name, module in model.named_modules():
-            own = any(p.ndim > 1 for p in module.parameters(recurse=False))
-            if own and isinstance(module, torch.jit.ScriptModule):
-                raise InvalidValueError(
-                    f"{name or 'The model'!r} is TorchScript, inside which no last layer can be "
-                    "found. Pass the model that it was made from, or name the layer as subset."
-                )
-            if own or isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
-                stack.enter_context(module.register_forward_pre_hook(lambda m, _: events.append(m)))
-        with _Products(inputs, events), Recorder(floats, (), 0, True) as recorder:
-            outputs = run_model(model, inputs)
-        used = Graph(outputs).reached(floats) | recorder.inside_functions
-    later: list[Tensor] = []
-    for event in reversed(events):
-        if isinstance(event, nn.Module):
-            own_ids = {id(p) for p in event.parameters()}
-            if any(id(floats[name]) in own_ids for name in used):
-                return later if later and id(later[0]) not in own_ids else list(event.parameters())
-        elif not later:
-            names = Graph(*event).reached(floats) & used & set(trainable)
-            found: list[Tensor] = sorted((floats[name] for name in names), key=lambda p: -p.ndim)
-            ranks = [p.ndim for p in found]
-            later = found if ranks and ranks[0] > 1 and ranks.count(ranks[0]) == 1 else []
-    if not later:
-        raise InvalidValueError(
-            "No last layer with a gradient was found; give the names of its parameters as subset."
-        )
-    return later
+    def _layer(self, weights: Collection[str], lineage: Lineage) -> Lineage:
+        self.calls.append(set(weights))
+        self._latest = lineage.through(len(self.calls) - 1)
+        return self._latest
 
 
-def by_any_name(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters under all their names, with and without the model's wrappers."""
+def by_any_name(model: nn.Module) -> dict[str, str]:
+    """The parameters' own names, under all their names with and without the model's wrappers."""
+    names = {id(p): name for name, p in model.named_parameters()}
     return {
-        name: p
+        name: names[id(p)]
         for named in (unwrapped(model), model)
         for name, p in named.named_parameters(remove_duplicate=False)
     }
 
 
-def choose(
-    model: nn.Module, subset: object, inputs: object, trainable: Collection[str]
-) -> list[str]:
-    """The names of the trainable parameters in `subset`, in the model's order."""
-    require_no_pass(drawn_parameters(model), "A Laplace posterior")
-    aliases = by_any_name(model)
-    if isinstance(subset, str) and subset == "last_layer":
-        wanted = {id(p) for p in _last_layer(model, inputs, trainable)}
-    elif isinstance(subset, str) and subset == "all":
-        wanted = {id(p) for p in aliases.values()}
-    else:
-        wanted = {id(aliases[name]) for name in select(subset, list(aliases), ".")}
-    # The prior would count rhos as weights. A saved posterior that has some names them in full.
-    named = subset if isinstance(subset, list | tuple) else ()
-    wanted -= rho_ids(model) - {id(aliases[name]) for name in named if name in aliases}
-    names = [name for name, p in model.named_parameters() if id(p) in wanted]
-    if set(names).isdisjoint(trainable):
-        raise InvalidValueError(
-            f"subset={subset!r} has no trainable parameter: {names[:4]} are frozen "
-            "(requires_grad is False), and frozen parameters are left out."
+class Survey(NamedTuple):
+    """The parameters that a pass has `touched`, that have `reached` its outputs, and the `last`.
+
+    If the model `reads_data`, they may be others for other rows.
+    """
+
+    touched: set[str]
+    reached: set[str]
+    last: set[str]
+    reads_data: bool
+
+    @classmethod
+    def of(cls, runner: Runner, inputs: object, trainable: Collection[str]) -> "Survey":
+        """A layer also gets the loose parameters of its module, such as a temperature."""
+        trail, arguments = runner.copy(trainable), runner.arguments(inputs)
+        aliases, siblings = by_any_name(trail.model), dict[str, set[str]]()
+        for path, module in trail.model.named_modules():
+            is_list = isinstance(module, nn.ParameterList | nn.ParameterDict)
+            if not is_list and module._modules.keys() <= {"parametrizations"}:
+                own = {aliases[name] for name, _ in module.named_parameters(path)}
+                siblings |= {aliases[name]: own for name, _ in module.named_parameters(path)}
+        # A frozen matrix that is no module's weight is a constant, such as a fixed projection.
+        weights = {k: p for k, p in trail.parameters.items() if k in trainable or k in siblings}
+        free = {name: trail.parameters[name] for name in trainable}
+        with (
+            _Layers(weights, arguments) as layers,
+            Recorder(trail, arguments, free, (), 0, True) as recorder,
+        ):
+            outputs = run_model(trail.model, arguments)
+        last, reached = set[str]().union(*layers.last(outputs)), Graph(outputs).reached(free)
+        last |= (
+            set[str]().union(*(siblings.get(name, ()) for name in last)).difference(*layers.calls)
         )
-    return [name for name in names if name in trainable]
+        reached |= set(free) if trail.is_scripted else recorder.inside_functions
+        return cls(trail.touched, reached, last, recorder.reads_data)

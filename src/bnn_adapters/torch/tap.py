@@ -1,16 +1,16 @@
 """A torch module, as the core's `Tap`."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from bnn_adapters.torch import survey
+from bnn_adapters.torch.choosing import Choosing
 from bnn_adapters.torch.derivatives import Derivatives
 from bnn_adapters.torch.forward import SMALL_PASS, Forward, RowOrders
-from bnn_adapters.torch.graph import is_squashed
 from bnn_adapters.torch.guard import Guard
 from bnn_adapters.torch.inputs import (
     as_tensors,
@@ -18,9 +18,11 @@ from bnn_adapters.torch.inputs import (
     map_tensors,
     named_tensors,
     require_module,
+    takes_labels,
 )
 from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.runner import Runner, detached
+from bnn_adapters.torch.survey import by_any_name
 from bnncore import InvalidValueError, ShapeError
 from bnncore.extend import (
     Array,
@@ -31,13 +33,14 @@ from bnncore.extend import (
     Part,
     RuleBook,
     Rules,
-    Tap,
+    backend_of,
     capacity,
     require_independent,
     require_repeatable,
     stack_rows,
-    warn,
 )
+from bnncore.networks.witness import Evaluation, Function, Witness
+from bnncore.typing import HostArray
 
 _PROBE_ROWS = 3
 
@@ -50,6 +53,10 @@ class _RowSize(NamedTuple):
     outputs: int
 
 
+def _host(x: Tensor) -> HostArray:
+    return backend_of(x).to_host(widened(x.to_dense()))
+
+
 def _random_state(device: torch.device) -> Tensor:
     on_cpu = device.type == "cpu"
     return (
@@ -57,7 +64,7 @@ def _random_state(device: torch.device) -> Tensor:
     )
 
 
-class TorchTap(Tap):
+class TorchTap(Choosing):
     """Layers, products and broadcasts give their Jacobians from one batched pass, which is checked.
 
     Any other use of a parameter, and any batch that fails the check, goes a row at a time.
@@ -80,39 +87,45 @@ class TorchTap(Tap):
         rules: Rules = (),
     ) -> None:
         parameters = dict(require_module(model).named_parameters())
-        if not parameters:
+        if not any(p.is_floating_point() for p in parameters.values()):
             raise InvalidValueError("model has no parameters.")
-        self._model, self._subset, self._runner = model, subset, Runner(model, RuleBook(rules))
+        self._model, self._subset, self._guard = model, subset, Guard(model)
         self._trainable = trainable or [name for name, p in parameters.items() if p.requires_grad]
-        self._guard = Guard(self._runner)
-        self._derivatives = Derivatives(self._runner)
+        self._start(Runner(model, RuleBook(rules)))
+
+    def _start(self, runner: Runner) -> None:
+        self._runner, self._derivatives = runner, Derivatives(runner)
         # What the checks have shown so far.
         self._explained: set[int] = set()
         self._independent: set[tuple[int, int]] = set()
         self._orders: dict[object, RowOrders] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a pickle of format 2, the guard holds the witness."""
+        vars(self).update(state)
+        if probe := vars(self._guard).pop("_probe", None):
+            inputs, outputs = probe[:2]
+            self._witness = Witness.of(inputs, _host(outputs), torch.finfo(outputs.dtype).eps)
 
     def state(self) -> Mapping[str, Tensor]:
         items = (*self._model.named_parameters(), *self._model.named_buffers())
         return {name: x.detach() for name, x in items}
 
     def aliases(self) -> Mapping[str, Sequence[str]]:
-        names: dict[int, list[str]] = {}
-        for name, p in survey.by_any_name(self._model).items():
-            names.setdefault(id(p), []).append(name)
-        return {name: names.get(id(p), []) for name, p in self._model.named_parameters()}
+        names: dict[str, list[str]] = {}
+        for alias, name in by_any_name(self._model).items():
+            names.setdefault(name, []).append(alias)
+        return names
 
     def require_unchanged(self, thorough: bool = False) -> None:
-        with self._runner.turn():
-            self._guard.check(None if thorough else set(self.parameter_names))
+        self._guard.check(None if thorough else set(self.parameter_names))
 
-    def converted(self, convert: Callable[[Array], Array]) -> Tap:
+    def converted(self, convert: Callable[[Array], Array]) -> "TorchTap":
         if not self._guard.has_moved():
             return self
-        names = self.parameter_names
-        tap = TorchTap(self._model, names, names)
-        tap._runner = self._runner.anew()
-        with self._runner.turn():
-            tap._guard, tap.parts = self._guard.moved(tap._runner), self.parts
+        tap = copy.copy(self)
+        tap._guard = self._guard.moved()
+        tap._start(self._runner.anew())
         return tap
 
     def evaluating(self) -> contextlib.AbstractContextManager[object]:
@@ -127,7 +140,7 @@ class TorchTap(Tap):
         return as_tensors(value, name, self._runner.like)
 
     def copy(self, value: object) -> object:
-        return map_tensors(torch.clone, value)
+        return map_tensors(lambda x: x.detach().clone(), value)
 
     def rows_at_once(self, batches: object, inputs: object, outputs: int) -> int:
         row, shape = self._row, getattr(inputs, "shape", None)
@@ -149,6 +162,34 @@ class TorchTap(Tap):
     def outputs(self, inputs: object) -> Tensor:
         return widened(self._runner.run(inputs, False).outputs.detach())
 
+    def _few_of(self, inputs: object) -> object:
+        return self.copy(super()._few_of(inputs))
+
+    def _weight_names(self) -> list[str]:
+        return [name for name, p in self._model.named_parameters() if p.is_floating_point()]
+
+    def _function(self, inputs: object) -> Function | None:
+        self._runner.adapt(inputs)
+        parameters = dict(self._model.named_parameters())
+
+        def function(values: Mapping[str, HostArray]) -> Evaluation:
+            moved = {name: torch.as_tensor(x).to(parameters[name]) for name, x in values.items()}
+            run = self._runner.run(inputs, False, values=moved)
+
+            def gradient(direction: HostArray) -> dict[str, HostArray]:
+                found = run.gradient(torch.as_tensor(direction).to(run.outputs))
+                return {name: _host(x) for name, x in found.items()}
+
+            return Evaluation(_host(run.outputs), gradient, run.epsilon)
+
+        return function if backend_of(self._runner.like).readable(self._runner.like) else None
+
+    def _takes_labels(self) -> bool:
+        return takes_labels(self._model)
+
+    def _attempt(self, inputs: object) -> tuple[Tensor | None, float | None]:
+        return self._runner.attempt(inputs)
+
     def prepare(self, inputs: object) -> None:
         runner = self._runner
         if runner.chosen:
@@ -156,21 +197,15 @@ class TorchTap(Tap):
         # The rows stay in their order, which a packed sequence needs.
         rows = sorted(row % self.count_rows(inputs) for row in range(_PROBE_ROWS))
         probe = map_tensors(detached, self.take(inputs, rows))
-        buffers = [(x, x.clone()) for x in self._model.buffers()]
         try:
-            # A model in half precision may need that of its inputs, or be harmed by it.
-            runner.narrows = runner.like.itemsize < 4 and not runner.accepts(probe)
-            names = survey.choose(
-                self._model, self._subset, runner.arguments(probe), self._trainable
-            )
-            runner.choose(names)
-            self._survey(probe)
+            runner.adapt(probe)
+            if self.parts:
+                self._measure(probe, self.parameter_names)
+            else:
+                self._choose(probe, inputs)
         except BaseException as error:
-            runner.choose(())
-            sliced = isinstance(error, RuntimeError | IndexError) and runner.accepts(inputs)
-            for x, before in buffers:  # a model that ignores eval mode has updated them
-                x.data = before
-            if sliced:
+            runner.chosen = ()
+            if isinstance(error, RuntimeError | IndexError) and runner.accepts(inputs):
                 raise ShapeError(
                     f"The model fails on {_PROBE_ROWS} rows of a batch that it takes whole: {error}"
                     " It must take any number of rows. What differs by row must be a tensor with "
@@ -178,28 +213,34 @@ class TorchTap(Tap):
                 ) from error
             raise
 
-    def _survey(self, probe: object) -> None:
-        """Find the parts and the costs from a few rows."""
-        runner = self._runner
+    def _measure(self, probe: object, names: Sequence[str]) -> Forward:
+        runner, old = self._runner, set(self.parameter_names)
+        runner.chosen = names
         run = runner.run(probe, True)
-        self._guard.remember(run)
         runner.unwatched |= run.elsewhere
-        runner.indirect = run.layers.indirect
-        parts = self.parts or run.layers.parts(runner.unwatched)
+        runner.indirect |= run.layers.indirect
+
+        def found() -> tuple[Part, ...]:
+            new = run.layers.parts(runner.unwatched) if len(old) < len(names) else ()
+            parts = *self.parts, *(part for part in new if old.isdisjoint(part.parameters))
+            return (
+                tuple(sorted(parts, key=lambda p: names.index(p.parameters[0]))) if new else parts
+            )
+
+        parts = found()
         if self._direct(run, parts) is None:
-            self._report_ungraphed(run)
             directions = torch.ones_like(widened(run.outputs))[:, None].cumsum(-1).sin()
-            singly = [Part.other(name, p) for name, p in runner.chosen.items()]
+            singly = [Part.other(name, run.trail.parameters[name]) for name in names]
             gradients = run.output_gradients(directions)
             orders, _ = self._examine(run, directions, gradients, singly)
             if orders is not None:  # a wrong rule shows now, before any part counts on its factors
                 doubtful = [part for part in parts if run.untrusted_rule(part)]
                 self._by_rules(run, doubtful, directions, gradients, orders)
-            parts = self.parts or run.layers.parts(runner.unwatched)
+            parts = found()
             uses = [use for use in run.uses if {x.name for x in use.sources} - runner.unwatched]
             inputs = (use.inputs() for use in uses if use.weight)
-            self.row_cost = sum(x.numel() for x in inputs) // _PROBE_ROWS
-            self.output_cost = sum(use.term.numel() for use in uses) // _PROBE_ROWS
+            self.row_cost = sum(x.numel() for x in inputs) // run.rows
+            self.output_cost = sum(use.term.numel() for use in uses) // run.rows
             self.output_cost += run.outputs[0].numel() + run.layers.shared_size
             self.output_cost += sum(part.size for part in parts if part.kind == "other")
         if (
@@ -208,23 +249,11 @@ class TorchTap(Tap):
             and run.outputs.ndim < 3
             and not run.merges_rows
         ):
-            entries = run.entries // _PROBE_ROWS + 1
+            entries = run.entries // run.rows + 1
             self._row = _RowSize(probe.shape[1:], entries, run.outputs[0].numel())
         self.parts = parts
         self._require_independent(run)
-
-    def _report_ungraphed(self, run: Forward) -> None:
-        names, advice = run.without_gradient(), "Take torch.no_grad() out of the model's forward"
-        if not run.outputs.requires_grad and (names or run.uses):
-            raise InvalidValueError(
-                f"The model's outputs have no gradient in {list(self._runner.chosen)}, so every "
-                f"variance would be 0. {advice}, and do not detach its outputs."
-            )
-        if names:
-            warn(
-                f"The model uses {names} only with gradients off, so they add no variance. "
-                f"{advice}, or leave them out of subset."
-            )
+        return run
 
     def _require_independent(self, run: Forward) -> None:
         """Compare the first and last row with a batch of their own, once for each batch size.
@@ -261,6 +290,9 @@ class TorchTap(Tap):
         if not torch.equal(before, _random_state(self._runner.like.device)):
             # Some models draw numbers that they use only in training.
             require_repeatable(self, inputs, run.epsilon)
+        if self._witness and not run.transformed:
+            self._confirm(hash((run.calls, run.trail.signature())))
+        self._require_chosen(run)
         self._require_independent(run)
         shapes = tuple(x.shape for x in named_tensors(inputs).values())
         key = run.calls, shapes, tuple(use.term.shape for use in run.uses)
@@ -284,8 +316,8 @@ class TorchTap(Tap):
 
         outputs = run.outputs if differentiable else run.outputs.detach()
         direct = self._direct(run, self.parts)
-        squashed, axis = is_squashed(run.outputs), run.feature_axis(direct is not None)
-        return Linearization(outputs, pullback, direct, run.epsilon, squashed, run, axis)
+        axis = run.feature_axis if direct and outputs.ndim > 2 else None
+        return Linearization(outputs, pullback, direct, run.epsilon, False, run, axis)
 
     def times(self, linear: Linearization, vectors: Array) -> Array:
         run: Forward = linear.saved

@@ -1,6 +1,7 @@
 """Finding plugins, and the backend of an array."""
 
 import contextlib
+import importlib
 import sys
 import threading
 from collections.abc import Callable
@@ -177,7 +178,7 @@ Primitives._host = staticmethod(lambda: get_backend("numpy"))
 
 def numpy() -> Any:
     """NumPy itself, for small work on the host. It is imported on first use."""
-    return get_backend("numpy").xp
+    return importlib.import_module("numpy")  # its adapter would also import SciPy
 
 
 def ask(name: str, hook: str) -> Any:

@@ -43,13 +43,13 @@ def find_structures(given: StructureLike, default: str) -> dict[str, Structure]:
     return {key: find_structure(own) for key, own in named.items()}
 
 
-def _covers(key: str, name: str) -> bool:
+def covers(key: str, name: str) -> bool:
     return name == key or name.startswith((f"{key}.", f"{key}/"))
 
 
 def _require_known(keys: Collection[str], names: Collection[str]) -> None:
     for key in keys:
-        if key != REST and not any(_covers(key, name) for name in names):
+        if key != REST and not any(covers(key, name) for name in names):
             import difflib
 
             close = difflib.get_close_matches(key, names, n=5, cutoff=0.3) or list(names)[:5]
@@ -61,8 +61,8 @@ def _require_known(keys: Collection[str], names: Collection[str]) -> None:
 
 def _key_of(names: Collection[str], structures: Mapping[str, Structure]) -> str:
     """The closest key that covers one of a layer's `names`."""
-    keys = [key for key in structures if key != REST and any(_covers(key, x) for x in names)]
-    keys = [key for key in keys if not any(_covers(key, other) for other in set(keys) - {key})]
+    keys = [key for key in structures if key != REST and any(covers(key, x) for x in names)]
+    keys = [key for key in keys if not any(covers(key, other) for other in set(keys) - {key})]
     for key in keys[1:]:
         try:
             structures[keys[0]].require_same(structures[key])

@@ -33,7 +33,8 @@ class ClassPrediction(Prediction[A]):
     class_axis, ignore_index, shift_labels
         Those of the fit, which `log_prob` and the metrics follow.
     tokens
-        The inputs ``(n, t)`` of a causal model. Labels that equal them are shifted.
+        Only from a posterior of format 2: a causal model's inputs ``(n, t)``. Labels that equal
+        them are shifted.
     """
 
     log_probs: A = None  # type: ignore[assignment]

@@ -46,7 +46,8 @@ class Scored(NamedTuple):
         xp, weight = backend_of(x).xp, with_axes(self.weight, x.ndim)
         return weight * xp.where(weight == 0, xp.zeros_like(x), x)
 
-    def _by_position(self) -> tuple[Array, Array]:
+    def by_position(self) -> tuple[Array, Array]:
+        """The targets ``(n, t, ...)``, and a weight ``(n, t)`` for each position."""
         first = self.targets if self.targets.ndim == 2 else self.targets[..., 0]
         return self.targets, self.weighted(backend_of(first).xp.ones_like(first))
 
@@ -54,14 +55,14 @@ class Scored(NamedTuple):
         """Each position's next target, for outputs of this `shape`. The last position has none."""
         if len(shape) != 3:
             raise ShapeError(f"shift_labels needs outputs (n, t, c), but they have shape {shape}.")
-        xp, (targets, weight) = backend_of(self.targets).xp, self._by_position()
+        xp, (targets, weight) = backend_of(self.targets).xp, self.by_position()
         weight = xp.concat([weight[:, 1:], 0 * weight[:, :1]], axis=1)
         return Scored(xp.roll(targets, -1, axis=1), weight)
 
     def shifted_if(self, condition: Array, shape: Shape) -> "Scored":
         """`shifted` if the `condition` ``()`` holds, which need not be readable."""
-        xp, shifted = backend_of(condition).xp, self.shifted(shape)._by_position()
-        pairs = zip(shifted, self._by_position(), strict=True)
+        xp, shifted = backend_of(condition).xp, self.shifted(shape).by_position()
+        pairs = zip(shifted, self.by_position(), strict=True)
         return Scored(*(xp.where(condition, *pair) for pair in pairs))
 
     def likeliest(self) -> "Scored":
@@ -73,7 +74,7 @@ class Scored(NamedTuple):
 
     def equal_to(self, tokens: Array) -> Array:
         """Whether all targets that count are likeliest at these `tokens`, as an array ``()``."""
-        targets, weight = self.likeliest()._by_position()
+        targets, weight = self.likeliest().by_position()
         return backend_of(tokens).xp.all((targets == tokens) | (weight == 0))
 
 

@@ -1,7 +1,7 @@
 """What every tap checks when it calls a model: the rows, the arguments and the subset's names."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.typing import A, Array
@@ -71,7 +71,9 @@ def require_arguments(function: Callable[..., object], *args: object, **kwargs: 
         ) from error
 
 
-def select(subset: object, names: Sequence[str], separator: str) -> list[str]:
+def select(
+    subset: object, names: Sequence[str], separator: str, used: Collection[str] | None = None
+) -> list[str]:
     """Resolve the names that a user gave as ``subset``.
 
     Parameters
@@ -82,6 +84,8 @@ def select(subset: object, names: Sequence[str], separator: str) -> list[str]:
         The names of all parameters.
     separator
         What joins a module's name to the names of its members.
+    used
+        Those that reach the outputs, if that is known. Each name must cover one of them.
 
     Returns
     -------
@@ -103,6 +107,10 @@ def select(subset: object, names: Sequence[str], separator: str) -> list[str]:
             raise InvalidValueError(
                 f'subset has the unknown name {item!r}. Give "last_layer", "all", or names of '
                 f"modules or parameters such as {close}."
+            )
+        if used is not None and found.isdisjoint(used):
+            raise InvalidValueError(
+                f"subset has {item!r}, which reaches no output for any row. Leave it out."
             )
         chosen |= found
     if not chosen:

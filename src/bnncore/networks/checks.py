@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, cast
 
 from bnncore.backend import backend_of
+from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.factored import FactoredJacobian
@@ -49,8 +50,7 @@ def require_independent(
     -------
     Whether the test could have failed, which it cannot if all rows are alike.
     """
-    table = _table(outputs)
-    host = table.__array_namespace__()  # this is NumPy, whose adapter would also import SciPy
+    table, host = _table(outputs), numpy()
     if not host.isfinite(table).all():
         return False  # the caller reports that, with its cause
     by_column, largest = host.ptp(table, axis=0), host.abs(table).max(axis=0)
@@ -88,8 +88,8 @@ def require_repeatable(tap: Tap, inputs: object, epsilon: float) -> None:
         The precision that the model works in.
     """
     first, second = tap.outputs(inputs), tap.outputs(inputs)
-    xp = backend_of(first).xp
-    if bool(xp.any(xp.abs(first - second) > 4 * epsilon * xp.abs(second))):
+    xp = backend_of(first).xp  # another thread may switch the kernels between the two
+    if bool(xp.any(xp.abs(first - second) > epsilon**0.75 * xp.max(xp.abs(second)))):
         raise _chance_error()
 
 
@@ -255,24 +255,18 @@ class GradientCheck(Generic[A]):
         return DenseJacobian(self.mix(beside(jacobian.dense())))
 
 
-def require_logits(outputs: Array, epsilon: float, squashed: bool) -> None:
-    """Refuse a classifier whose outputs are probabilities.
+def probabilities_error() -> InvalidValueError:
+    return InvalidValueError(
+        "The model's outputs are probabilities, or their logarithms, but the likelihood takes "
+        "logits, and would squash them a second time. Leave out the last softmax or sigmoid."
+    )
 
-    Parameters
-    ----------
-    outputs
-        Its outputs ``(..., c)``.
-    epsilon
-        The precision that it works in.
-    squashed
-        Whether it is known to end in a softmax or a sigmoid.
-    """
-    ops, summing = backend_of(outputs), False
+
+def require_logits(outputs: Array, epsilon: float, squashed: bool) -> None:
+    """Refuse outputs ``(..., c)`` that sum to 1, or that their tap knows to be `squashed`."""
+    ops = backend_of(outputs)
     if ops.readable(outputs) and outputs.shape[-1] > 1:
         host = ops.to_host(outputs)
-        summing = host.min() >= 0 and abs(host.sum(axis=-1) - 1).max() <= 4 * epsilon
-    if squashed or summing:
-        raise InvalidValueError(
-            "The model's outputs are probabilities, but the likelihood takes logits, and would "
-            "squash them a second time. Leave out the model's last softmax or sigmoid."
-        )
+        squashed |= host.min() >= 0 and abs(host.sum(axis=-1) - 1).max() <= 4 * epsilon
+    if squashed:
+        raise probabilities_error()

@@ -1,6 +1,6 @@
 """From a tapped model and its batches to a summary."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from operator import length_hint
 from typing import cast
@@ -11,7 +11,9 @@ from bnncore.arrays.progress import progress_bar
 from bnncore.backend import backend_of
 from bnncore.curvature.base import Structure
 from bnncore.curvature.choice import (
+    REST,
     StructureLike,
+    covers,
     find_structures,
     plan_blocks,
     require_additive,
@@ -19,12 +21,14 @@ from bnncore.curvature.choice import (
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
+from bnncore.networks.alignment import ask_model
+from bnncore.networks.differences import examine
 from bnncore.networks.labelled import Pass, labelled_runs, passes_differ
+from bnncore.networks.last_layers import suited_structures
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun
 from bnncore.networks.priors import mean_by_layer, precision_by_layer
-from bnncore.networks.readout import ALL_OUTPUTS, Readout
-from bnncore.networks.stream import Stream, split_batch
-from bnncore.networks.tap import Tap
+from bnncore.networks.stream import RESERVED_KEYS, Stream, model_inputs
+from bnncore.networks.tap import LeftOutError, Tap
 from bnncore.operators.layout import Layers, Layout
 from bnncore.posterior.fitting import Plan, fit
 from bnncore.posterior.prior import PriorLike, WeightsLike, read_prior
@@ -45,7 +49,7 @@ class Settings:
     """The arguments of `fit_tap`, which are the same in every framework."""
 
     likelihood: LikelihoodLike
-    structure: StructureLike
+    structure: StructureLike | None
     prior_precision: PriorLike
     noise_variance: ArrayLike[Array]
     rank: int
@@ -53,16 +57,26 @@ class Settings:
     rng: Rng
     progress: bool
     prior_mean: WeightsLike[Array] = 0.0
-    readout: Readout = ALL_OUTPUTS
 
     def __post_init__(self) -> None:
         check_integer("rank", self.rank)
-        self._structures()
+        self._structures({})
         if self.output_samples is not None:
             check_integer("output_samples", self.output_samples)
 
-    def _structures(self) -> dict[str, Structure]:
-        found = find_structures(self.structure, "kron")
+    @property
+    def _has_default(self) -> bool:
+        """Whether the structure of some layers is left to the fit."""
+        given = self.structure
+        return given is None or (isinstance(given, Mapping) and REST not in given)
+
+    def _structures(self, suited: Mapping[str, str]) -> dict[str, Structure]:
+        """The structure for each key. Layers that the caller has left open get the `suited` one."""
+        given = {} if self.structure is None else self.structure
+        if isinstance(given, Mapping):
+            left = {k: v for k, v in suited.items() if not any(covers(key, k) for key in given)}
+            given = {**left, **given}
+        found = find_structures(given, "kron")
         return {key: own.with_rank(self.rank) for key, own in found.items()}
 
 
@@ -155,14 +169,14 @@ def _layers(tap: Tap) -> Layers:
     return tuple((part.name, part.size) for part in tap.parts)
 
 
-def _blocks(tap: Tap, settings: Settings) -> tuple[Layout, tuple[Structure, ...]]:
+def _blocks(tap: Tap, structures: Mapping[str, Structure]) -> tuple[Layout, tuple[Structure, ...]]:
     aliases = tap.aliases()
     names = [
         [part.name, *(x for name in part.parameters for x in (name, *aliases.get(name, ())))]
         for part in tap.parts
     ]
     factored = [part.kind != "other" for part in tap.parts]
-    return plan_blocks(settings._structures(), _layers(tap), factored, names)
+    return plan_blocks(structures, _layers(tap), factored, names)
 
 
 def _require_finite(call: Call, summary: Summary) -> None:
@@ -172,7 +186,8 @@ def _require_finite(call: Call, summary: Summary) -> None:
         call.require(f"The curvature of {name}", probe, call.xp.isfinite(probe), rule)
 
 
-def _summarize(tap: Tap, stream: Stream, settings: Settings) -> Summary:
+def _summarize(tap: Tap, stream: Stream, settings: Settings, inputs: object) -> Summary:
+    """Test the model on a first batch's `inputs`, and read all batches."""
     _, (weights,) = accept(weights=tap.weights())
     # The prior is checked before the long pass.
     read_prior(precision_by_layer(tap, settings.prior_precision), _layers(tap), weights, True)
@@ -187,17 +202,32 @@ def _summarize(tap: Tap, stream: Stream, settings: Settings) -> Summary:
         noise_variance=convert(settings.noise_variance, "noise_variance"), like=weights
     )
     likelihood = make_likelihood(call, settings.likelihood, noise, convert).as_constant()
+    witness = examine(tap, inputs, likelihood.takes_logits, likelihood.is_separable)
     while True:
-        plan = Plan(likelihood, *_blocks(tap, settings))
+        plan = Plan(likelihood, *_blocks(tap, settings._structures(suited(tap, inputs, settings))))
         for own, size in zip(plan.structures, plan.layout.sizes, strict=True):
             own.require_room(size, weights)
         if plan.passes > 1:
             stream.keep(tap)
         reader = _Reader(tap, stream, settings, plan)
         try:
-            return reader.summary(weights)
+            summary = reader.summary(weights)
         except _FactorsLostError:
             tap.unfactor(sorted(reader.unfactored))
+        except LeftOutError as error:
+            if not stream.repeats:
+                raise
+            tap._include(error.inputs)
+            return _summarize(tap, stream, settings, error.inputs)
+        else:
+            tap._require_named()
+            tap._witness = witness
+            return summary
+
+
+def suited(tap: Tap, inputs: object, settings: Settings) -> dict[str, str]:
+    """The structures that suit the last layers, if the caller has left any open."""
+    return suited_structures(tap, inputs) if settings._has_default else {}
 
 
 def summarize_more(
@@ -208,7 +238,7 @@ def summarize_more(
     require_additive(plan.structures)
     with tap.evaluating():
         stream = Stream(batches)
-        if not _prepare(tap, stream):
+        if stream.first(tap) is None:
             return None
         reader = _Reader(tap, stream, settings, plan)
         try:
@@ -220,31 +250,21 @@ def summarize_more(
             ) from None
 
 
-def _prepare(tap: Tap, stream: Stream) -> bool:
-    """Show the tap the first batch that has rows, and say whether there is one."""
-    for batch in stream.peek():
-        inputs = tap.convert(split_batch(batch)[0], "inputs")
-        if tap.count_rows(inputs):
-            tap.prepare(inputs)
-            return True
-    return False
+def first_inputs(tap: Tap, stream: Stream) -> object | None:
+    """Show the tap the first batch that has rows, and give its inputs if there is one."""
+    if (batch := stream.first(tap)) is None:
+        return None
+    if not tap.parts:
+        ask_model(tap, batch)
+    names = batch.inputs if isinstance(batch.inputs, Mapping) else ()
+    tap.readout = replace(tap.readout, inputs=tuple(key for key in RESERVED_KEYS if key in names))
+    inputs = model_inputs(tap, batch.inputs, batch.targets)
+    tap.prepare(inputs)
+    return inputs
 
 
-def summarize_model(tap: Tap, batches: Iterable[object], settings: Settings) -> Summary | None:
-    """Summarise a tapped model on all its batches.
-
-    Parameters
-    ----------
-    tap, batches
-        As for `fit_tap`.
-    settings
-        The other arguments of `fit_tap`.
-
-    Returns
-    -------
-    The summary, or None if the batches hold no rows.
-    """
-    tap.readout = settings.readout
+def summarize_model(tap: Tap, stream: Stream, settings: Settings) -> Summary | None:
+    """Summarise a tapped model on all its batches. It is None if they hold no rows."""
     with tap.evaluating():
-        stream = Stream(batches)
-        return _summarize(tap, stream, settings) if _prepare(tap, stream) else None
+        inputs = first_inputs(tap, stream)
+        return None if inputs is None else _summarize(tap, stream, settings, inputs)

@@ -10,8 +10,9 @@ from bnncore.errors import ShapeError
 from bnncore.maths.axes import move_axis
 from bnncore.maths.linalg import concat
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, explain, runs
-from bnncore.networks.stream import without_targets
+from bnncore.networks.stream import RESERVED_KEYS, TARGET_KEYS, model_inputs
 from bnncore.networks.tap import Tap
+from bnncore.networks.witness import Witness
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.typing import A, Array, Rng
 
@@ -27,10 +28,16 @@ def draw_offsets(posterior: LaplaceApproximation[A], count: int, rng: Rng) -> A:
 
 def read_inputs(tap: Tap, x: object) -> object:
     """One batch of new inputs as the tap takes them. The tap must be `evaluating`."""
-    inputs = tap.convert(without_targets(x) if isinstance(x, Mapping) else x, "x")
+    labels = None
+    if isinstance(x, Mapping):
+        labels = next((x[key] for key in TARGET_KEYS if key in x), None)
+        x = {k: v for k, v in x.items() if k not in RESERVED_KEYS or k in tap.readout.inputs}
+    inputs = model_inputs(tap, tap.convert(x, "x"), labels)
     if tap.count_rows(inputs) == 0:
         raise ShapeError("x has no rows.")
     tap.prepare(inputs)
+    if tap._witness is None:  # its file had none
+        tap._witness = Witness.taken(tap, tap._few_of(inputs))
     return inputs
 
 

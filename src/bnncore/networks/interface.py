@@ -8,6 +8,7 @@ from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.networks.fitting import Settings, summarize_model
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.networks.readout import Readout
+from bnncore.networks.stream import Stream
 from bnncore.networks.tap import Tap
 from bnncore.posterior.prior import PriorLike, WeightsLike
 from bnncore.typing import A, Array, ArrayLike, Rng
@@ -18,7 +19,7 @@ def fit_tap(
     batches: Iterable[object],
     *,
     likelihood: LikelihoodLike,
-    structure: StructureLike = "kron",
+    structure: StructureLike | None = None,
     prior_precision: PriorLike[A] = 1.0,
     prior_mean: WeightsLike[A] = 0.0,
     noise_variance: ArrayLike[A] = 1.0,
@@ -26,7 +27,7 @@ def fit_tap(
     output_samples: int | None = None,
     rng: Rng = 0,
     progress: bool = True,
-    class_axis: int = -1,
+    class_axis: int | None = None,
     ignore_index: int | None = -100,
     class_weight: Sequence[float] | Array | None = None,
     shift_labels: bool | None = None,
@@ -70,19 +71,14 @@ def fit_tap(
     -------
     The posterior, with the Gauss-Newton matrix summed over the examples.
     """
-    settings = Settings(
-        likelihood,
-        structure,
-        prior_precision,
-        noise_variance,
-        rank,
-        output_samples,
-        rng,
-        progress,
-        prior_mean,
-        Readout.of(
-            class_axis, ignore_index, class_weight, shift_labels, output_position, output_classes
-        ),
+    tap.readout = Readout.of(
+        class_axis, ignore_index, class_weight, shift_labels, output_position, output_classes
     )
-    summary = summarize_model(tap, batches, settings)
-    return NetworkLaplace.from_summary(tap, summary, prior_precision, prior_mean)
+    given = prior_precision, noise_variance, rank, output_samples, rng, progress, prior_mean
+    return fit_with(tap, Settings(likelihood, structure, *given), batches)
+
+
+def fit_with(tap: Tap, settings: Settings, batches: Iterable[object]) -> NetworkLaplace[A]:
+    """`fit_tap`, for a tap that has its readout."""
+    summary = summarize_model(tap, Stream(batches), settings)
+    return NetworkLaplace.from_summary(tap, summary, settings.prior_precision, settings.prior_mean)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from bnncore.errors import BnnError
 from bnncore.maths.linalg import concat
-from bnncore.networks.stream import converted, split_batch
+from bnncore.networks.stream import Batch, read_batch
 from bnncore.networks.tap import Tap
 from bnncore.typing import Array
 
@@ -14,9 +14,9 @@ _MOST_BATCHES = 16  # more would gain little, and a tap's estimate of the memory
 def _joinable(tap: Tap, batch: object, source: object, outputs: int) -> tuple[list[Array], int]:
     """A batch's inputs, targets and any weights as arrays of rows, and the most rows to join."""
     try:
-        if not (most := tap.rows_at_once(source, split_batch(batch)[0], outputs)):
+        if not (most := tap.rows_at_once(source, Batch.of(batch).inputs, outputs)):
             return [], 0
-        arrays = [item for item in converted(tap, batch) if item is not None]
+        arrays = [item for item in read_batch(tap, batch)[:3] if item is not None]
     except BnnError:  # it is raised again in the batch's turn
         return [], 0
     rows = {tuple(getattr(x, "shape", ())[:1]) for x in arrays}
@@ -40,13 +40,13 @@ def in_groups(
         if not most or (not group and 2 * count > most):
             yield [batch]
         else:
-            group.append(arrays)
+            group.append(Batch(*arrays))
             form, rows = own, rows + count
     if group:
         yield group
 
 
-def joined(group: Sequence[object]) -> list[Array]:
+def joined(group: Sequence[object]) -> Batch:
     """One batch with all the rows of a group."""
-    columns = zip(*map(split_batch, group), strict=True)
-    return [concat(column, axis=0) for column in columns if column[0] is not None]
+    columns = zip(*(Batch.of(batch)[:3] for batch in group), strict=True)
+    return Batch(*(concat(column, axis=0) for column in columns if column[0] is not None))

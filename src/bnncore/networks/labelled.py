@@ -8,16 +8,16 @@ from typing import NamedTuple, TypeAlias
 from bnncore.arrays.forecast import Forecast
 from bnncore.arrays.inputs import accept
 from bnncore.backend import backend_of
-from bnncore.errors import BnnError, InvalidValueError, ShapeError, located, warn
+from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.scoring import Outcome, Scored, Scoring
 from bnncore.maths.axes import with_axes
 from bnncore.maths.linalg import epsilon
-from bnncore.networks.causal import Shifts
+from bnncore.networks.alignment import aligned
 from bnncore.networks.checks import require_logits
 from bnncore.networks.joining import in_groups, joined
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun, runs
-from bnncore.networks.stream import SEVERAL_INPUTS, split_batch
+from bnncore.networks.stream import SEVERAL_INPUTS, Batch, model_inputs, read_batch
 from bnncore.networks.tap import Tap
 from bnncore.posterior.batch import iterate
 from bnncore.typing import Array
@@ -72,20 +72,24 @@ def labelled_runs(
     taken as they came: the model may need that, and an error then names the batch and the row as
     the caller knows them.
     """
-    first, shifts = True, Shifts(tap)
+    first, doubt = True, None
 
-    def labelled(batch: object, share: float = 1.0) -> Iterator[_LabelledRun]:
-        nonlocal first
-        inputs = tap.convert(split_batch(batch)[0], "inputs")
-        if (count := tap.count_rows(inputs)) == 0:
+    def labelled(given: object, share: float = 1.0) -> Iterator[_LabelledRun]:
+        nonlocal first, doubt
+        batch = read_batch(tap, given)
+        if (count := tap.count_rows(batch.inputs)) == 0:
             return
+        inputs = model_inputs(tap, batch.inputs, batch.targets)
         tap.prepare(inputs)
         for run in runs(tap, inputs, outputs, forecast=forecast):
             if run.rows.start == 0:
-                scored = _read_targets(run, batch, count, likelihood, first)
+                shape = count, *run.shape[1:]
+                scored = _read_targets(run, batch, shape, likelihood)
+                if tap.readout.axis_in_doubt:
+                    doubt = _other_axis(tap, batch, shape, likelihood)
+                    tap.readout = replace(tap.readout, axis_in_doubt=doubt is not None)
                 if likelihood.takes_logits and not likelihood.is_separable:
-                    shape = count, *run.shape[1:]
-                    scored = shifts.applied(scored, inputs, shape, run.linear.epsilon)
+                    scored = aligned(tap, scored, batch, shape)
             if first and likelihood.takes_logits:
                 require_logits(run.outputs, run.linear.epsilon, run.linear.squashed)
             first = False
@@ -107,63 +111,45 @@ def labelled_runs(
                 yield from labelled(batch)
             except BnnError as error:
                 raise located(error, f"batch {index}") from None
-    shifts.require_decided()
+    if doubt is not None:
+        raise doubt
 
 
 def _read_targets(
-    run: NetworkRun, batch: object, count: int, likelihood: Likelihood, first: bool
+    run: NetworkRun, batch: Batch, chosen: tuple[int, ...], likelihood: Likelihood
 ) -> Scored:
-    """The targets and weights of a batch of `count` rows, whose first run this is."""
-    (_, targets, weight), tap = split_batch(batch), run.tap
-    scoring, shape = tap.readout.scoring, [count, *(run.shape[1:] or (1,))]
-    shape.insert(scoring.axis(run.shape), shape.pop())  # the targets are in the model's layout
+    """The targets and weights of a batch, whose first run this is and whose outputs are `chosen`."""
+    readout, shape = run.tap.readout, [chosen[0], *(chosen[1:] or (1,))]
+    shape.insert(readout.scoring.axis(chosen), shape.pop())  # the targets have the model's layout
     outcome = Outcome(likelihood.check_targets, likelihood.takes_logits, likelihood.is_separable)
-    if tap.readout.shift_labels and not (outcome.is_class and not outcome.is_separable):
+    if readout.shift_labels and not (outcome.is_class and not outcome.is_separable):
         raise InvalidValueError('shift_labels is for "classification".')
     try:
         call, (targets, given) = accept(
-            targets=tap.convert(targets, "targets"),
-            sample_weight=None if weight is None else tap.convert(weight, "sample_weight"),
-            like=run.outputs,
+            targets=batch.targets, sample_weight=batch.weight, like=run.outputs
         )
         given = None if given is None else call.ops.constant(given)
-        targets = call.ops.constant(targets)
-        if first and not outcome.is_separable and scoring.class_axis == -1:
-            _require_class_axis(
-                run, tuple(shape), scoring.other_axes(tuple(shape), targets.shape), targets
-            )
-        read = scoring, call, "targets", targets, given
+        read = readout.scoring, call, "targets", call.ops.constant(targets), given
         return call.ops.speculate(Scoring.read, *read, shape=tuple(shape), outcome=outcome)
     except BnnError as error:
-        if weight is not None and isinstance(batch, tuple | list):
+        if batch.weight is not None and not isinstance(batch.inputs, dict):
             error.args = (f"{error.args[0]} {SEVERAL_INPUTS}",)
         if outcome.is_class and "range" in error.args[0]:
-            error.args = (error.args[0] + (_VOID if tap.readout.classes is None else _CHOSEN),)
+            error.args = (error.args[0] + (_VOID if readout.classes is None else _CHOSEN),)
         raise
 
 
-def _require_class_axis(
-    run: NetworkRun, shape: tuple[int, ...], others: list[int], targets: Array
-) -> None:
-    """Say so if the targets fit both the last axis, which is only assumed, and `others`."""
-    last, known = len(shape) - 1, run.linear.feature_axis
-    known = last if known is None and run.linear.direct is not None else known
-    others = [axis for axis in others if shape[axis] > 1]
-    if (
-        not others
-        or tuple(targets.shape) not in (shape[:-1], (*shape[:-1], 1))
-        or known in (-1, last)
-    ):
-        return
-    found = f"The outputs have shape {shape}, so the targets {tuple(targets.shape)} fit classes"
-    if known in others:
-        raise ShapeError(
-            f"{found} on the last axis, but also on axis {known}, where the model's last layer has "
-            f"its features. Pass class_axis={known} or, for the last axis, class_axis={last}."
-        )
-    warn(
-        f"{found} on axis {others[0]} as well as on the last axis, which is taken. Pass "
-        f"class_axis={others[0]} or class_axis={last} to say which is meant."
+def _other_axis(
+    tap: Tap, batch: Batch, shape: tuple[int, ...], likelihood: Likelihood
+) -> ShapeError | None:
+    """The refusal of targets that fit the last axis and another, if no other batch decides."""
+    targets = tuple(batch.targets.shape)
+    others = [k for k in tap.readout.scoring.other_axes(shape, targets) if shape[k] > 1]
+    if likelihood.is_separable or tap._own_shifts or not others:
+        return None
+    return ShapeError(
+        f"The outputs have shape {shape}, so the targets {targets} fit classes on axis {others[0]} "
+        f"as well as on the last. Pass class_axis={others[0]} or class_axis=-1."
     )
 
 

@@ -23,6 +23,7 @@ from bnncore.networks.predicting import predict
 from bnncore.networks.priors import mean_by_layer, precision_by_layer
 from bnncore.networks.readout import ALL_OUTPUTS, Readout
 from bnncore.networks.tap import Tap
+from bnncore.networks.witness import Witness
 from bnncore.operators.linear_map import LinearMap
 from bnncore.posterior import tuning
 from bnncore.posterior.approximation import LaplaceApproximation
@@ -53,7 +54,7 @@ def fingerprint(tap: Tap) -> tuple[tuple[str, str], ...]:
     )
 
 
-@record(static=("parts", "fingerprint", "is_causal"))
+@record(static=("parts", "fingerprint", "is_causal", "witness", "dormant"))
 class DetachedLaplace:
     """A network's posterior without its model, as `load` gives it. See ``attach``.
 
@@ -68,7 +69,11 @@ class DetachedLaplace:
     readout
         The fit's choice of outputs, and how it reads labels.
     is_causal
-        Whether the model was found to be causal, which a traced prediction could not find out.
+        Only in format 2: whether labels that equal the model's tokens are shifted.
+    witness
+        The form of the model's inputs, and some of its outputs for made-up rows of that form.
+    heads_only, dormant
+        Whether the subset is ``"last_layer"``, and the parameters for it that no row has used.
     """
 
     posterior: LaplaceApproximation
@@ -76,6 +81,9 @@ class DetachedLaplace:
     fingerprint: tuple[tuple[str, str], ...]
     readout: Readout = ALL_OUTPUTS
     is_causal: bool | None = None
+    witness: tuple[Any, ...] | None = None
+    heads_only: bool = False
+    dormant: tuple[str, ...] = ()
 
     @property
     def parameter_names(self) -> list[str]:
@@ -104,7 +112,11 @@ class DetachedLaplace:
                     "weights that the posterior was fitted at."
                 )
         tap.parts, tap.readout = tuple(Part(*part) for part in self.parts), self.readout
-        tap._is_causal = self.is_causal
+        tap._is_causal, tap._dormant = self.is_causal, frozenset(self.dormant)
+        tap._subset = "last_layer" if self.heads_only else "all"
+        if self.witness is not None:
+            with tap.evaluating():
+                tap._witness = Witness.from_file(self.witness).confirmed(tap, moved=True)
         like = tap.state()[self.parameter_names[0]]
         ops = backend_of(like)
         return NetworkLaplace(to_backend(self.posterior, ops.name, device=ops.device(like)), tap)
@@ -489,6 +501,13 @@ class NetworkLaplace(Generic[A]):
         -------
         The posterior with a fingerprint in place of the model, which is what `save` writes.
         """
-        self._tap.require_unchanged(thorough=True)
-        tap, parts = self._tap, tuple(map(tuple, self._tap.parts))
-        return DetachedLaplace(self.posterior, parts, fingerprint(tap), tap.readout, tap._is_causal)
+        tap, witness = self._tap, None
+        tap.require_unchanged(thorough=True)
+        with tap.evaluating():
+            if tap._witness and tap._witness.confirmed(tap):
+                witness = tap._witness.for_file(tap)
+        model = tuple(map(tuple, tap.parts)), fingerprint(tap), tap.readout, tap._is_causal
+        heads_only = isinstance(tap._subset, str) and tap._subset == "last_layer"
+        return DetachedLaplace(
+            self.posterior, *model, witness, heads_only, tuple(sorted(tap._dormant))
+        )

@@ -15,7 +15,7 @@ from bnncore.likelihoods.base import Moments
 from bnncore.likelihoods.class_prediction import ClassPrediction
 from bnncore.likelihoods.prediction import Prediction, in_layout
 from bnncore.maths.axes import move_axis
-from bnncore.networks.causal import causal_tokens
+from bnncore.networks.alignment import tokens_in
 from bnncore.networks.functions import draw_offsets, read_inputs
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun, explain, runs
 from bnncore.networks.tap import Tap
@@ -86,16 +86,13 @@ def predict(
 ) -> Prediction[A]:
     """`NetworkLaplace.predict`."""
     tap.require_unchanged()
-    summary, readout, epsilon = posterior.summary, tap.readout, 0.0
+    summary, readout = posterior.summary, tap.readout
     call, (noise,) = accept(noise_variance=noise_variance, like=posterior.mean)
     count = None if weight_samples is None else check_integer("weight_samples", weight_samples)
     tracked = tap.tracks(x)
 
     def found(at_once: int) -> Iterator[NetworkRun]:
-        nonlocal epsilon
-        for run in runs(tap, inputs, None if joint else at_once, tracked, Forecast(_QUICKER)):
-            epsilon = run.linear.epsilon
-            yield run
+        return runs(tap, inputs, None if joint else at_once, tracked, Forecast(_QUICKER))
 
     with tap.evaluating():
         inputs = read_inputs(tap, x)
@@ -111,9 +108,7 @@ def predict(
             )
         else:
             moments = _from_draws(posterior, found(2), count, joint, samples, rng)
-        shape, tokens = tuple(moments.mean.shape), None
-        if readout.shift_labels is None and summary.likelihood.takes_logits:
-            tokens = causal_tokens(tap, inputs, shape, epsilon)
+    shape = tuple(moments.mean.shape)
     explain(tap, inputs, "The predictive variance", moments.variance)
     axis = readout.scoring.axis(shape)
     prediction = in_layout(
@@ -121,7 +116,8 @@ def predict(
     )
     if not isinstance(prediction, ClassPrediction):
         return prediction
-    _, (tokens,) = accept(tokens=None if prediction.binary else tokens, like=moments.mean)
+    tokens = tokens_in(inputs, shape) if tap._is_causal and not prediction.binary else None
+    _, (tokens,) = accept(tokens=tokens, like=moments.mean)
     return replace(
         prediction,
         ignore_index=readout.ignore_index,

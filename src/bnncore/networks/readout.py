@@ -25,9 +25,19 @@ def attention_masks(inputs: object) -> list[Array]:
     return [named[name] != 0 for name in MASKS if getattr(named.get(name), "ndim", 0) == 2]
 
 
-@record(static=("ignore_index", "class_weight", "shift_labels", "position", "classes"))
+@record(static=("ignore_index", "class_weight", "shift_labels", "position", "classes", "inputs"))
 class Readout:
-    """The arguments of ``fit_laplace`` about outputs and labels, as plain values."""
+    """The arguments of ``fit_laplace`` about outputs and labels, and what the fit has settled.
+
+    Attributes
+    ----------
+    axis_in_doubt
+        Whether `class_axis` is only the default, which no labels have confirmed yet.
+    decodes
+        Whether the model is an encoder-decoder.
+    inputs
+        The names of the model's inputs that would otherwise be taken for targets or weights.
+    """
 
     class_axis: int = -1
     ignore_index: int | None = IGNORED
@@ -35,29 +45,23 @@ class Readout:
     shift_labels: bool | None = None
     position: Position = None
     classes: tuple[int, ...] | None = None
+    axis_in_doubt: bool = False
+    decodes: bool = False
+    inputs: tuple[str, ...] = ()
 
     @classmethod
     def of(
         cls,
-        class_axis: int = -1,
+        class_axis: int | None = None,
         ignore_index: int | None = IGNORED,
         class_weight: ArrayLike[Array] | None = None,
         shift_labels: bool | None = None,
         output_position: Position = None,
         output_classes: Sequence[int] | Array | None = None,
     ) -> "Readout":
-        """Check the arguments.
-
-        Parameters
-        ----------
-        class_axis, ignore_index, class_weight, shift_labels, output_position, output_classes
-            As for `fit_tap`.
-
-        Returns
-        -------
-        The record.
-        """
-        scoring = Scoring(class_axis, ignore_index, read_class_weight(class_weight))
+        """Check these arguments of `fit_tap`."""
+        axis = -1 if class_axis is None else class_axis
+        scoring = Scoring(axis, ignore_index, read_class_weight(class_weight))
         if not isinstance(shift_labels, bool | None):
             raise InvalidValueError(
                 f"shift_labels must be True, False or None, not {shift_labels!r}."
@@ -69,12 +73,13 @@ class Readout:
         if not isinstance(output_position, str | None):
             output_position = check_integer("output_position", output_position, -(2**31))
         return cls(
-            int(class_axis),
+            int(axis),
             None if ignore_index is None else int(ignore_index),
             scoring.class_weight,
             shift_labels,
             output_position,
             None if output_classes is None else _read_classes(output_classes),
+            class_axis is None,
         )
 
     @property
@@ -89,17 +94,7 @@ class Readout:
         return len(self.classes) if self.classes and self.position is not None else None
 
     def view(self, inputs: object, outputs: Array) -> "View":
-        """Choose among the outputs of some rows.
-
-        Parameters
-        ----------
-        inputs, outputs
-            The rows, and what the model gave for them.
-
-        Returns
-        -------
-        The map from those outputs to the chosen ones.
-        """
+        """The map from a model's `outputs` for some `inputs` to the chosen ones."""
         shape = tuple(outputs.shape)
         axis, positions = Scoring(self.class_axis).axis(shape), None
         if self.classes is not None and (len(shape) < 2 or max(self.classes) >= shape[axis]):
@@ -177,20 +172,20 @@ class View(NamedTuple):
     classes: tuple[int, ...] | None
 
     @property
-    def _arranged(self) -> tuple[int, ...]:
+    def arranged(self) -> tuple[int, ...]:
         """The model's shape with the classes last."""
         shape, axis = self.shape, self.axis
         return (*shape[:axis], *shape[axis + 1 :], *shape[axis : axis + 1])
 
     def _flat_positions(self, positions: Array) -> Array:
         ops = backend_of(positions)
-        starts = self._arranged[1] * ops.xp.arange(self.shape[0], device=ops.device(positions))
+        starts = self.arranged[1] * ops.xp.arange(self.shape[0], device=ops.device(positions))
         return starts + positions
 
     def _at_positions(self, positions: Array) -> Array:
         """``(n, t)``: 1 at each row's chosen position."""
         ops = backend_of(positions)
-        index = ops.xp.arange(self._arranged[1], device=ops.device(positions))
+        index = ops.xp.arange(self.arranged[1], device=ops.device(positions))
         return ops.xp.astype(positions[:, None] == index, positions.dtype)
 
     def unread(self) -> list[Array]:
@@ -211,7 +206,7 @@ class View(NamedTuple):
 
     def spread(self, directions: Array) -> Array:
         """The transpose: `directions` ``(n, k, ...)`` in the model's outputs, with zeros added."""
-        ops, (n, k), arranged = backend_of(directions), directions.shape[:2], self._arranged
+        ops, (n, k), arranged = backend_of(directions), directions.shape[:2], self.arranged
         xp, middle = ops.xp, arranged[1:-1] if self.positions is None else (1,)
         if self.positions is not None or self.classes is not None:
             directions = xp.reshape(directions, (n, k, *middle, -1))

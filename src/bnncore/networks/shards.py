@@ -1,6 +1,6 @@
 """A model's summary when each of several workers holds some of the batches."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from bnncore.curvature.base import Structure
@@ -15,21 +15,19 @@ Total = Callable[[Callable[[], Summary | None]], Summary]
 
 
 def summarize_shared(
-    tap: Tap, batches: Iterable[object], settings: Settings, total: Total, epsilon: float
+    tap: Tap, batches: Stream, settings: Settings, total: Total, epsilon: float
 ) -> Summary:
     """The summary of all workers' batches, for a model that works to the precision `epsilon`.
 
-    Every worker calls this. Once per pass, `total` runs a function that gives this worker's
-    summary, or None if it has no rows, and returns the sum over all workers.
+    Every worker calls this with the same structures. Once per pass, `total` runs a function that
+    gives this worker's summary, or None if it has no rows, and returns the sum over all workers.
     """
-    structures = settings._structures()
+    structures = settings._structures({})
 
     def first(own: Mapping[str, Structure]) -> Summary | None:
-        nonlocal batches
         if any(structure.passes > 1 for structure in structures.values()):
-            batches = stream = Stream(batches)
             with tap.evaluating():
-                stream.keep(tap)
+                batches.keep(tap)
         return summarize_model(tap, batches, replace(settings, structure=own))
 
     def more(earlier: Summary) -> Summary | None:

@@ -1,50 +1,99 @@
 """Batches as people have them, and passes over a loader that may be readable only once."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from bnncore.errors import ShapeError
+from bnncore.backend import backend_of
+from bnncore.errors import BnnError, InvalidValueError, ShapeError
 from bnncore.networks.tap import Tap
 from bnncore.posterior.batch import iterate
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_ALIGNED, _WEIGHT = "shift_labels", "sample_weight"
+RESERVED_KEYS = (*TARGET_KEYS, _ALIGNED, _WEIGHT)
+POSITIONAL = "*"
+"""The key of the inputs that have no names, in a dict that also has the model's ``labels``."""
 SEVERAL_INPUTS = (
     "A batch's third item is its sample_weight. For a model that takes several inputs, put them "
     "in a tuple of their own: ((x, t), y)."
 )
 
 
-def split_batch(batch: Any) -> tuple[Any, Any, Any]:
-    """``(inputs, targets, sample_weight)`` of a tuple or a dict."""
-    if isinstance(batch, Mapping):
-        keys = [key for key in TARGET_KEYS if key in batch]
-        if not keys:
+class Batch(NamedTuple):
+    """A batch that has been read. Targets that are `aligned` with the outputs are never shifted."""
+
+    inputs: Any
+    targets: Any
+    weight: Any = None
+    aligned: bool = False
+
+    @classmethod
+    def of(cls, batch: Any) -> "Batch":
+        """The parts of a tuple or a dict, as they are."""
+        if isinstance(batch, Batch):
+            return batch
+        if isinstance(batch, Mapping):
+            keys = [key for key in TARGET_KEYS if key in batch]
+            keys = [_ALIGNED] if _ALIGNED in batch and len(keys) < 2 else keys
+            if len(keys) != 1:
+                raise ShapeError(
+                    f"A batch has the keys {list(batch)}, but its targets need exactly one of "
+                    f"{TARGET_KEYS}. An input of such a name goes in a batch (inputs, targets)."
+                )
+            inputs = {key: x for key, x in batch.items() if key not in RESERVED_KEYS}
+            return cls(inputs, batch[keys[0]], batch.get(_WEIGHT), _ALIGNED in batch)
+        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+            too_long = isinstance(batch, tuple | list) and len(batch) > 3
             raise ShapeError(
-                f"A batch has the keys {list(batch)}, but its targets need one of {TARGET_KEYS}."
+                "Each batch must be (inputs, targets), (inputs, targets, sample_weight) or a dict, "
+                f"not this {type(batch).__name__}. "
+                + (SEVERAL_INPUTS if too_long else "Put a single batch in a list.")
             )
-        return without_targets(batch), batch[keys[0]], batch.get("sample_weight")
-    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
-        too_long = isinstance(batch, tuple | list) and len(batch) > 3
-        raise ShapeError(
-            "Each batch must be (inputs, targets), (inputs, targets, sample_weight) or a dict, "
-            f"not this {type(batch).__name__}. "
-            + (SEVERAL_INPUTS if too_long else "Put a single batch in a list.")
+        if batch[0] is None or batch[1] is None:
+            raise ShapeError("A batch needs inputs and targets, but has None for one of them.")
+        return cls(*batch)
+
+
+def read_batch(tap: Tap, given: object) -> Batch:
+    """A batch in the tap's arrays."""
+    if isinstance(given, Batch):
+        return given
+    batch, weight = Batch.of(given), None
+    if batch.weight is not None:
+        try:
+            weight = tap.convert(batch.weight, _WEIGHT)
+        except BnnError as error:
+            error.args = (f"{error.args[0]} {SEVERAL_INPUTS}",)
+            raise
+    counts = hasattr(weight, "dtype") and backend_of(weight).xp.isdtype(weight.dtype, "integral")
+    if counts and not isinstance(given, Mapping):
+        raise InvalidValueError(
+            f"{SEVERAL_INPUTS} This one holds whole numbers, as labels and row numbers do. If they "
+            'are weights, give them as floats, or under "sample_weight" in a dict.'
         )
-    if batch[0] is None or batch[1] is None:
-        raise ShapeError("A batch needs inputs and targets, but has None for one of them.")
-    return batch[0], batch[1], batch[2] if len(batch) == 3 else None
+    inputs, targets = tap.convert(batch.inputs, "inputs"), tap.convert(batch.targets, "targets")
+    return Batch(inputs, targets, weight, batch.aligned)
 
 
-def converted(tap: Tap, batch: object) -> list[Any]:
-    """`split_batch`, in the tap's arrays."""
-    named = zip(split_batch(batch), ("inputs", "targets", "sample_weight"), strict=True)
-    return [None if item is None else tap.convert(item, name) for item, name in named]
+def has_decoder_inputs(inputs: object) -> bool:
+    return isinstance(inputs, Mapping) and any(str(k).startswith("decoder_input") for k in inputs)
 
 
-def without_targets(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """The inputs in a dict."""
-    target = next((key for key in TARGET_KEYS if key in batch), None)
-    return {key: value for key, value in batch.items() if key not in (target, "sample_weight")}
+def with_labels(inputs: object, labels: object) -> dict[str, object]:
+    return {**(inputs if isinstance(inputs, Mapping) else {POSITIONAL: inputs}), "labels": labels}
+
+
+def model_inputs(tap: Tap, inputs: object, labels: object) -> object:
+    """What the model is called with. An encoder-decoder makes its decoder's inputs of the labels."""
+    if not tap.readout.decodes or has_decoder_inputs(inputs):
+        return inputs
+    if labels is None or tap.readout.classes:
+        raise InvalidValueError(
+            "The model is an encoder-decoder, so its inputs must be a dict with decoder_input_ids, "
+            "or with labels that are tokens."
+        )
+    return with_labels(inputs, tap.convert(labels, "targets"))
 
 
 class Stream:
@@ -57,11 +106,14 @@ class Stream:
         self.repeats = self._open is not batches
         """Whether it can be read more than once."""
 
-    def peek(self) -> Iterator[Any]:
-        """Batches that the first pass will give again."""
-        for batch in () if self._open is None else self._open:  # its truth may need a length
-            self._seen.append(batch)
-            yield batch
+    def first(self, tap: Tap) -> Batch | None:
+        """The first batch that has rows. The next pass gives it again."""
+        self._open = iterate(self.source) if self._open is None else self._open
+        for index, given in enumerate(itertools.chain(self._seen[:], self._open)):
+            self._seen[index : index + 1] = [given]
+            if tap.count_rows((batch := read_batch(tap, given)).inputs):
+                return batch
+        return None
 
     def __iter__(self) -> Iterator[Any]:
         seen, rest, self._seen, self._open = self._seen, self._open, [], None
@@ -78,7 +130,7 @@ class Stream:
         """
         if not self.repeats:
             self.source = [
-                [None if item is None else tap.copy(item) for item in converted(tap, batch)]
-                for batch in self
+                Batch(*(None if x is None else tap.copy(x) for x in own[:3]), own.aligned)
+                for own in (read_batch(tap, batch) for batch in self)
             ]
             self.repeats = True

@@ -5,11 +5,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, cast
 
 from bnncore.arrays.inputs import copy
 from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
+from bnncore.backend.registry import is_symbolic
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.factored import DirectJacobian
@@ -18,6 +20,7 @@ from bnncore.maths.linalg import concat, epsilon, stack, transpose
 from bnncore.networks.calling import count_rows
 from bnncore.networks.part import Part
 from bnncore.networks.readout import ALL_OUTPUTS
+from bnncore.networks.witness import Function, Witness, few_rows
 from bnncore.typing import A, Array
 
 
@@ -60,6 +63,21 @@ class Linearization:
             object.__setattr__(self, "epsilon", epsilon(self.outputs))
 
 
+class LeftOutError(InvalidValueError):
+    """Some `inputs` need parameters that belong to the subset, but that no earlier rows did."""
+
+    inputs: object
+
+    @classmethod
+    def of(cls, names: Sequence[str], inputs: object) -> "LeftOutError":
+        error = cls(
+            f"These rows use {list(names)[:8]}, which no earlier rows did, so the posterior lacks "
+            "them. Fit on a list of batches or a loader, with rows that use them."
+        )
+        error.inputs = inputs
+        return error
+
+
 def unit_directions(shape: tuple[int, ...], some: slice, like: A) -> A:
     """Directions ``(n, k, *shape)`` that each pick one of some entries, for the rows of `like`."""
     ops = backend_of(like)
@@ -89,7 +107,16 @@ class Tap(ABC):
     parts: tuple[Part, ...] = ()
     row_cost = output_cost = 0
     readout = ALL_OUTPUTS
-    _is_causal: bool | None = None  # what the core has found, if it had to ask
+    _witness: Witness | None = None
+    _confirmed: frozenset[int] = frozenset()  # the signatures under which the witness has agreed
+    _own_shifts: set[bool] | None = None  # the values of shift_labels that give the model's loss
+    _is_causal: bool | None = None  # from format 2: whether to shift labels that are the tokens
+    # The built-in taps find these: the positions in a row of each part that is a last layer, the
+    # parameters that no pass has needed yet, and those of them that were used to no effect.
+    _last_layers: Mapping[str, int] = MappingProxyType({})
+    _dormant: frozenset[str] = frozenset()
+    _unreached: Sequence[str] = ()
+    _subset: object = None
 
     @abstractmethod
     def state(self) -> Mapping[str, Array]:
@@ -408,6 +435,38 @@ class Tap(ABC):
         state = self.state()
         flat = [part.pack(state) for part in self.parts]
         return backend_of(flat[0]).xp.concat(flat)
+
+    def _few_of(self, inputs: Any) -> Any:
+        count = self.count_rows(inputs)
+        return inputs if is_symbolic(count) else self.take(inputs, few_rows(count))
+
+    def _function(self, inputs: Any) -> Function | None:
+        """The model on these rows at other weights. Without it, Jacobians are taken on trust."""
+        return None
+
+    def _weight_names(self) -> list[str]:
+        """The names of all floating-point parameters, chosen or not."""
+        return list(self._floating_state())
+
+    def _takes_labels(self) -> bool:
+        return False
+
+    def _attempt(self, inputs: Any) -> tuple[Array | None, float | None]:
+        """The outputs and the loss of a model that `_takes_labels`, if it gives them."""
+        return None, None
+
+    def _include(self, inputs: Any) -> None:
+        """Add the parts whose lack raised a `LeftOutError` for these `inputs`."""
+        raise NotImplementedError
+
+    def _require_named(self) -> None:
+        """After a fit, refuse a name in the subset that has not reached the outputs."""
+        return
+
+    def _confirm(self, signature: int) -> None:
+        """Refuse a changed function. Passes with one `signature` are taken to be of one."""
+        if self._witness and signature not in self._confirmed and self._witness.confirmed(self):
+            self._confirmed |= {signature}
 
     def _floating_state(self) -> dict[str, Array]:
         state = self.state().items()

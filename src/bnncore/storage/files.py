@@ -19,7 +19,7 @@ from bnncore.networks.laplace import NetworkLaplace
 from bnncore.storage.encoding import decode, encode
 from bnncore.typing import Array, Device, HostArray
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _INCONSISTENT = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
