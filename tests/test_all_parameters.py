@@ -1,4 +1,4 @@
-"""make_bayesian(model, "all_parameters"), against plain models whose weights are drawn by hand."""
+"""make_bayesian, against plain models whose weights are drawn by hand."""
 
 import copy
 import io
@@ -9,12 +9,13 @@ import torch
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import softplus
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import bnn_adapters.torch as bnn
 import bnncore
-from bnncore import BnnWarning, InvalidValueError
+from bnncore import InvalidValueError
 
 SIGMA = 0.3
 TOKENS = torch.tensor([[1, 2, 3], [4, 1, 0], [2, 0, 0], [3, 3, 4]])
@@ -70,6 +71,19 @@ def repeated():
     return nn.Sequential(layer, nn.Tanh(), layer)
 
 
+def scale_weight(layer, _):
+    layer.weight = 3 * layer.raw
+
+
+def own_hooks():
+    """The whole model's hooks compute one weight, and read another."""
+    layer = nn.Linear(3, 2)
+    layer.raw = layer._parameters.pop("weight")
+    layer.register_forward_pre_hook(scale_weight)
+    layer.register_forward_hook(lambda layer, _, outputs: outputs * layer.bias)
+    return layer
+
+
 def normed():
     return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)))
 
@@ -82,6 +96,7 @@ MODELS = {
     "positions": (lambda: nn.Sequential(nn.Linear(3, 2)), (4, 5, 3)),
     "pooled": (lambda: nn.Sequential(nn.Linear(3, 2), MeanOfRows()), (4, 3)),
     "softmax_of_rows": (lambda: nn.Sequential(nn.Linear(3, 2), nn.Softmax(0)), (4, 3)),
+    "own_hooks": (own_hooks, (4, 3)),
     "weight_norm": (normed, (4, 3)),
     "hooked": (lambda: nn.utils.spectral_norm(nn.Linear(3, 2)), (4, 3)),
 }
@@ -95,7 +110,7 @@ def seeded():
 
 
 def convert(plain):
-    return bnn.make_bayesian(plain, "all_parameters", prior_sigma=0.8, init_sigma=SIGMA)
+    return bnn.make_bayesian(plain, prior_sigma=0.8, init_sigma=SIGMA)
 
 
 def case(name):
@@ -291,7 +306,7 @@ def test_one_draw_holds_the_weights_across_calls():
         assert_close(model[0](x), wanted)
     assert torch.equal(model[0].weight, plain[0].weight)
     with pytest.raises(InvalidValueError, match="BayesianLinear"):
-        bnn.one_draw(bnn.make_bayesian(plain)).__enter__()
+        bnn.one_draw(bnn.BayesianLinear(3, 2)).__enter__()
 
 
 def test_checkpointing_needs_one_draw_around_both_passes():
@@ -325,11 +340,84 @@ def test_threads_do_not_share_a_draw():
         assert_close(prediction.mean, bnn.predict_monte_carlo(model, x, rng=seed, samples=3).mean)
 
 
-def test_bayesian_layers_in_the_model_are_kept():
-    plain = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 2)).double()
-    model = convert(bnn.make_bayesian(plain, ["1"], prior_sigma=0.8, init_sigma=SIGMA))
-    assert isinstance(model[1], bnn.BayesianLinear)
-    assert_close(bnn.total_kl(model), bnn.total_kl(convert(plain)))
+def test_what_is_bayesian_already_is_kept():
+    plain = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 2), bnn.BayesianLinear(2, 2)).double()
+    head = bnn.make_bayesian(plain, ["1"], prior_sigma=3.0, init_sigma=0.1)
+    model = convert(head)
+    assert isinstance(model[2], bnn.BayesianLinear)
+    added = reference_kl(
+        [(model[0].weight, model[0].weight_rho), (model[0].bias, model[0].bias_rho)]
+    )
+    assert_close(bnn.total_kl(model), bnn.total_kl(head) + added)
+
+
+def test_parts_that_were_converted_apart_join_one_pass():
+    plain, x = nn.Sequential(nn.Linear(3, 2), MeanOfRows(), nn.Linear(2, 2)), torch.randn(4, 3)
+    model = convert(nn.Sequential(convert(plain[0]), *plain[1:]))
+    torch.manual_seed(1)
+    assert_close(model(x), by_hand(plain, x, 1)[0])
+
+
+@pytest.mark.parametrize(
+    ("subset", "names"),
+    [
+        ("head", ["embed.weight", "head.bias"]),  # the head's weight is the embedding's
+        (["scale", "rnn.bias_ih_l0"], ["scale", "rnn.bias_ih_l0"]),
+        (
+            ["encoder.layers.0.linear1"],
+            ["encoder.layers.0.linear1." + k for k in ("weight", "bias")],
+        ),
+    ],
+)
+def test_a_named_subset_draws_its_parameters_wherever_they_are_used(subset, names):
+    plain = Text().double().eval().requires_grad_(False)
+    model = bnn.make_bayesian(plain, subset, init_sigma=SIGMA)
+    rng = torch.Generator().manual_seed(1)
+    for p in map(plain.get_parameter, names):
+        p += SIGMA * torch.randn(p.shape, dtype=p.dtype, generator=rng)
+    torch.manual_seed(1)
+    assert_close(model(TOKENS), plain(TOKENS))
+
+
+def test_hooks_of_every_kind_are_kept():
+    plain, calls = nn.Sequential(nn.Linear(3, 2)), []
+    layer = plain[0]
+    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward", "state_dict_pre"):
+        getattr(layer, f"register_{kind}_hook")(lambda *_, kind=kind: calls.append(kind))
+    layer.weight.register_hook(lambda gradient: 0 * gradient)
+    layer.bias.register_post_accumulate_grad_hook(lambda _: calls.append("accumulated"))
+    model = convert(plain)
+    model(torch.randn(4, 3, requires_grad=True)).sum().backward()
+    model.state_dict()
+    assert len(calls) == len(set(calls)) == 6
+    assert not model[0].weight.grad.any()
+
+
+def test_a_pruned_weight_stays_pruned():
+    plain = nn.Sequential(prune.l1_unstructured(nn.Linear(4, 1, bias=False), "weight", 2))
+    variance = bnn.predict_monte_carlo(convert(plain), torch.eye(4), rng=0, samples=3).variance
+    assert torch.equal(variance.T > 0, plain[0].weight_mask > 0)
+
+
+def test_closures_over_the_model_run_the_copy():
+    def build():
+        model = Twice().double()
+        model.forward = torch.enable_grad()(model.forward)
+        model.layer.register_forward_hook(lambda _, __, outputs: outputs * model.layer.bias)
+        return model
+
+    plain, moved, x = build(), build(), torch.randn(4, 3).double()
+    moved.load_state_dict(by_hand(plain, x, 1)[1].state_dict())
+    model = convert(plain)
+    torch.manual_seed(1)
+    assert_close(model(x), moved(x))
+
+
+def test_a_model_compiles_whole():
+    plain, model, x = case("twice")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.manual_seed(1)
+    assert_close(compiled(x), by_hand(plain, x, 1)[0])
 
 
 def with_attribute(name, value):
@@ -355,7 +443,7 @@ def half_tied():
             lambda: with_attribute("kept", lambda layer: [layer.bias]),
             "'bias' is also kept in 'kept'",
         ),
-        (lambda: nn.Sequential(convert(nn.Linear(2, 2)), nn.Linear(2, 2)), "in one call"),
+        (lambda: bnn.make_bayesian(nn.Linear(2, 2), "bias"), "'weight'.*prior_sigma=1.0"),
         (half_tied, "'0.weight'.*tied"),
     ],
 )
@@ -365,8 +453,3 @@ def test_refusals_name_the_cause_and_change_nothing(make, words):
     with pytest.raises(InvalidValueError, match=words):
         convert(model)
     assert before == [(list(vars(m)), list(m._parameters)) for m in model.modules()]
-
-
-def test_the_warning_of_all_names_the_option():
-    with pytest.warns(BnnWarning, match='subset="all_parameters"'):
-        bnn.make_bayesian(Text())

@@ -55,19 +55,6 @@ def test_the_warning_does_not_stop_a_compiler():
         assert compiled(torch.ones(3, 2, 2), torch.tensor([1.0, 4.0])).tolist() == [[1, 4], [1, 4]]
 
 
-def test_make_bayesian_lists_what_it_leaves_out():
-    body = nn.ModuleDict({"rnn": nn.LSTM(2, 3, bias=False), "mix": nn.Linear(3, 3)})
-    model = nn.ModuleDict({"body": body, "norm": nn.LayerNorm(3), "head": nn.Linear(3, 1)})
-    model["norm"].bias.requires_grad_(False)
-    recurrent = r": body\.rnn\.weight_ih_l0, body\.rnn\.weight_hh_l0"
-    with pytest.warns(BnnWarning, match=recurrent + r", norm\.weight\. "):
-        bnn.make_bayesian(model, "all")
-    with pytest.warns(BnnWarning, match=recurrent + r"\. "):
-        bnn.make_bayesian(model, ["body", "head"])
-    bnn.make_bayesian(model, ["body.mix", "head"])
-    bnn.make_bayesian(nn.Sequential(bnn.BayesianLinear(2, 2), nn.Linear(2, 1)))
-
-
 @pytest.mark.parametrize(
     ("terminal", "variable", "progress", "shown"),
     [

@@ -182,16 +182,11 @@ def test_a_trained_model_turns_bayesian():
     )
     x = torch.randn(3, 1, 2, 2)
     bayesian = bnn.make_bayesian(model, ["0", "2"], init_sigma=0.02)
-    assert [type(bayesian[k]).__name__ for k in (0, 2, 5)] == [
-        "BayesianConv2d",
-        "BayesianLinear",
-        "Linear",
-    ]
+    assert [hasattr(bayesian[k], "weight_rho") for k in (0, 2, 5)] == [True, True, False]
     assert bayesian[2] is bayesian[4]
-    assert type(model[0]) is nn.Conv2d
-    torch.testing.assert_close(nn.functional.softplus(bayesian[2].b_rho), torch.full((4,), 0.02))
+    assert not hasattr(model[0], "weight_rho")
+    torch.testing.assert_close(nn.functional.softplus(bayesian[2].bias_rho), torch.full((4,), 0.02))
     torch.testing.assert_close(bnn.set_sampling(bayesian, False)(x), model(x))
-    assert isinstance(bnn.make_bayesian(shared), bnn.BayesianLinear)
     with pytest.raises(bnncore.InvalidValueError, match="unknown name 'head'"):
         bnn.make_bayesian(model, "head")
     with pytest.raises(bnncore.InvalidValueError, match="no Bayesian layer"):

@@ -15,10 +15,11 @@ from bnn_adapters.jax.layers import (
     GaussianLikelihood,
     PBPNet,
     ProbLinear,
+    predict_monte_carlo,
     set_sampling,
 )
 from bnn_adapters.jax.learning import LearntPrior
-from bnncore.models.sampling import predict_monte_carlo, total_kl
+from bnncore.models.sampling import total_kl
 
 __all__ = [
     "BayesianConv1d",

@@ -95,7 +95,7 @@ class _Convolution(VariationalLayer[jax.Array]):
         """
         require_randomness(self.sampling, rng, noise)
         named = {name: getattr(self, name) for name in self.parameter_names}
-        call, (x, w_mu, w_rho, b_mu, b_rho) = accept(check=True, like=self.w_mu, x=x, **named)
+        call, (x, *own) = accept(check=True, like=self.w_mu, x=x, **named)
         axis = -1 if self.channels_last else -1 - self._axes
         if x.ndim - self._axes not in (1, 2) or x.shape[axis] != self.in_channels:
             axes = [str(self.in_channels), AXIS_NAMES[self._axes]]
@@ -104,11 +104,7 @@ class _Convolution(VariationalLayer[jax.Array]):
                 f"x has shape {x.shape}, but must be (n, {wanted}) with "
                 f"channels_last={self.channels_last}."
             )
-        mean = self._map(x, w_mu, b_mu)
-        if not self.sampling:
-            return call.result(mean)
-        deviation = variational.output_deviation(x, w_rho, b_rho, self._map_variance)
-        return call.result(variational.reparameterised_draw(mean, deviation, rng, noise))
+        return call.result(self._outputs([x, *own], rng, noise, self._map, self._map_variance))
 
     def __call__(
         self, x: ArrayLike[jax.Array], *, rng: Rng = None, noise: ArrayLike[jax.Array] | None = None
@@ -206,8 +202,8 @@ class _Transposed(_Convolution):
 class BayesianConv1d(_Plain):
     """A Bayesian convolution over one axis, as a pytree.
 
-    It takes inputs of shape ``(n, in_channels, length)``, and draws each output position
-    independently. Its attributes are those of `BayesianLinear`, and its weights have the shape
+    It takes inputs of shape ``(n, in_channels, length)``, and draws one kernel in
+    each call. Its attributes are those of `BayesianLinear`, and its weights have the shape
     ``(out_channels, in_channels / groups, *kernel_size)``.
 
     Parameters
@@ -235,8 +231,8 @@ class BayesianConv1d(_Plain):
 class BayesianConv2d(_Plain):
     """A Bayesian convolution over two axes, as a pytree.
 
-    It takes inputs of shape ``(n, in_channels, height, width)``, and draws each output position
-    independently. Its attributes are those of `BayesianLinear`, and its weights have the shape
+    It takes inputs of shape ``(n, in_channels, height, width)``, and draws one kernel in
+    each call. Its attributes are those of `BayesianLinear`, and its weights have the shape
     ``(out_channels, in_channels / groups, *kernel_size)``.
 
     Parameters
@@ -269,8 +265,8 @@ class BayesianConv2d(_Plain):
 class BayesianConv3d(_Plain):
     """A Bayesian convolution over three axes, as a pytree.
 
-    It takes inputs of shape ``(n, in_channels, depth, height, width)``, and draws each output
-    position independently. Its attributes are those of `BayesianLinear`, and its weights have the
+    It takes inputs of shape ``(n, in_channels, depth, height, width)``, and draws one kernel
+    in each call. Its attributes are those of `BayesianLinear`, and its weights have the
     shape ``(out_channels, in_channels / groups, *kernel_size)``.
 
     Parameters
@@ -298,8 +294,8 @@ class BayesianConv3d(_Plain):
 class BayesianConvTranspose1d(_Transposed):
     """A Bayesian transposed convolution over one axis, as a pytree.
 
-    It takes inputs of shape ``(n, in_channels, length)``, and draws each output position
-    independently. Its attributes are those of `BayesianLinear`, and its weights have the shape
+    It takes inputs of shape ``(n, in_channels, length)``, and draws one kernel in
+    each call. Its attributes are those of `BayesianLinear`, and its weights have the shape
     ``(in_channels, out_channels / groups, *kernel_size)``.
 
     Parameters
@@ -327,8 +323,8 @@ class BayesianConvTranspose1d(_Transposed):
 class BayesianConvTranspose2d(_Transposed):
     """A Bayesian transposed convolution over two axes, as a pytree.
 
-    It takes inputs of shape ``(n, in_channels, height, width)``, and draws each output position
-    independently. Its attributes are those of `BayesianLinear`, and its weights have the shape
+    It takes inputs of shape ``(n, in_channels, height, width)``, and draws one kernel in
+    each call. Its attributes are those of `BayesianLinear`, and its weights have the shape
     ``(in_channels, out_channels / groups, *kernel_size)``.
 
     Parameters
@@ -361,8 +357,8 @@ class BayesianConvTranspose2d(_Transposed):
 class BayesianConvTranspose3d(_Transposed):
     """A Bayesian transposed convolution over three axes, as a pytree.
 
-    It takes inputs of shape ``(n, in_channels, depth, height, width)``, and draws each output
-    position independently. Its attributes are those of `BayesianLinear`, and its weights have the
+    It takes inputs of shape ``(n, in_channels, depth, height, width)``, and draws one kernel
+    in each call. Its attributes are those of `BayesianLinear`, and its weights have the
     shape ``(in_channels, out_channels / groups, *kernel_size)``.
 
     Parameters

@@ -7,6 +7,7 @@ import jax
 
 from bnncore.errors import InvalidValueError
 from bnncore.models import layers
+from bnncore.models.sampling import predict_monte_carlo as predict_portably
 from bnncore.models.sampling import set_sampling as set_portable_sampling
 from bnncore.typing import ArrayLike, Rng
 
@@ -150,6 +151,10 @@ class PBPNet(layers.PBPNet[jax.Array]):
 
     backend = "jax"
     layer_class = ProbLinear
+
+
+# A compiled function or loop would draw as it did when it was traced, and not once in a pass.
+predict_monte_carlo = jax.disable_jit()(predict_portably)
 
 
 def set_sampling(model: T, sampling: bool) -> T:

@@ -62,8 +62,8 @@ class _Transposed(BayesianConvolution):
 class BayesianConv1d(BayesianConvolution):
     """A Bayesian ``nn.Conv1d``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
-    It takes inputs of shape ``(n, in_channels, length)``, and draws each output position
-    independently. Its attributes are those of `BayesianLinear`, and its weights have the shape
+    It takes inputs of shape ``(n, in_channels, length)``, and draws one kernel in
+    each call. Its attributes are those of `BayesianLinear`, and its weights have the shape
     ``(out_channels, in_channels / groups, *kernel_size)``.
 
     Parameters
@@ -94,8 +94,8 @@ class BayesianConv1d(BayesianConvolution):
 class BayesianConv3d(BayesianConvolution):
     """A Bayesian ``nn.Conv3d``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
-    It takes inputs of shape ``(n, in_channels, depth, height, width)``, and draws each output
-    position independently. Its attributes are those of `BayesianLinear`, and its weights have the
+    It takes inputs of shape ``(n, in_channels, depth, height, width)``, and draws one kernel
+    in each call. Its attributes are those of `BayesianLinear`, and its weights have the
     shape ``(out_channels, in_channels / groups, *kernel_size)``.
 
     Parameters
@@ -126,8 +126,8 @@ class BayesianConv3d(BayesianConvolution):
 class BayesianConvTranspose1d(_Transposed):
     """A Bayesian ``nn.ConvTranspose1d``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
-    It takes inputs of shape ``(n, in_channels, length)``, and draws each output position
-    independently. Its attributes are those of `BayesianLinear`, and its weights have the shape
+    It takes inputs of shape ``(n, in_channels, length)``, and draws one kernel in
+    each call. Its attributes are those of `BayesianLinear`, and its weights have the shape
     ``(in_channels, out_channels / groups, *kernel_size)``.
 
     Parameters
@@ -158,8 +158,8 @@ class BayesianConvTranspose1d(_Transposed):
 class BayesianConvTranspose2d(_Transposed):
     """A Bayesian ``nn.ConvTranspose2d``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
-    It takes inputs of shape ``(n, in_channels, height, width)``, and draws each output position
-    independently. Its attributes are those of `BayesianLinear`, and its weights have the shape
+    It takes inputs of shape ``(n, in_channels, height, width)``, and draws one kernel in
+    each call. Its attributes are those of `BayesianLinear`, and its weights have the shape
     ``(in_channels, out_channels / groups, *kernel_size)``.
 
     Parameters
@@ -190,8 +190,8 @@ class BayesianConvTranspose2d(_Transposed):
 class BayesianConvTranspose3d(_Transposed):
     """A Bayesian ``nn.ConvTranspose3d``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
-    It takes inputs of shape ``(n, in_channels, depth, height, width)``, and draws each output
-    position independently. Its attributes are those of `BayesianLinear`, and its weights have the
+    It takes inputs of shape ``(n, in_channels, depth, height, width)``, and draws one kernel
+    in each call. Its attributes are those of `BayesianLinear`, and its weights have the
     shape ``(in_channels, out_channels / groups, *kernel_size)``.
 
     Parameters

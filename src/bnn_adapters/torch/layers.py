@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from bnn_adapters.torch.primitives import untransformed, widened, without_autocast
 from bnncore.arrays.inputs import check_integer, check_number
+from bnncore.backend import backend_of
 from bnncore.errors import BackendError, ShapeError
 from bnncore.maths import variational
 from bnncore.maths.linalg import add_up
@@ -54,6 +55,11 @@ def gaussian_kl(mu: Tensor, rho: Tensor, prior_sigma: float) -> Tensor:
     mu, rho = (mu, rho) if mu.ndim else (mu[None], rho[None])
     total: Tensor = kl(widened(mu), widened(rho), prior_sigma)
     return total
+
+
+def weight_draw(mu: Tensor, rho: Tensor, rng: Rng) -> Tensor:
+    """Draw weights in their own dtype."""
+    return variational.weight_draw(widened(mu), widened(rho), rng).to(mu.dtype)
 
 
 def output_draw(
@@ -113,7 +119,7 @@ class BayesianModule(nn.Module):
         rng
             An integer seed or a ``torch.Generator``. The default is torch's global generator.
         noise
-            Standard normal numbers in the shape of the outputs, to use in place of `rng`.
+            Standard normal numbers in the shape of the outputs, which move each output by itself.
 
         Returns
         -------
@@ -124,7 +130,14 @@ class BayesianModule(nn.Module):
             raise BackendError(f"x must be a tensor on {self.w_mu.device}, not {found}.")
         self._check(x)
         x = x if x.is_complex() else x.to(self.w_mu.dtype)
-        mean = self._map(x, self.w_mu, self.b_mu)
+        weight, bias = self.w_mu, self.b_mu
+        if self.sampling and noise is None and variational.has_positions(x, weight):
+            (rng,) = backend_of(x).streams(rng, 1, x)
+            drawn = weight_draw(weight, self.w_rho, rng)
+            if bias is None or self.b_rho is None:
+                return self._map(x, drawn, bias)
+            return self._map(x, drawn, weight_draw(bias, self.b_rho, rng))
+        mean = self._map(x, weight, bias)
         if not self.sampling:
             return mean
         return output_draw(x, mean, self.w_rho, self.b_rho, self._map_variance, rng, noise)
@@ -149,8 +162,9 @@ class BayesianModule(nn.Module):
 class BayesianLinear(BayesianModule):
     """A Bayesian ``nn.Linear``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
-    It maps ``(..., in_features)`` to ``(..., out_features)``. It draws its outputs and not its
-    weights, which is the local reparameterisation of Kingma, Salimans and Welling (2015).
+    It maps ``(..., in_features)`` to ``(..., out_features)``. For a matrix it draws the outputs
+    of each row, which is the local reparameterisation of Kingma, Salimans and Welling (2015). With
+    more axes it draws the weights, since the positions of a row share them.
 
     Parameters
     ----------
@@ -275,7 +289,7 @@ class BayesianConv2d(BayesianConvolution):
     """A Bayesian ``nn.Conv2d``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
     It takes images of shape ``(n, in_channels, height, width)``, pads them with zeros, and draws
-    each output pixel independently. Its attributes are those of `BayesianLinear`.
+    one kernel in each call. Its attributes are those of `BayesianLinear`.
 
     Parameters
     ----------

@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from bnn_adapters.torch.conversion import make_bayesian as make_bayesian  # released under this path
 from bnn_adapters.torch.density import Density, LogDensity
 from bnn_adapters.torch.inputs import require_module, run_model
-from bnn_adapters.torch.layers import BayesianModule
+from bnn_adapters.torch.layers import BayesianModule, weight_draw
 from bnn_adapters.torch.parameters import (
     DrawnParameters,
     drawn_parameters,
     held_pass,
     require_no_pass,
-    using_rng,
+    start_afresh,
 )
 from bnn_adapters.torch.precision import exact_passes
 from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.private import PrivateCopy
 from bnncore.arrays.inputs import check_integer
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
@@ -28,7 +29,6 @@ from bnncore.likelihoods.prediction import Prediction
 from bnncore.models.sampling import require_layers, summarize_passes
 from bnncore.typing import ArrayLike, Rng
 
-T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -49,7 +49,7 @@ def _bayesian_parts(model: nn.Module) -> tuple[list[BayesianModule], list[DrawnP
     """A model's Bayesian layers, and the distributions on the parameters of its other modules."""
     layers = [m for m in require_module(model).modules() if isinstance(m, BayesianModule)]
     parts = drawn_parameters(model)
-    require_layers([*layers, *(part for part in parts if part.fixed_rows)])
+    require_layers([*layers, *(part for part in parts if any(part.pairs()))])
     return layers, parts
 
 
@@ -62,7 +62,7 @@ def _generator(rng: Rng, layers: list[BayesianModule], parts: list[DrawnParamete
 def total_kl(model: nn.Module) -> Tensor:
     """Sum the KL divergences of all Bayesian layers in a model. A shared layer counts once.
 
-    So does a tied parameter of a model from ``make_bayesian(model, "all_parameters")``.
+    So does a tied parameter of a model from `make_bayesian`.
 
     Parameters
     ----------
@@ -112,8 +112,7 @@ def one_draw(model: nn.Module, *, rng: Rng = None) -> Iterator[None]:
     Parameters
     ----------
     model
-        A model from ``make_bayesian(model, "all_parameters")``. While its sampling is off, it
-        keeps its means.
+        A model from `make_bayesian`. While its sampling is off, it keeps its means.
     rng
         An integer seed or a ``torch.Generator``. The default is torch's global generator.
 
@@ -123,7 +122,7 @@ def one_draw(model: nn.Module, *, rng: Rng = None) -> Iterator[None]:
 
     Examples
     --------
-    >>> model, x = make_bayesian(nn.Linear(3, 2), "all_parameters"), torch.ones(5, 3)
+    >>> model, x = make_bayesian(nn.Linear(3, 2)), torch.ones(5, 3)
     >>> with one_draw(model, rng=0):
     ...     torch.equal(model(x), model(x))
     True
@@ -131,11 +130,26 @@ def one_draw(model: nn.Module, *, rng: Rng = None) -> Iterator[None]:
     layers, parts = _bayesian_parts(model)
     if drawing := [type(layer).__name__ for layer in layers if layer.sampling]:
         raise InvalidValueError(
-            f"model has a {drawing[0]}, which draws its outputs anew at every call. one_draw needs "
-            'a plain model that was converted by make_bayesian(model, "all_parameters").'
+            f"model has a {drawing[0]}, which draws anew at every call. one_draw needs a plain "
+            "model that was converted by make_bayesian."
         )
     with held_pass(parts, _generator(rng, layers, parts)):
         yield
+
+
+@contextlib.contextmanager
+def _held_layers(layers: list[BayesianModule], rng: Rng) -> Iterator[None]:
+    """Make each layer of a private copy a plain one, whose weights are one draw."""
+    draws: dict[tuple[int, int], Tensor] = {}
+    for layer in layers:
+        for name, mu, rho in (("w_mu", layer.w_mu, layer.w_rho), ("b_mu", layer.b_mu, layer.b_rho)):
+            if mu is not None and rho is not None:
+                vars(layer)[name] = draws.setdefault((id(mu), id(rho)), weight_draw(mu, rho, rng))
+        layer.sampling = False
+    yield
+    for layer in layers:
+        for name in layer._parameters:
+            vars(layer).pop(name, None)
 
 
 def predict_monte_carlo(
@@ -150,8 +164,9 @@ def predict_monte_carlo(
 ) -> Prediction[torch.Tensor]:
     """Predict by running a model with Bayesian layers many times.
 
-    The passes run in eval mode, with sampling on and without gradients. The model's own settings
-    are restored afterwards.
+    Each pass is the network at one draw of all its weights, whether sampling is on or off. The
+    passes run without gradients, on a copy in the model's own ``eval()`` mode that shares the
+    weights' memory, so the model itself is never changed.
 
     Parameters
     ----------
@@ -183,22 +198,13 @@ def predict_monte_carlo(
     >>> predict_monte_carlo(model, torch.ones(5, 3), rng=0).variance.shape
     torch.Size([5, 2])
     """
-    layers, parts = _bayesian_parts(model)
-    rng = _generator(rng, layers, parts)
-
-    def with_rng(
-        layer: nn.Module, args: T, kwargs: dict[str, object]
-    ) -> tuple[T, dict[str, object]]:
-        return args, {"rng": rng} | kwargs
-
-    with contextlib.ExitStack() as stack, torch.no_grad():
-        stack.enter_context(using_rng(parts, rng))
-        require_no_pass(parts, "predict_monte_carlo")
-        stack.enter_context(exact_passes(model.parameters()))
-        stack.enter_context(switched(model.modules(), "training", False))
-        stack.enter_context(switched([*layers, *parts], "sampling", True))
-        for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(with_rng, with_kwargs=True))
-        draws = [widened(run_model(model, x)) for _ in range(check_integer("samples", samples, 2))]
+    require_no_pass(_bayesian_parts(model)[1], "predict_monte_carlo")
+    model = start_afresh(PrivateCopy(model).model)
+    layers, parts = _bayesian_parts(set_sampling(model, True))
+    rng, draws = _generator(rng, layers, parts), []
+    with torch.no_grad(), exact_passes(model.parameters()):
+        for _ in range(check_integer("samples", samples, 2)):
+            with held_pass(parts, rng), _held_layers(layers, rng):
+                draws.append(widened(run_model(model, x)))
     own = None if likelihood is None else LogDensity.wrap(likelihood)
     return summarize_passes(torch.stack(draws), noise_variance, own, class_axis)

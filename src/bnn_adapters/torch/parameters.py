@@ -16,11 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bnn_adapters.torch.layers import BayesianModule, gaussian_kl, output_draw
-from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.layers import BayesianModule, gaussian_kl, output_draw, weight_draw
 from bnn_adapters.torch.rowwise import single_use_layers
 from bnncore.errors import InvalidValueError
-from bnncore.maths import variational
 from bnncore.typing import Rng
 
 
@@ -47,25 +45,15 @@ class DrawnParameters:
         For the name of each parameter with a distribution, the row that has none, or None.
     is_root
         Whether the module is the whole model. What follows a call of a part is unknown.
-    rng
-        The generator of the draws, or None for torch's global one.
     in_pass
         Whether a pass that includes the module has begun.
     local
         Whether that pass has left it to this linear layer to draw.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        fixed_rows: Mapping[str, int | None],
-        prior_sigma: float,
-        turns: Turns,
-        is_root: bool,
-    ) -> None:
-        self.module, self.fixed_rows, self.prior_sigma = module, dict(fixed_rows), prior_sigma
-        self.turns, self.is_root = turns, is_root
-        self.rng: Rng = None
+    def __init__(self, module: nn.Module, prior_sigma: float, turns: Turns) -> None:
+        self.module, self.prior_sigma, self.turns, self.is_root = module, prior_sigma, turns, False
+        self.fixed_rows: dict[str, int | None] = {}
         self.in_pass = self.local = False
         self.own_forward: Callable[..., object] | None = vars(module).get("forward")
         vars(module).update(forward=self, _drawn_parameters=self, _drawn_sampling=True)
@@ -86,38 +74,39 @@ class DrawnParameters:
 
     def __getstate__(self) -> dict[str, object]:
         require_no_pass([self], "Copying or saving the model")  # the copy would keep the draw
-        return vars(self)
+        return vars(self) | {"in_pass": False, "local": False}
 
     def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """The name, the mean and the rho of each parameter."""
+        """The name, the mean and the rho of each parameter. An empty rho is no distribution."""
         for name in self.fixed_rows:
             mean, rho = (self.module._parameters.get(key) for key in (name, f"{name}_rho"))
-            if mean is None or rho is None or mean.shape != rho.shape:
+            if mean is None or rho is None or rho.shape not in (mean.shape, (0,)):
                 raise InvalidValueError(
                     f"{type(self.module).__name__}.{name} no longer matches {name}_rho. Resize, "
                     "prune or reparametrise a model before make_bayesian, and not after it."
                 )
-            yield name, mean, rho
+            if rho.numel():
+                yield name, mean, rho
 
-    def kl_terms(self) -> dict[int, Tensor]:
+    def kl_terms(self) -> dict[tuple[int, int], Tensor]:
         """The KL divergence of each parameter, under a key that tied parameters share."""
         terms = {}
         for name, mean, rho in self.pairs():
-            key, row = id(mean), self.fixed_rows[name]
+            key, row = (id(mean), id(rho)), self.fixed_rows[name]
             if row is not None:
                 mean, rho = (torch.cat([x[:row], x[row + 1 :]]) for x in (mean, rho))
             terms[key] = gaussian_kl(mean, rho, self.prior_sigma)
         return terms
 
-    def draw(self, draws: dict[int, Tensor]) -> None:
+    def draw(self, draws: dict[tuple[int, int], Tensor], rng: Rng = None) -> None:
         """Hide the means behind draws. Those of tied parameters are shared through `draws`."""
         for name, mean, rho in self.pairs():
-            if id(mean) not in draws:
-                draw = variational.weight_draw(widened(mean), widened(rho), self.rng).to(mean.dtype)
+            if (key := (id(mean), id(rho))) not in draws:
+                draw = weight_draw(mean, rho, rng)
                 if (row := self.fixed_rows[name]) is not None:
                     draw = torch.cat([draw[:row], mean[row : row + 1], draw[row + 1 :]])
-                draws[id(mean)] = draw
-            vars(self.module)[name] = draws[id(mean)]
+                draws[key] = draw
+            vars(self.module)[name] = draws[key]
 
     def end_pass(self) -> None:
         """Show the means again."""
@@ -126,22 +115,31 @@ class DrawnParameters:
             vars(self.module).pop(name, None)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._in_turn(False, args, kwargs)
+
+    def call_with_hooks(self, /, *args: object, **kwargs: object) -> object:
+        """Stand in for the module's whole call, so that its own hooks see the draws too."""
+        return self._in_turn(True, args, kwargs)
+
+    def _in_turn(self, hooks: bool, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         # The backward pass may run on a thread of torch's, while the caller's holds the lock.
         if torch.compiler.is_compiling() or (self.in_pass and _in_backward()):
-            return self._run(args, kwargs)
+            return self._run(hooks, args, kwargs)
         with self.turns.lock:
-            return self._run(args, kwargs)
+            return self._run(hooks, args, kwargs)
 
-    def _run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        if self.in_pass:
-            return self._forward(args, kwargs)
-        parts = drawn_parameters(self.module)
+    def _run(self, hooks: bool, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        parts = [] if self.in_pass else drawn_parameters(self.module)
         try:
-            if _begin_pass(parts, single_use_layers(self.module) if self.is_root else ()):
-                # The hooks of weight_norm, spectral_norm and prune have just run on the means.
-                for hook in self.module._forward_pre_hooks.values():
-                    if type(hook).__module__.startswith("torch.nn.utils."):
-                        hook(self.module, args)
+            drew = _begin_pass(
+                parts, single_use_layers(self.module) if parts and self.is_root else ()
+            )
+            if hooks:
+                return type(self.module)._call_impl(self.module, *args, **kwargs)
+            # The hooks of weight_norm, spectral_norm and prune have just run on the means.
+            for hook in self.module._forward_pre_hooks.values() if drew else ():
+                if type(hook).__module__.startswith("torch.nn.utils."):
+                    hook(self.module, args)
             return self._forward(args, kwargs)
         finally:
             for part in parts:
@@ -154,7 +152,7 @@ class DrawnParameters:
                 rhos = {name: rho for name, _, rho in self.pairs()}
                 mean = cast(Tensor, self._plain_forward(x))
                 w_rho, b_rho = rhos["weight"], rhos.get("bias")
-                return output_draw(x, mean, w_rho, b_rho, functional.linear, self.rng, None)
+                return output_draw(x, mean, w_rho, b_rho, functional.linear, None, None)
             self.draw({})  # the positions of a row share the weights
         return self._plain_forward(*args, **kwargs)
 
@@ -172,11 +170,24 @@ def drawn_parameters(model: nn.Module) -> list[DrawnParameters]:
 def rho_ids(model: nn.Module) -> set[int]:
     """The identities of the rhos, which are parameters but not weights of the model."""
     layers = [m for m in model.modules() if isinstance(m, BayesianModule)]
-    found = {id(rho) for layer in layers for rho in (layer.w_rho, layer.b_rho) if rho is not None}
-    return found | {id(rho) for part in drawn_parameters(model) for _, _, rho in part.pairs()}
+    rhos = [rho for layer in layers for rho in (layer.w_rho, layer.b_rho)]
+    for part in drawn_parameters(model):
+        rhos += [part.module._parameters.get(f"{name}_rho") for name in part.fixed_rows]
+    return {id(rho) for rho in rhos if rho is not None}
 
 
-def _begin_pass(parts: Sequence[DrawnParameters], single_use: Sequence[nn.Module]) -> bool:
+def start_afresh(copy: nn.Module) -> nn.Module:
+    """Rid a model's copy of the original's lock, and of a pass that another thread had begun."""
+    turns = Turns()
+    for part in drawn_parameters(copy):
+        part.turns = turns
+        part.end_pass()
+    return copy
+
+
+def _begin_pass(
+    parts: Sequence[DrawnParameters], single_use: Sequence[nn.Module], rng: Rng = None
+) -> bool:
     """Draw all parameters but those of the `single_use` layers, and say whether any is sampled."""
     sampled = [part for part in parts if part.sampling and part.fixed_rows]
     if sampled and _in_backward():
@@ -185,35 +196,27 @@ def _begin_pass(parts: Sequence[DrawnParameters], single_use: Sequence[nn.Module
             "gone, so the gradients would be wrong. Run both the forward pass and backward() "
             "inside `with one_draw(model):`, and checkpoint with use_reentrant=False."
         )
-    draws: dict[int, Tensor] = {}
+    draws: dict[tuple[int, int], Tensor] = {}
     for part in parts:
+        part.end_pass()
         part.in_pass = True
     for part in sampled:
-        plain = part.own_forward is None and "weight" in part.fixed_rows
-        part.local = plain and part.module in single_use
+        plain = part.own_forward is None and part.module in single_use
+        part.local = plain and "weight" in [name for name, _, _ in part.pairs()]
         if not part.local:
-            part.draw(draws)
+            part.draw(draws, rng)
     return bool(sampled)
-
-
-@contextlib.contextmanager
-def using_rng(parts: Sequence[DrawnParameters], rng: Rng) -> Iterator[None]:
-    """Draw from `rng` inside this context, which other threads wait for."""
-    with contextlib.ExitStack() as stack:
-        for part in parts:
-            stack.enter_context(part.turns.lock)
-            stack.callback(setattr, part, "rng", part.rng)
-            part.rng = rng
-        yield
 
 
 @contextlib.contextmanager
 def held_pass(parts: Sequence[DrawnParameters], rng: Rng) -> Iterator[None]:
     """Make everything inside this context one pass, in which all weights are drawn."""
-    with using_rng(parts, rng):
+    with contextlib.ExitStack() as stack:
         require_no_pass(parts, "one_draw")
+        for part in parts:
+            stack.enter_context(part.turns.lock)
         try:
-            _begin_pass(parts, ())
+            _begin_pass(parts, (), rng)
             yield
         finally:
             for part in parts:
@@ -221,9 +224,13 @@ def held_pass(parts: Sequence[DrawnParameters], rng: Rng) -> Iterator[None]:
 
 
 def require_no_pass(parts: Sequence[DrawnParameters], caller: str) -> None:
-    """Refuse a call that needs new draws while one is held."""
-    if any(part.in_pass for part in parts):
-        raise InvalidValueError(
-            f"{caller} is not possible inside one_draw or the model's forward pass, where the "
-            "weights have been drawn already."
-        )
+    """Refuse a call that needs new draws while this thread holds one."""
+    for part in parts:
+        if part.in_pass and part.turns.lock.acquire(blocking=False):
+            is_own = part.in_pass  # another thread's pass may have just ended
+            part.turns.lock.release()
+            if is_own:
+                raise InvalidValueError(
+                    f"{caller} is not possible inside one_draw or the model's forward pass, where "
+                    "the weights have been drawn already."
+                )

@@ -76,6 +76,11 @@ def reparameterised_draw(mean: A, deviation: A, rng: Rng, noise: ArrayLike[A] | 
     return backend_of(deviation).multiply_add(deviation, noise, mean)
 
 
+def has_positions(x: Array, weight: Array) -> bool:
+    """Whether a row of `x` meets the weight several times, so that only `weight_draw` is right."""
+    return max(x.ndim, weight.ndim) > 2
+
+
 def weight_draw(mu: A, rho: A, rng: Rng) -> A:
     """Draw the weights themselves, for where one output depends on several uses of a weight."""
     return reparameterised_draw(mu, backend_of(rho).softplus(rho), rng, None)

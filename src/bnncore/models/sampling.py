@@ -12,6 +12,7 @@ from bnncore.likelihoods.scoring import Scoring
 from bnncore.maths.axes import move_axis
 from bnncore.maths.linalg import add_up, epsilon, stack
 from bnncore.models.layers import VariationalLayer
+from bnncore.models.layers.variational import Pass
 from bnncore.networks.checks import require_logits
 from bnncore.typing import A, ArrayLike, Rng
 
@@ -113,6 +114,9 @@ def predict_monte_carlo(
 ) -> Prediction[A]:
     """Predict by running a model that samples many times.
 
+    In each pass, a Bayesian layer draws its weights once, and keeps them however often it is
+    called. In JAX, the passes run with ``jit`` disabled, since a compiled function would not.
+
     Parameters
     ----------
     forward
@@ -145,6 +149,7 @@ def predict_monte_carlo(
     (1, 2)
     """
     call, (x,) = accept(x=x)
-    streams = call.ops.streams(rng, check_integer("samples", samples, 2), x)
-    draws = stack([forward(x, stream) for stream in streams])
+    streams = call.ops.streams(rng, 2 * check_integer("samples", samples, 2), x)
+    pairs = zip(streams[::2], streams[1::2], strict=True)
+    draws = stack([Pass(own).run(forward, x, given) for own, given in pairs])
     return summarize_passes(draws, noise_variance, likelihood, class_axis)

@@ -1,8 +1,9 @@
 """The portable layers of variational inference."""
 
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from bnncore.arrays.inputs import accept, check_integer, check_number, same_shape
 from bnncore.backend import backend_of
@@ -13,6 +14,25 @@ from bnncore.models.layers.base import Layer, zero_of
 from bnncore.typing import A, ArrayLike, Device, DType, Rng
 
 T = TypeVar("T")
+
+
+class Pass:
+    """One run of a model, in which each layer keeps the weights that it drew first."""
+
+    def __init__(self, rng: Rng) -> None:
+        self.rng = rng
+        self.weights: dict[tuple[int, ...], tuple[Any, Any]] = {}
+
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call `function` as this pass. Other threads see nothing of it."""
+        token = _PASS.set(self)
+        try:
+            return function(*arguments)
+        finally:
+            _PASS.reset(token)
+
+
+_PASS: ContextVar[Pass | None] = ContextVar("pass", default=None)
 
 
 class VariationalLayer(Layer[A]):
@@ -29,6 +49,32 @@ class VariationalLayer(Layer[A]):
     def _mu_and_rho(self) -> dict[str, list[A]]:
         pairs = {"w": (self.w_mu, self.w_rho), "b": (self.b_mu, self.b_rho)}
         return {k: accept(mu=mu, rho=rho)[1] for k, (mu, rho) in pairs.items() if mu is not None}
+
+    def _outputs(
+        self,
+        arrays: Sequence[A],
+        rng: Rng,
+        noise: ArrayLike[A] | None,
+        apply: variational.Affine[A] = variational.affine,
+        apply_to_variances: variational.Affine[A] = variational.affine,
+    ) -> A:
+        """The outputs of the map `apply`. `arrays` are the inputs and the four parameters."""
+        (x, w_mu, w_rho, b_mu, b_rho), ops, held = arrays, backend_of(arrays[0]), _PASS.get()
+        if not self.sampling:
+            return apply(x, w_mu, b_mu)
+        if held is None and (noise is not None or not variational.has_positions(x, w_mu)):
+            deviation = variational.output_deviation(x, w_rho, b_rho, apply_to_variances)
+            return variational.reparameterised_draw(apply(x, w_mu, b_mu), deviation, rng, noise)
+        own, kept = list(self.parameters().values()), {} if held is None else held.weights
+        if (key := tuple(map(id, own))) not in kept:
+            # Traced parameters may be a stack of layers, which each need the stream they are given.
+            if held is not None and (rng is None or ops.readable(w_mu)):
+                held.rng, rng = ops.streams(held.rng, 2, w_mu)
+            first, second = ops.streams(rng, 2, w_mu)
+            weight = variational.weight_draw(w_mu, w_rho, first)
+            bias = None if b_mu is None else variational.weight_draw(b_mu, b_rho, second)
+            kept[key] = (weight, bias), own  # which keeps their identities taken
+        return apply(x, *kept[key][0])
 
     def kl_divergence(self) -> A:
         """Compute the KL divergence of the weights and the bias from ``N(0, prior_sigma^2)``.
@@ -59,8 +105,9 @@ class VariationalLayer(Layer[A]):
 class BayesianLinear(VariationalLayer[A]):
     """A linear layer whose weights are independent, and each ``N(w_mu, softplus(w_rho)^2)``.
 
-    It draws its outputs and not its weights, which is the local reparameterisation of Kingma,
-    Salimans and Welling (2015).
+    For a matrix it draws the outputs of each row, which is the local reparameterisation of Kingma,
+    Salimans and Welling (2015). With more axes it draws the weights, since the positions of a row
+    share them.
 
     Parameters
     ----------
@@ -129,18 +176,14 @@ class BayesianLinear(VariationalLayer[A]):
         rng
             An integer seed, or the backend's own generator or key, for the draw.
         noise
-            Standard normal numbers in the shape of the outputs, to use in place of `rng`.
+            Standard normal numbers in the shape of the outputs, which move each output by itself.
 
         Returns
         -------
         The outputs, of shape ``(..., out_features)``.
         """
-        result, (x, w_mu, w_rho, b_mu, b_rho) = self._accept(x)
-        mean = variational.affine(x, w_mu, b_mu)
-        if not self.sampling:
-            return result(mean)
-        deviation = variational.output_deviation(x, w_rho, b_rho)
-        return result(variational.reparameterised_draw(mean, deviation, rng, noise))
+        result, arrays = self._accept(x)
+        return result(self._outputs(arrays, rng, noise))
 
     def __call__(self, x: ArrayLike[A], *, rng: Rng = None, noise: ArrayLike[A] | None = None) -> A:
         return self.forward(x, rng=rng, noise=noise)
