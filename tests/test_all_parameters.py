@@ -162,6 +162,26 @@ def test_a_part_called_by_itself_draws_its_weights():
     assert_close(outputs[0], outputs[1])
 
 
+def test_the_hooks_of_a_part_that_is_called_by_itself_see_its_draw():
+    plain, x = nn.Sequential(own_hooks()), torch.randn(4, 3)
+    part = convert(plain)[0]
+    torch.manual_seed(1)
+    assert_close(part(x), by_hand(plain, x, 1)[0])
+
+
+def test_a_wholly_frozen_model_learns_only_its_deviations():
+    model = convert(nn.Linear(2, 2).requires_grad_(False))
+    trainable = [name for name, p in model.named_parameters() if p.requires_grad]
+    assert trainable == ["weight_rho", "bias_rho"]
+
+
+def test_weights_that_are_tied_after_the_conversion_share_a_draw():
+    model, x = convert(nn.ModuleList(nn.Linear(3, 2, bias=False) for _ in range(2))), torch.ones(3)
+    model[1].weight = model[0].weight
+    with bnn.one_draw(model):
+        assert torch.equal(model[0](x), model[1](x))
+
+
 def test_layers_that_keep_rows_apart_draw_their_outputs():
     plain = nn.Sequential(nn.Linear(3, 4), nn.Sequential(nn.Identity(), nn.Linear(4, 2))).double()
     x = torch.randn(1, 3).double()
@@ -322,6 +342,23 @@ def test_checkpointing_needs_one_draw_around_both_passes():
     assert_close(model.layer.weight.grad, moved.layer.weight.grad)
 
 
+class Functional(nn.Linear):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_a_checkpointed_function_that_only_reads_parameters_needs_one_draw_too():
+    plain, x = Functional(3, 2), torch.ones(1, 3, requires_grad=True)
+    model = convert(plain)
+    with pytest.raises(InvalidValueError, match="one_draw"):
+        model(x).sum().backward()
+    with bnn.one_draw(model, rng=1):
+        (found,) = torch.autograd.grad(model(x).sum(), x)
+    assert_close(found[0], by_hand(plain, x, 1)[1].weight.sum(0))
+    (found,) = torch.autograd.grad(bnn.set_sampling(model, False)(x).sum(), x)
+    assert_close(found[0], plain.weight.sum(0))
+
+
 def test_a_failed_pass_leaves_no_draw_behind():
     plain, model, x = case("twice")
     with pytest.raises(RuntimeError):
@@ -352,7 +389,7 @@ def test_what_is_bayesian_already_is_kept():
 
 
 def test_parts_that_were_converted_apart_join_one_pass():
-    plain, x = nn.Sequential(nn.Linear(3, 2), MeanOfRows(), nn.Linear(2, 2)), torch.randn(4, 3)
+    plain, x = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 2), MeanOfRows()), torch.randn(4, 3)
     model = convert(nn.Sequential(convert(plain[0]), *plain[1:]))
     torch.manual_seed(1)
     assert_close(model(x), by_hand(plain, x, 1)[0])
@@ -437,7 +474,7 @@ def half_tied():
     [
         (lambda: nn.LazyLinear(2), "'weight'.*no shape yet"),
         (lambda: nn.Linear(2, 2, dtype=torch.complex64), "real numbers"),
-        (lambda: nn.Linear(2, 2).requires_grad_(False), "no trainable parameter"),
+        (lambda: convert(nn.Linear(2, 2)), "no trainable parameter"),
         (lambda: with_attribute("bias_rho", lambda _: 1), "bias_rho"),
         (
             lambda: with_attribute("kept", lambda layer: [layer.bias]),

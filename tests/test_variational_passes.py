@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import bnn_adapters.torch as bnn
@@ -94,11 +95,86 @@ def test_jax_loops_share_a_layers_draw_and_a_stack_of_layers_does_not(jax, stack
     assert float(found.mean()) == pytest.approx(VARIANCE if stacked else 4 * VARIANCE, rel=0.12)
 
 
-def test_layers_with_tied_parameters_share_a_draw():
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_a_trace_that_jax_reuses_draws_anew_in_each_pass(jax, as_argument):
+    adapter, x = adapter_and_ones("jax", 4, 3)
+    layer = adapter.BayesianLinear(3, 200, dtype=x.dtype, rng=0)
+    pooled = jax.checkpoint(lambda own, x, key: (own or layer)(x, rng=key).mean(0)[None])
+
+    def forward(x, key):
+        return pooled(layer if as_argument else None, x, key)
+
+    found = adapter.predict_monte_carlo(forward, x, rng=0, samples=20).variance
+    assert float(found.mean()) == pytest.approx(4 * VARIANCE, rel=0.12)
+
+
+def test_a_portable_prediction_draws_while_sampling_is_off():
+    adapter, x = adapter_and_ones("numpy", 1, 3)
+    layer = adapter.set_sampling(adapter.BayesianLinear(3, 200, rng=0), False)
+    found = adapter.predict_monte_carlo(lambda x, rng: layer(x, rng=rng), x, rng=0, samples=20)
+    assert found.variance.mean() == pytest.approx(4 * VARIANCE, rel=0.12)
+    assert not layer.sampling
+
+
+def test_a_pruned_layer_that_is_called_twice_is_drawn_once_at_its_present_mean():
+    layer = prune.identity(bnn.BayesianLinear(3, 200), "w_mu")
+    nn.init.ones_(layer.w_mu_orig)
+    model = Calling(layer, USES["pair"][0])
+    found = bnn.predict_monte_carlo(model, torch.ones(1, 3), rng=0, samples=20)
+    assert found.mean.mean() == pytest.approx(3, abs=0.01)
+    assert found.variance.mean() == pytest.approx(3 * VARIANCE, rel=0.12)
+
+
+class Merging(nn.Linear):
+    """As a LoRA layer does, it adds its update to its frozen weight while it is in eval mode."""
+
+    def __init__(self):
+        super().__init__(3, 200, bias=False)
+        self.requires_grad_(False)
+        self.update = nn.Parameter(torch.randn(200, 3))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -self.update if mode else self.update
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ (self.weight + self.update if self.training else self.weight).T
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_weights_that_eval_mode_merges_are_drawn_first(training):
+    plain, x = Merging(), torch.ones(1, 3)
+    model = bnn.make_bayesian(plain, init_sigma=0.1).train(training)
+    state = copy.deepcopy(model.state_dict())
+    found = bnn.predict_monte_carlo(model, x, rng=0, samples=20)
+    assert found.variance.mean() == pytest.approx(3 * 0.1**2, rel=0.12)
+    assert_close(found.mean, plain(x), atol=0.2, rtol=0)
+    assert_close(model.state_dict(), state, atol=0, rtol=0)
+
+
+def test_a_prediction_draws_a_weight_that_is_found_without_its_name():
+    plain = Calling(nn.Linear(3, 200), lambda layer, x: x @ next(layer.parameters()).T)
+    model = bnn.make_bayesian(plain, init_sigma=0.1)
+    found = bnn.predict_monte_carlo(model, torch.ones(1, 3), rng=0, samples=20)
+    assert found.variance.mean() == pytest.approx(3 * 0.1**2, rel=0.12)
+
+
+def test_an_unseeded_prediction_follows_the_global_generator_and_leaves_it():
+    (model, x), means = training_model(), []
+    for seed in (1, 1, 2):
+        state = torch.manual_seed(seed).get_state()
+        means.append(bnn.predict_monte_carlo(model, x, samples=2).mean)
+        assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(means[0], means[1]) and not torch.equal(means[0], means[2])
+
+
+def test_layers_with_tied_parameters_share_a_draw_and_a_kl_term():
     layers = nn.ModuleList(bnn.BayesianLinear(3, 2, bias=False) for _ in range(2))
     layers[1].w_mu, layers[1].w_rho = layers[0].w_mu, layers[0].w_rho
     model = Calling(layers, lambda layers, x: layers[0](x) - layers[1](x))
     assert not bnn.predict_monte_carlo(model, torch.ones(1, 3), samples=2).variance.any()
+    assert_close(bnn.total_kl(model), layers[0].kl_divergence())
 
 
 class Tempered(nn.Sequential):

@@ -21,7 +21,9 @@ from bnncore.networks.calling import select
 def _chosen(model: nn.Module, subset: str | Sequence[str]) -> set[Tensor]:
     """The parameters in `subset` that have no distribution yet."""
     plain = {full: p for full, _, _, p in plain_parameters(model)}
-    if subset in ("all", "all_parameters"):
+    if subset == "all" and not any(p.requires_grad for p in model.parameters()):
+        chosen = {p for p in plain.values() if p.is_floating_point()}
+    elif subset in ("all", "all_parameters"):
         chosen = {p for p in plain.values() if p.requires_grad}
     else:
         chosen = {plain[name] for name in select(subset, list(plain), ".")}
@@ -128,8 +130,8 @@ def make_bayesian(
     model
         The model, which is not changed. What is Bayesian in it already keeps its distribution.
     subset
-        ``"all"`` or ``"all_parameters"`` for every trainable parameter. Otherwise the names of
-        modules or parameters, which may be frozen.
+        ``"all"`` or ``"all_parameters"`` for every trainable parameter, or the names of modules or
+        parameters, which may be frozen. In a model that is wholly frozen, ``"all"`` takes all.
     prior_sigma
         The standard deviation of the prior ``N(0, prior_sigma^2)`` on each weight.
     init_sigma
@@ -155,6 +157,4 @@ def make_bayesian(
     add_distributions(model, _chosen(model, subset), prior_sigma, rho, subset != "all_parameters")
     for part in drawn_parameters(model):
         part.is_root = part.module is model
-        if part.is_root:
-            vars(model)["_call_impl"] = part.call_with_hooks
     return start_afresh(model)

@@ -84,6 +84,7 @@ def follow_checkpoint(model: nn.Module, state: dict[str, Tensor], prefix: str, *
         mean, rho = module.get_parameter(name), module.get_parameter(f"{name}_rho")
         if rho in loaded and (renamed or not torch.equal(loaded[rho].to(value), value)):
             module.register_parameter(f"{name}_rho", rho := nn.Parameter(rho.detach().clone()))
+            parts[module].apart += (name,)
         loaded[rho] = value
         if value.shape != rho.shape and value.shape in ((0,), mean.shape):
             rho.data, rho.grad = rho.new_zeros(value.shape), None

@@ -81,6 +81,9 @@ def output_draw(
 class BayesianModule(nn.Module):
     """The base of the variational layers. A subclass supplies the linear map."""
 
+    # In a private copy, the generator and the draws of the one pass that the copy is made for.
+    _pass: tuple[Rng, dict[object, Tensor]] | None = None
+
     def __init__(
         self,
         shape: tuple[int, ...],
@@ -109,6 +112,22 @@ class BayesianModule(nn.Module):
         """Apply the map to variances, where no argument and no result is negative."""
         return self._map(x, weight, bias)
 
+    def _pairs(self) -> dict[object, tuple[Tensor, Tensor]]:
+        """The mean and the rho of the weight and of the bias, under keys that tied layers share."""
+        pairs: dict[object, tuple[Tensor, Tensor]] = {}
+        for names in (("w_mu", "w_rho"), ("b_mu", "b_rho")):
+            mu, rho = (getattr(self, name) for name in names)
+            if mu is not None:
+                pairs[names, *(id(self._parameters.get(name, self)) for name in names)] = mu, rho
+        return pairs
+
+    def _map_drawn(self, x: Tensor, rng: Rng, draws: dict[object, Tensor]) -> Tensor:
+        """Apply the map with the weights in `draws`, which gains those that it lacks."""
+        pairs = self._pairs()
+        draws.update({key: weight_draw(*pairs[key], rng) for key in pairs if key not in draws})
+        weight, *bias = (draws[key] for key in pairs)
+        return self._map(x, weight, bias[0] if bias else None)
+
     def forward(self, x: Tensor, *, rng: Rng = None, noise: Tensor | None = None) -> Tensor:
         """Draw the outputs while `sampling` is true, and otherwise compute their mean.
 
@@ -130,14 +149,11 @@ class BayesianModule(nn.Module):
             raise BackendError(f"x must be a tensor on {self.w_mu.device}, not {found}.")
         self._check(x)
         x = x if x.is_complex() else x.to(self.w_mu.dtype)
-        weight, bias = self.w_mu, self.b_mu
-        if self.sampling and noise is None and variational.has_positions(x, weight):
-            (rng,) = backend_of(x).streams(rng, 1, x)
-            drawn = weight_draw(weight, self.w_rho, rng)
-            if bias is None or self.b_rho is None:
-                return self._map(x, drawn, bias)
-            return self._map(x, drawn, weight_draw(bias, self.b_rho, rng))
-        mean = self._map(x, weight, bias)
+        if self._pass is not None:
+            return self._map_drawn(x, *self._pass)
+        if self.sampling and noise is None and variational.has_positions(x, self.w_mu):
+            return self._map_drawn(x, backend_of(x).streams(rng, 1, x)[0], {})
+        mean = self._map(x, self.w_mu, self.b_mu)
         if not self.sampling:
             return mean
         return output_draw(x, mean, self.w_rho, self.b_rho, self._map_variance, rng, noise)
@@ -149,10 +165,7 @@ class BayesianModule(nn.Module):
         -------
         The sum over all of them, as one number.
         """
-        total = gaussian_kl(self.w_mu, self.w_rho, self.prior_sigma)
-        if self.b_mu is not None and self.b_rho is not None:
-            total = total + gaussian_kl(self.b_mu, self.b_rho, self.prior_sigma)
-        return total
+        return add_up([gaussian_kl(*pair, self.prior_sigma) for pair in self._pairs().values()])
 
     def extra_repr(self) -> str:
         shape, bias = tuple(self.w_mu.shape), self.b_mu is not None

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from bnn_adapters.torch.conversion import make_bayesian as make_bayesian  # released under this path
 from bnn_adapters.torch.density import Density, LogDensity
 from bnn_adapters.torch.inputs import require_module, run_model
-from bnn_adapters.torch.layers import BayesianModule, weight_draw
+from bnn_adapters.torch.layers import BayesianModule, gaussian_kl
 from bnn_adapters.torch.parameters import (
     DrawnParameters,
+    begin_pass,
     drawn_parameters,
-    held_pass,
     require_no_pass,
     start_afresh,
 )
 from bnn_adapters.torch.precision import exact_passes
 from bnn_adapters.torch.primitives import widened
-from bnn_adapters.torch.private import PrivateCopy
+from bnn_adapters.torch.private import PrivateCopy, _Unsharing
 from bnncore.arrays.inputs import check_integer
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
@@ -60,9 +60,7 @@ def _generator(rng: Rng, layers: list[BayesianModule], parts: list[DrawnParamete
 
 
 def total_kl(model: nn.Module) -> Tensor:
-    """Sum the KL divergences of all Bayesian layers in a model. A shared layer counts once.
-
-    So does a tied parameter of a model from `make_bayesian`.
+    """Sum the KL divergences of all Bayesian layers in a model. A tied weight counts once.
 
     Parameters
     ----------
@@ -74,8 +72,14 @@ def total_kl(model: nn.Module) -> Tensor:
     One number, as a tensor through which gradients flow.
     """
     layers, parts = _bayesian_parts(model)
-    terms = {key: term for part in parts for key, term in part.kl_terms().items()}
-    return torch.stack([*(layer.kl_divergence() for layer in layers), *terms.values()]).sum()
+    terms = list({key: term for part in parts for key, term in part.kl_terms().items()}.values())
+    counted: set[object] = set()
+    for layer in layers:
+        pairs = layer._pairs()
+        terms.append(layer.kl_divergence())
+        terms += [-gaussian_kl(*pairs[key], layer.prior_sigma) for key in pairs if key in counted]
+        counted.update(pairs)
+    return torch.stack(terms).sum()
 
 
 def set_sampling(model: M, sampling: bool) -> M:
@@ -133,23 +137,34 @@ def one_draw(model: nn.Module, *, rng: Rng = None) -> Iterator[None]:
             f"model has a {drawing[0]}, which draws anew at every call. one_draw needs a plain "
             "model that was converted by make_bayesian."
         )
-    with held_pass(parts, _generator(rng, layers, parts)):
+    require_no_pass(parts, "one_draw")
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(part.turns.lock)
+            stack.callback(part.end_pass)
+        begin_pass(parts, (), _generator(rng, layers, parts))
         yield
 
 
-@contextlib.contextmanager
-def _held_layers(layers: list[BayesianModule], rng: Rng) -> Iterator[None]:
-    """Make each layer of a private copy a plain one, whose weights are one draw."""
-    draws: dict[tuple[int, int], Tensor] = {}
-    for layer in layers:
-        for name, mu, rho in (("w_mu", layer.w_mu, layer.w_rho), ("b_mu", layer.b_mu, layer.b_rho)):
-            if mu is not None and rho is not None:
-                vars(layer)[name] = draws.setdefault((id(mu), id(rho)), weight_draw(mu, rho, rng))
-        layer.sampling = False
-    yield
-    for layer in layers:
-        for name in layer._parameters:
-            vars(layer).pop(name, None)
+def _networks(model: nn.Module, rng: Rng, count: int) -> Iterator[nn.Module]:
+    """Private copies of a model, each at one draw of its weights.
+
+    A copy enters ``eval()`` after its draw, since that may merge weights or keep what they give.
+    """
+    private = PrivateCopy(model)
+    with _Unsharing(list(private.tensors.values())):
+        (model := start_afresh(private.model)).train()
+    layers, parts = _bayesian_parts(set_sampling(model, True))
+    rng = _generator(rng, layers, parts)
+    apart = {id(part.module._parameters[name]) for part in parts for name in part.apart}
+    for _ in range(count):
+        draws, private = begin_pass(parts, (), rng), PrivateCopy(model)
+        for key in draws.keys() - apart:  # for code that finds a parameter without its name
+            private.tensors[key].data = draws[key]
+        shared: dict[object, Tensor] = {}
+        for layer in _bayesian_parts(private.model)[0] if layers else ():
+            layer._pass = rng, shared
+        yield private.model
 
 
 def predict_monte_carlo(
@@ -175,7 +190,8 @@ def predict_monte_carlo(
     x
         The model's inputs, usually a tensor of shape ``(n, ...)``.
     rng
-        An integer seed or a ``torch.Generator``. The default is torch's global generator.
+        An integer seed or a ``torch.Generator``. The default is a seed that follows from the state
+        of torch's global generator, which is not advanced.
     samples
         The number of passes, which is at least 2.
     noise_variance
@@ -199,12 +215,11 @@ def predict_monte_carlo(
     torch.Size([5, 2])
     """
     require_no_pass(_bayesian_parts(model)[1], "predict_monte_carlo")
-    model = start_afresh(PrivateCopy(model).model)
-    layers, parts = _bayesian_parts(set_sampling(model, True))
-    rng, draws = _generator(rng, layers, parts), []
+    if rng is None:
+        state = torch.default_generator.clone_state()
+        rng = int(torch.randint(2**31, (), generator=state, device="cpu"))
+    networks = _networks(model, rng, check_integer("samples", samples, 2))
     with torch.no_grad(), exact_passes(model.parameters()):
-        for _ in range(check_integer("samples", samples, 2)):
-            with held_pass(parts, rng), _held_layers(layers, rng):
-                draws.append(widened(run_model(model, x)))
+        draws = [widened(run_model(network, x)) for network in networks]
     own = None if likelihood is None else LogDensity.wrap(likelihood)
     return summarize_passes(torch.stack(draws), noise_variance, own, class_axis)

@@ -1,16 +1,15 @@
 """Distributions on the parameters of any module, which are drawn once in each pass.
 
 A parameter stays where it is and is the mean, and ``<name>_rho`` is registered beside it. The
-outermost call of a ``forward`` is a pass. It puts a draw in each module's ``__dict__``, where
-Python looks before it asks the module for a parameter. So all code that reads the attribute, in
-whichever module and however often, gets the same draw.
+outermost call of a module is a pass. It puts a draw in each module's ``__dict__``, where Python
+looks before it asks the module for a parameter. So all code that reads the attribute, in whichever
+module and however often, gets the same draw.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MethodType
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +35,26 @@ def _in_backward() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
+def _require_forward_pass() -> None:
+    if _in_backward():
+        raise InvalidValueError(
+            "Activation checkpointing ran a part of the model again after its weight draw was "
+            "gone, so the gradients would be wrong. Run both the forward pass and backward() "
+            "inside `with one_draw(model):`, and checkpoint with use_reentrant=False."
+        )
+
+
+class _Means(dict[str, Any]):
+    """A module's parameters, which refuse a checkpointed function that had read their draws."""
+
+    part: "DrawnParameters"
+
+    def __getitem__(self, name: str) -> Any:
+        if torch.is_grad_enabled() and name in self.part.fixed_rows and self.part.sampling:
+            _require_forward_pass()
+        return dict.__getitem__(self, name)
+
+
 class DrawnParameters:
     """The distributions of one module's own parameters, and the stand-in for its ``forward``.
 
@@ -43,6 +62,8 @@ class DrawnParameters:
     ----------
     fixed_rows
         For the name of each parameter with a distribution, the row that has none, or None.
+    apart
+        The names whose mean is tied but whose distribution is not, as in an earlier release.
     is_root
         Whether the module is the whole model. What follows a call of a part is unknown.
     in_pass
@@ -51,12 +72,17 @@ class DrawnParameters:
         Whether that pass has left it to this linear layer to draw.
     """
 
+    apart: tuple[str, ...] = ()
+
     def __init__(self, module: nn.Module, prior_sigma: float, turns: Turns) -> None:
         self.module, self.prior_sigma, self.turns, self.is_root = module, prior_sigma, turns, False
         self.fixed_rows: dict[str, int | None] = {}
         self.in_pass = self.local = False
         self.own_forward: Callable[..., object] | None = vars(module).get("forward")
-        vars(module).update(forward=self, _drawn_parameters=self, _drawn_sampling=True)
+        means = _Means(module._parameters)
+        means.part = self
+        vars(module).update(forward=self, _call_impl=self.call_with_hooks, _parameters=means)
+        vars(module).update(_drawn_parameters=self, _drawn_sampling=True)
 
     @property
     def sampling(self) -> bool:
@@ -76,6 +102,10 @@ class DrawnParameters:
         require_no_pass([self], "Copying or saving the model")  # the copy would keep the draw
         return vars(self) | {"in_pass": False, "local": False}
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        vars(self.module)["_call_impl"] = self.call_with_hooks  # earlier releases stored none
+
     def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """The name, the mean and the rho of each parameter. An empty rho is no distribution."""
         for name in self.fixed_rows:
@@ -88,20 +118,23 @@ class DrawnParameters:
             if rho.numel():
                 yield name, mean, rho
 
-    def kl_terms(self) -> dict[tuple[int, int], Tensor]:
-        """The KL divergence of each parameter, under a key that tied parameters share."""
+    def key(self, name: str) -> int:
+        """What tied parameters have in common."""
+        return id(self.module._parameters.get(f"{name}_rho" if name in self.apart else name))
+
+    def kl_terms(self) -> dict[int, Tensor]:
+        """The KL divergence of each parameter, by its `key`."""
         terms = {}
         for name, mean, rho in self.pairs():
-            key, row = (id(mean), id(rho)), self.fixed_rows[name]
-            if row is not None:
+            if (row := self.fixed_rows[name]) is not None:
                 mean, rho = (torch.cat([x[:row], x[row + 1 :]]) for x in (mean, rho))
-            terms[key] = gaussian_kl(mean, rho, self.prior_sigma)
+            terms[self.key(name)] = gaussian_kl(mean, rho, self.prior_sigma)
         return terms
 
-    def draw(self, draws: dict[tuple[int, int], Tensor], rng: Rng = None) -> None:
+    def draw(self, draws: dict[int, Tensor], rng: Rng = None) -> None:
         """Hide the means behind draws. Those of tied parameters are shared through `draws`."""
         for name, mean, rho in self.pairs():
-            if (key := (id(mean), id(rho))) not in draws:
+            if (key := self.key(name)) not in draws:
                 draw = weight_draw(mean, rho, rng)
                 if (row := self.fixed_rows[name]) is not None:
                     draw = torch.cat([draw[:row], mean[row : row + 1], draw[row + 1 :]])
@@ -131,15 +164,9 @@ class DrawnParameters:
     def _run(self, hooks: bool, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         parts = [] if self.in_pass else drawn_parameters(self.module)
         try:
-            drew = _begin_pass(
-                parts, single_use_layers(self.module) if parts and self.is_root else ()
-            )
+            begin_pass(parts, single_use_layers(self.module) if parts and self.is_root else ())
             if hooks:
                 return type(self.module)._call_impl(self.module, *args, **kwargs)
-            # The hooks of weight_norm, spectral_norm and prune have just run on the means.
-            for hook in self.module._forward_pre_hooks.values() if drew else ():
-                if type(hook).__module__.startswith("torch.nn.utils."):
-                    hook(self.module, args)
             return self._forward(args, kwargs)
         finally:
             for part in parts:
@@ -185,18 +212,14 @@ def start_afresh(copy: nn.Module) -> nn.Module:
     return copy
 
 
-def _begin_pass(
+def begin_pass(
     parts: Sequence[DrawnParameters], single_use: Sequence[nn.Module], rng: Rng = None
-) -> bool:
-    """Draw all parameters but those of the `single_use` layers, and say whether any is sampled."""
+) -> dict[int, Tensor]:
+    """Draw all parameters but those of the `single_use` layers, and give the draws by key."""
     sampled = [part for part in parts if part.sampling and part.fixed_rows]
-    if sampled and _in_backward():
-        raise InvalidValueError(
-            "Activation checkpointing ran a part of the model again after its weight draw was "
-            "gone, so the gradients would be wrong. Run both the forward pass and backward() "
-            "inside `with one_draw(model):`, and checkpoint with use_reentrant=False."
-        )
-    draws: dict[tuple[int, int], Tensor] = {}
+    if sampled:
+        _require_forward_pass()
+    draws: dict[int, Tensor] = {}
     for part in parts:
         part.end_pass()
         part.in_pass = True
@@ -205,22 +228,7 @@ def _begin_pass(
         part.local = plain and "weight" in [name for name, _, _ in part.pairs()]
         if not part.local:
             part.draw(draws, rng)
-    return bool(sampled)
-
-
-@contextlib.contextmanager
-def held_pass(parts: Sequence[DrawnParameters], rng: Rng) -> Iterator[None]:
-    """Make everything inside this context one pass, in which all weights are drawn."""
-    with contextlib.ExitStack() as stack:
-        require_no_pass(parts, "one_draw")
-        for part in parts:
-            stack.enter_context(part.turns.lock)
-        try:
-            _begin_pass(parts, (), rng)
-            yield
-        finally:
-            for part in parts:
-                part.end_pass()
+    return draws
 
 
 def require_no_pass(parts: Sequence[DrawnParameters], caller: str) -> None:

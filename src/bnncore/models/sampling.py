@@ -114,8 +114,8 @@ def predict_monte_carlo(
 ) -> Prediction[A]:
     """Predict by running a model that samples many times.
 
-    In each pass, a Bayesian layer draws its weights once, and keeps them however often it is
-    called. In JAX, the passes run with ``jit`` disabled, since a compiled function would not.
+    In each pass, a Bayesian layer draws its weights once, whether its sampling is on or off, and
+    keeps them however often it is called. In JAX, the passes run with ``jit`` disabled.
 
     Parameters
     ----------

@@ -60,15 +60,18 @@ class VariationalLayer(Layer[A]):
     ) -> A:
         """The outputs of the map `apply`. `arrays` are the inputs and the four parameters."""
         (x, w_mu, w_rho, b_mu, b_rho), ops, held = arrays, backend_of(arrays[0]), _PASS.get()
-        if not self.sampling:
+        is_eager = held is not None and ops.readable(-w_mu)
+        held = held if is_eager or rng is not None else None
+        if held is None and not self.sampling:
             return apply(x, w_mu, b_mu)
         if held is None and (noise is not None or not variational.has_positions(x, w_mu)):
             deviation = variational.output_deviation(x, w_rho, b_rho, apply_to_variances)
             return variational.reparameterised_draw(apply(x, w_mu, b_mu), deviation, rng, noise)
-        own, kept = list(self.parameters().values()), {} if held is None else held.weights
+        # A trace is reused in later passes, so it must draw from its own key, and keep to itself.
+        own = list(self.parameters().values())
+        kept = held.weights if held and (is_eager or not ops.readable(own[0])) else {}
         if (key := tuple(map(id, own))) not in kept:
-            # Traced parameters may be a stack of layers, which each need the stream they are given.
-            if held is not None and (rng is None or ops.readable(w_mu)):
+            if held and is_eager:
                 held.rng, rng = ops.streams(held.rng, 2, w_mu)
             first, second = ops.streams(rng, 2, w_mu)
             weight = variational.weight_draw(w_mu, w_rho, first)
