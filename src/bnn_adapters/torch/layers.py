@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from bnn_adapters.torch.primitives import untransformed, widened, without_autocast
 from bnncore.arrays.inputs import check_integer, check_number
+from bnncore.backend import backend_of
 from bnncore.errors import BackendError, ShapeError
 from bnncore.maths import variational
 from bnncore.maths.linalg import add_up
@@ -56,6 +57,11 @@ def gaussian_kl(mu: Tensor, rho: Tensor, prior_sigma: float) -> Tensor:
     return total
 
 
+def weight_draw(mu: Tensor, rho: Tensor, rng: Rng) -> Tensor:
+    """Draw weights in their own dtype."""
+    return variational.weight_draw(widened(mu), widened(rho), rng).to(mu.dtype)
+
+
 def output_draw(
     x: Tensor,
     mean: Tensor,
@@ -74,6 +80,9 @@ def output_draw(
 
 class BayesianModule(nn.Module):
     """The base of the variational layers. A subclass supplies the linear map."""
+
+    # In a private copy, the generator and the draws of the one pass that the copy is made for.
+    _pass: tuple[Rng, dict[object, Tensor]] | None = None
 
     def __init__(
         self,
@@ -103,6 +112,22 @@ class BayesianModule(nn.Module):
         """Apply the map to variances, where no argument and no result is negative."""
         return self._map(x, weight, bias)
 
+    def _pairs(self) -> dict[object, tuple[Tensor, Tensor]]:
+        """The mean and the rho of the weight and of the bias, under keys that tied layers share."""
+        pairs: dict[object, tuple[Tensor, Tensor]] = {}
+        for names in (("w_mu", "w_rho"), ("b_mu", "b_rho")):
+            mu, rho = (getattr(self, name) for name in names)
+            if mu is not None:
+                pairs[names, *(id(self._parameters.get(name, self)) for name in names)] = mu, rho
+        return pairs
+
+    def _map_drawn(self, x: Tensor, rng: Rng, draws: dict[object, Tensor]) -> Tensor:
+        """Apply the map with the weights in `draws`, which gains those that it lacks."""
+        pairs = self._pairs()
+        draws.update({key: weight_draw(*pairs[key], rng) for key in pairs if key not in draws})
+        weight, *bias = (draws[key] for key in pairs)
+        return self._map(x, weight, bias[0] if bias else None)
+
     def forward(self, x: Tensor, *, rng: Rng = None, noise: Tensor | None = None) -> Tensor:
         """Draw the outputs while `sampling` is true, and otherwise compute their mean.
 
@@ -113,7 +138,7 @@ class BayesianModule(nn.Module):
         rng
             An integer seed or a ``torch.Generator``. The default is torch's global generator.
         noise
-            Standard normal numbers in the shape of the outputs, to use in place of `rng`.
+            Standard normal numbers in the shape of the outputs, which move each output by itself.
 
         Returns
         -------
@@ -124,6 +149,10 @@ class BayesianModule(nn.Module):
             raise BackendError(f"x must be a tensor on {self.w_mu.device}, not {found}.")
         self._check(x)
         x = x if x.is_complex() else x.to(self.w_mu.dtype)
+        if self._pass is not None:
+            return self._map_drawn(x, *self._pass)
+        if self.sampling and noise is None and variational.has_positions(x, self.w_mu):
+            return self._map_drawn(x, backend_of(x).streams(rng, 1, x)[0], {})
         mean = self._map(x, self.w_mu, self.b_mu)
         if not self.sampling:
             return mean
@@ -136,10 +165,7 @@ class BayesianModule(nn.Module):
         -------
         The sum over all of them, as one number.
         """
-        total = gaussian_kl(self.w_mu, self.w_rho, self.prior_sigma)
-        if self.b_mu is not None and self.b_rho is not None:
-            total = total + gaussian_kl(self.b_mu, self.b_rho, self.prior_sigma)
-        return total
+        return add_up([gaussian_kl(*pair, self.prior_sigma) for pair in self._pairs().values()])
 
     def extra_repr(self) -> str:
         shape, bias = tuple(self.w_mu.shape), self.b_mu is not None
@@ -149,8 +175,9 @@ class BayesianModule(nn.Module):
 class BayesianLinear(BayesianModule):
     """A Bayesian ``nn.Linear``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
-    It maps ``(..., in_features)`` to ``(..., out_features)``. It draws its outputs and not its
-    weights, which is the local reparameterisation of Kingma, Salimans and Welling (2015).
+    It maps ``(..., in_features)`` to ``(..., out_features)``. For a matrix it draws the outputs
+    of each row, which is the local reparameterisation of Kingma, Salimans and Welling (2015). With
+    more axes it draws the weights, since the positions of a row share them.
 
     Parameters
     ----------
@@ -275,7 +302,7 @@ class BayesianConv2d(BayesianConvolution):
     """A Bayesian ``nn.Conv2d``, whose weights are each ``N(w_mu, softplus(w_rho)^2)``.
 
     It takes images of shape ``(n, in_channels, height, width)``, pads them with zeros, and draws
-    each output pixel independently. Its attributes are those of `BayesianLinear`.
+    one kernel in each call. Its attributes are those of `BayesianLinear`.
 
     Parameters
     ----------

@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from bnn_adapters.torch.conversion import make_bayesian as make_bayesian  # released under this path
 from bnn_adapters.torch.density import Density, LogDensity
 from bnn_adapters.torch.inputs import require_module, run_model
-from bnn_adapters.torch.layers import BayesianModule
+from bnn_adapters.torch.layers import BayesianModule, gaussian_kl
 from bnn_adapters.torch.parameters import (
     DrawnParameters,
+    begin_pass,
     drawn_parameters,
-    held_pass,
     require_no_pass,
-    using_rng,
+    start_afresh,
 )
 from bnn_adapters.torch.precision import exact_passes
 from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.private import PrivateCopy, _Unsharing
 from bnncore.arrays.inputs import check_integer
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError
@@ -28,7 +29,6 @@ from bnncore.likelihoods.prediction import Prediction
 from bnncore.models.sampling import require_layers, summarize_passes
 from bnncore.typing import ArrayLike, Rng
 
-T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -49,7 +49,7 @@ def _bayesian_parts(model: nn.Module) -> tuple[list[BayesianModule], list[DrawnP
     """A model's Bayesian layers, and the distributions on the parameters of its other modules."""
     layers = [m for m in require_module(model).modules() if isinstance(m, BayesianModule)]
     parts = drawn_parameters(model)
-    require_layers([*layers, *(part for part in parts if part.fixed_rows)])
+    require_layers([*layers, *(part for part in parts if any(part.pairs()))])
     return layers, parts
 
 
@@ -60,9 +60,7 @@ def _generator(rng: Rng, layers: list[BayesianModule], parts: list[DrawnParamete
 
 
 def total_kl(model: nn.Module) -> Tensor:
-    """Sum the KL divergences of all Bayesian layers in a model. A shared layer counts once.
-
-    So does a tied parameter of a model from ``make_bayesian(model, "all_parameters")``.
+    """Sum the KL divergences of all Bayesian layers in a model. A tied weight counts once.
 
     Parameters
     ----------
@@ -74,8 +72,14 @@ def total_kl(model: nn.Module) -> Tensor:
     One number, as a tensor through which gradients flow.
     """
     layers, parts = _bayesian_parts(model)
-    terms = {key: term for part in parts for key, term in part.kl_terms().items()}
-    return torch.stack([*(layer.kl_divergence() for layer in layers), *terms.values()]).sum()
+    terms = list({key: term for part in parts for key, term in part.kl_terms().items()}.values())
+    counted: set[object] = set()
+    for layer in layers:
+        pairs = layer._pairs()
+        terms.append(layer.kl_divergence())
+        terms += [-gaussian_kl(*pairs[key], layer.prior_sigma) for key in pairs if key in counted]
+        counted.update(pairs)
+    return torch.stack(terms).sum()
 
 
 def set_sampling(model: M, sampling: bool) -> M:
@@ -112,8 +116,7 @@ def one_draw(model: nn.Module, *, rng: Rng = None) -> Iterator[None]:
     Parameters
     ----------
     model
-        A model from ``make_bayesian(model, "all_parameters")``. While its sampling is off, it
-        keeps its means.
+        A model from `make_bayesian`. While its sampling is off, it keeps its means.
     rng
         An integer seed or a ``torch.Generator``. The default is torch's global generator.
 
@@ -123,7 +126,7 @@ def one_draw(model: nn.Module, *, rng: Rng = None) -> Iterator[None]:
 
     Examples
     --------
-    >>> model, x = make_bayesian(nn.Linear(3, 2), "all_parameters"), torch.ones(5, 3)
+    >>> model, x = make_bayesian(nn.Linear(3, 2)), torch.ones(5, 3)
     >>> with one_draw(model, rng=0):
     ...     torch.equal(model(x), model(x))
     True
@@ -131,11 +134,37 @@ def one_draw(model: nn.Module, *, rng: Rng = None) -> Iterator[None]:
     layers, parts = _bayesian_parts(model)
     if drawing := [type(layer).__name__ for layer in layers if layer.sampling]:
         raise InvalidValueError(
-            f"model has a {drawing[0]}, which draws its outputs anew at every call. one_draw needs "
-            'a plain model that was converted by make_bayesian(model, "all_parameters").'
+            f"model has a {drawing[0]}, which draws anew at every call. one_draw needs a plain "
+            "model that was converted by make_bayesian."
         )
-    with held_pass(parts, _generator(rng, layers, parts)):
+    require_no_pass(parts, "one_draw")
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(part.turns.lock)
+            stack.callback(part.end_pass)
+        begin_pass(parts, (), _generator(rng, layers, parts))
         yield
+
+
+def _networks(model: nn.Module, rng: Rng, count: int) -> Iterator[nn.Module]:
+    """Private copies of a model, each at one draw of its weights.
+
+    A copy enters ``eval()`` after its draw, since that may merge weights or keep what they give.
+    """
+    private = PrivateCopy(model)
+    with _Unsharing(list(private.tensors.values())):
+        (model := start_afresh(private.model)).train()
+    layers, parts = _bayesian_parts(set_sampling(model, True))
+    rng = _generator(rng, layers, parts)
+    apart = {id(part.module._parameters[name]) for part in parts for name in part.apart}
+    for _ in range(count):
+        draws, private = begin_pass(parts, (), rng), PrivateCopy(model)
+        for key in draws.keys() - apart:  # for code that finds a parameter without its name
+            private.tensors[key].data = draws[key]
+        shared: dict[object, Tensor] = {}
+        for layer in _bayesian_parts(private.model)[0] if layers else ():
+            layer._pass = rng, shared
+        yield private.model
 
 
 def predict_monte_carlo(
@@ -150,8 +179,9 @@ def predict_monte_carlo(
 ) -> Prediction[torch.Tensor]:
     """Predict by running a model with Bayesian layers many times.
 
-    The passes run in eval mode, with sampling on and without gradients. The model's own settings
-    are restored afterwards.
+    Each pass is the network at one draw of all its weights, whether sampling is on or off. The
+    passes run without gradients, on a copy in the model's own ``eval()`` mode that shares the
+    weights' memory, so the model itself is never changed.
 
     Parameters
     ----------
@@ -160,7 +190,8 @@ def predict_monte_carlo(
     x
         The model's inputs, usually a tensor of shape ``(n, ...)``.
     rng
-        An integer seed or a ``torch.Generator``. The default is torch's global generator.
+        An integer seed or a ``torch.Generator``. The default is a seed that follows from the state
+        of torch's global generator, which is not advanced.
     samples
         The number of passes, which is at least 2.
     noise_variance
@@ -183,22 +214,12 @@ def predict_monte_carlo(
     >>> predict_monte_carlo(model, torch.ones(5, 3), rng=0).variance.shape
     torch.Size([5, 2])
     """
-    layers, parts = _bayesian_parts(model)
-    rng = _generator(rng, layers, parts)
-
-    def with_rng(
-        layer: nn.Module, args: T, kwargs: dict[str, object]
-    ) -> tuple[T, dict[str, object]]:
-        return args, {"rng": rng} | kwargs
-
-    with contextlib.ExitStack() as stack, torch.no_grad():
-        stack.enter_context(using_rng(parts, rng))
-        require_no_pass(parts, "predict_monte_carlo")
-        stack.enter_context(exact_passes(model.parameters()))
-        stack.enter_context(switched(model.modules(), "training", False))
-        stack.enter_context(switched([*layers, *parts], "sampling", True))
-        for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(with_rng, with_kwargs=True))
-        draws = [widened(run_model(model, x)) for _ in range(check_integer("samples", samples, 2))]
+    require_no_pass(_bayesian_parts(model)[1], "predict_monte_carlo")
+    if rng is None:
+        state = torch.default_generator.clone_state()
+        rng = int(torch.randint(2**31, (), generator=state, device="cpu"))
+    networks = _networks(model, rng, check_integer("samples", samples, 2))
+    with torch.no_grad(), exact_passes(model.parameters()):
+        draws = [widened(run_model(network, x)) for network in networks]
     own = None if likelihood is None else LogDensity.wrap(likelihood)
     return summarize_passes(torch.stack(draws), noise_variance, own, class_axis)

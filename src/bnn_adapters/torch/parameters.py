@@ -1,26 +1,23 @@
 """Distributions on the parameters of any module, which are drawn once in each pass.
 
 A parameter stays where it is and is the mean, and ``<name>_rho`` is registered beside it. The
-outermost call of a ``forward`` is a pass. It puts a draw in each module's ``__dict__``, where
-Python looks before it asks the module for a parameter. So all code that reads the attribute, in
-whichever module and however often, gets the same draw.
+outermost call of a module is a pass. It puts a draw in each module's ``__dict__``, where Python
+looks before it asks the module for a parameter. So all code that reads the attribute, in whichever
+module and however often, gets the same draw.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MethodType
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bnn_adapters.torch.layers import BayesianModule, gaussian_kl, output_draw
-from bnn_adapters.torch.primitives import widened
+from bnn_adapters.torch.layers import BayesianModule, gaussian_kl, output_draw, weight_draw
 from bnn_adapters.torch.rowwise import single_use_layers
 from bnncore.errors import InvalidValueError
-from bnncore.maths import variational
 from bnncore.typing import Rng
 
 
@@ -38,6 +35,26 @@ def _in_backward() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
+def _require_forward_pass() -> None:
+    if _in_backward():
+        raise InvalidValueError(
+            "Activation checkpointing ran a part of the model again after its weight draw was "
+            "gone, so the gradients would be wrong. Run both the forward pass and backward() "
+            "inside `with one_draw(model):`, and checkpoint with use_reentrant=False."
+        )
+
+
+class _Means(dict[str, Any]):
+    """A module's parameters, which refuse a checkpointed function that had read their draws."""
+
+    part: "DrawnParameters"
+
+    def __getitem__(self, name: str) -> Any:
+        if torch.is_grad_enabled() and name in self.part.fixed_rows and self.part.sampling:
+            _require_forward_pass()
+        return dict.__getitem__(self, name)
+
+
 class DrawnParameters:
     """The distributions of one module's own parameters, and the stand-in for its ``forward``.
 
@@ -45,30 +62,27 @@ class DrawnParameters:
     ----------
     fixed_rows
         For the name of each parameter with a distribution, the row that has none, or None.
+    apart
+        The names whose mean is tied but whose distribution is not, as in an earlier release.
     is_root
         Whether the module is the whole model. What follows a call of a part is unknown.
-    rng
-        The generator of the draws, or None for torch's global one.
     in_pass
         Whether a pass that includes the module has begun.
     local
         Whether that pass has left it to this linear layer to draw.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        fixed_rows: Mapping[str, int | None],
-        prior_sigma: float,
-        turns: Turns,
-        is_root: bool,
-    ) -> None:
-        self.module, self.fixed_rows, self.prior_sigma = module, dict(fixed_rows), prior_sigma
-        self.turns, self.is_root = turns, is_root
-        self.rng: Rng = None
+    apart: tuple[str, ...] = ()
+
+    def __init__(self, module: nn.Module, prior_sigma: float, turns: Turns) -> None:
+        self.module, self.prior_sigma, self.turns, self.is_root = module, prior_sigma, turns, False
+        self.fixed_rows: dict[str, int | None] = {}
         self.in_pass = self.local = False
         self.own_forward: Callable[..., object] | None = vars(module).get("forward")
-        vars(module).update(forward=self, _drawn_parameters=self, _drawn_sampling=True)
+        means = _Means(module._parameters)
+        means.part = self
+        vars(module).update(forward=self, _call_impl=self.call_with_hooks, _parameters=means)
+        vars(module).update(_drawn_parameters=self, _drawn_sampling=True)
 
     @property
     def sampling(self) -> bool:
@@ -86,38 +100,46 @@ class DrawnParameters:
 
     def __getstate__(self) -> dict[str, object]:
         require_no_pass([self], "Copying or saving the model")  # the copy would keep the draw
-        return vars(self)
+        return vars(self) | {"in_pass": False, "local": False}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        vars(self.module)["_call_impl"] = self.call_with_hooks  # earlier releases stored none
 
     def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """The name, the mean and the rho of each parameter."""
+        """The name, the mean and the rho of each parameter. An empty rho is no distribution."""
         for name in self.fixed_rows:
             mean, rho = (self.module._parameters.get(key) for key in (name, f"{name}_rho"))
-            if mean is None or rho is None or mean.shape != rho.shape:
+            if mean is None or rho is None or rho.shape not in (mean.shape, (0,)):
                 raise InvalidValueError(
                     f"{type(self.module).__name__}.{name} no longer matches {name}_rho. Resize, "
                     "prune or reparametrise a model before make_bayesian, and not after it."
                 )
-            yield name, mean, rho
+            if rho.numel():
+                yield name, mean, rho
+
+    def key(self, name: str) -> int:
+        """What tied parameters have in common."""
+        return id(self.module._parameters.get(f"{name}_rho" if name in self.apart else name))
 
     def kl_terms(self) -> dict[int, Tensor]:
-        """The KL divergence of each parameter, under a key that tied parameters share."""
+        """The KL divergence of each parameter, by its `key`."""
         terms = {}
         for name, mean, rho in self.pairs():
-            key, row = id(mean), self.fixed_rows[name]
-            if row is not None:
+            if (row := self.fixed_rows[name]) is not None:
                 mean, rho = (torch.cat([x[:row], x[row + 1 :]]) for x in (mean, rho))
-            terms[key] = gaussian_kl(mean, rho, self.prior_sigma)
+            terms[self.key(name)] = gaussian_kl(mean, rho, self.prior_sigma)
         return terms
 
-    def draw(self, draws: dict[int, Tensor]) -> None:
+    def draw(self, draws: dict[int, Tensor], rng: Rng = None) -> None:
         """Hide the means behind draws. Those of tied parameters are shared through `draws`."""
         for name, mean, rho in self.pairs():
-            if id(mean) not in draws:
-                draw = variational.weight_draw(widened(mean), widened(rho), self.rng).to(mean.dtype)
+            if (key := self.key(name)) not in draws:
+                draw = weight_draw(mean, rho, rng)
                 if (row := self.fixed_rows[name]) is not None:
                     draw = torch.cat([draw[:row], mean[row : row + 1], draw[row + 1 :]])
-                draws[id(mean)] = draw
-            vars(self.module)[name] = draws[id(mean)]
+                draws[key] = draw
+            vars(self.module)[name] = draws[key]
 
     def end_pass(self) -> None:
         """Show the means again."""
@@ -126,22 +148,25 @@ class DrawnParameters:
             vars(self.module).pop(name, None)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._in_turn(False, args, kwargs)
+
+    def call_with_hooks(self, /, *args: object, **kwargs: object) -> object:
+        """Stand in for the module's whole call, so that its own hooks see the draws too."""
+        return self._in_turn(True, args, kwargs)
+
+    def _in_turn(self, hooks: bool, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         # The backward pass may run on a thread of torch's, while the caller's holds the lock.
         if torch.compiler.is_compiling() or (self.in_pass and _in_backward()):
-            return self._run(args, kwargs)
+            return self._run(hooks, args, kwargs)
         with self.turns.lock:
-            return self._run(args, kwargs)
+            return self._run(hooks, args, kwargs)
 
-    def _run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        if self.in_pass:
-            return self._forward(args, kwargs)
-        parts = drawn_parameters(self.module)
+    def _run(self, hooks: bool, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        parts = [] if self.in_pass else drawn_parameters(self.module)
         try:
-            if _begin_pass(parts, single_use_layers(self.module) if self.is_root else ()):
-                # The hooks of weight_norm, spectral_norm and prune have just run on the means.
-                for hook in self.module._forward_pre_hooks.values():
-                    if type(hook).__module__.startswith("torch.nn.utils."):
-                        hook(self.module, args)
+            begin_pass(parts, single_use_layers(self.module) if parts and self.is_root else ())
+            if hooks:
+                return type(self.module)._call_impl(self.module, *args, **kwargs)
             return self._forward(args, kwargs)
         finally:
             for part in parts:
@@ -154,7 +179,7 @@ class DrawnParameters:
                 rhos = {name: rho for name, _, rho in self.pairs()}
                 mean = cast(Tensor, self._plain_forward(x))
                 w_rho, b_rho = rhos["weight"], rhos.get("bias")
-                return output_draw(x, mean, w_rho, b_rho, functional.linear, self.rng, None)
+                return output_draw(x, mean, w_rho, b_rho, functional.linear, None, None)
             self.draw({})  # the positions of a row share the weights
         return self._plain_forward(*args, **kwargs)
 
@@ -172,58 +197,48 @@ def drawn_parameters(model: nn.Module) -> list[DrawnParameters]:
 def rho_ids(model: nn.Module) -> set[int]:
     """The identities of the rhos, which are parameters but not weights of the model."""
     layers = [m for m in model.modules() if isinstance(m, BayesianModule)]
-    found = {id(rho) for layer in layers for rho in (layer.w_rho, layer.b_rho) if rho is not None}
-    return found | {id(rho) for part in drawn_parameters(model) for _, _, rho in part.pairs()}
+    rhos = [rho for layer in layers for rho in (layer.w_rho, layer.b_rho)]
+    for part in drawn_parameters(model):
+        rhos += [part.module._parameters.get(f"{name}_rho") for name in part.fixed_rows]
+    return {id(rho) for rho in rhos if rho is not None}
 
 
-def _begin_pass(parts: Sequence[DrawnParameters], single_use: Sequence[nn.Module]) -> bool:
-    """Draw all parameters but those of the `single_use` layers, and say whether any is sampled."""
+def start_afresh(copy: nn.Module) -> nn.Module:
+    """Rid a model's copy of the original's lock, and of a pass that another thread had begun."""
+    turns = Turns()
+    for part in drawn_parameters(copy):
+        part.turns = turns
+        part.end_pass()
+    return copy
+
+
+def begin_pass(
+    parts: Sequence[DrawnParameters], single_use: Sequence[nn.Module], rng: Rng = None
+) -> dict[int, Tensor]:
+    """Draw all parameters but those of the `single_use` layers, and give the draws by key."""
     sampled = [part for part in parts if part.sampling and part.fixed_rows]
-    if sampled and _in_backward():
-        raise InvalidValueError(
-            "Activation checkpointing ran a part of the model again after its weight draw was "
-            "gone, so the gradients would be wrong. Run both the forward pass and backward() "
-            "inside `with one_draw(model):`, and checkpoint with use_reentrant=False."
-        )
+    if sampled:
+        _require_forward_pass()
     draws: dict[int, Tensor] = {}
     for part in parts:
+        part.end_pass()
         part.in_pass = True
     for part in sampled:
-        plain = part.own_forward is None and "weight" in part.fixed_rows
-        part.local = plain and part.module in single_use
+        plain = part.own_forward is None and part.module in single_use
+        part.local = plain and "weight" in [name for name, _, _ in part.pairs()]
         if not part.local:
-            part.draw(draws)
-    return bool(sampled)
-
-
-@contextlib.contextmanager
-def using_rng(parts: Sequence[DrawnParameters], rng: Rng) -> Iterator[None]:
-    """Draw from `rng` inside this context, which other threads wait for."""
-    with contextlib.ExitStack() as stack:
-        for part in parts:
-            stack.enter_context(part.turns.lock)
-            stack.callback(setattr, part, "rng", part.rng)
-            part.rng = rng
-        yield
-
-
-@contextlib.contextmanager
-def held_pass(parts: Sequence[DrawnParameters], rng: Rng) -> Iterator[None]:
-    """Make everything inside this context one pass, in which all weights are drawn."""
-    with using_rng(parts, rng):
-        require_no_pass(parts, "one_draw")
-        try:
-            _begin_pass(parts, ())
-            yield
-        finally:
-            for part in parts:
-                part.end_pass()
+            part.draw(draws, rng)
+    return draws
 
 
 def require_no_pass(parts: Sequence[DrawnParameters], caller: str) -> None:
-    """Refuse a call that needs new draws while one is held."""
-    if any(part.in_pass for part in parts):
-        raise InvalidValueError(
-            f"{caller} is not possible inside one_draw or the model's forward pass, where the "
-            "weights have been drawn already."
-        )
+    """Refuse a call that needs new draws while this thread holds one."""
+    for part in parts:
+        if part.in_pass and part.turns.lock.acquire(blocking=False):
+            is_own = part.in_pass  # another thread's pass may have just ended
+            part.turns.lock.release()
+            if is_own:
+                raise InvalidValueError(
+                    f"{caller} is not possible inside one_draw or the model's forward pass, where "
+                    "the weights have been drawn already."
+                )
