@@ -20,7 +20,6 @@ from bnn_adapters.torch.inputs import tensors_in, unwrapped
 
 T = TypeVar("T")
 _ATOMS, _PLAIN = {type(None), bool, int, float, str}, {dict, OrderedDict, list, set}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # How far references to the model are looked for, in links and in a container's entries.
 _DEEPEST, _LONGEST = 4, 4096
 _MOST_CLONED = 2**22  # entries; a larger buffer is shared like a weight, which it probably is
@@ -100,19 +99,21 @@ class PrivateCopy:
         self._seen: dict[int, tuple[object, Any]] = {}  # an original keeps its identity taken
         self.tensors: dict[int, Tensor] = {}
         modules = list(model.modules())
-        self._classes = {type(module) for module in modules}
         plain = (m for m in modules if not isinstance(m, torch.jit.ScriptModule))
         shells = [self._note(module, _shell(module)) for module in plain]
         with torch._C._DisableFuncTorch(), torch.inference_mode(False):
             pending = [entry for shell in shells for entry in self._fill(shell)]
             for module in (m for m in modules if id(m) not in self._seen):
                 self._script(module)
-        for holder, key, value, is_hook in pending:
-            _write(holder, {key: self._mapped(value, _DEEPEST, is_hook)})
+        for holder, key, value in pending:
+            _write(holder, {key: self._mapped(value, _DEEPEST)})
         for shell in shells:
             vars(shell).pop("_compiled_call_impl", None)
             if (inner := unwrapped(shell)) is not shell:
                 vars(shell)["forward"] = inner
+            if isinstance(shell, nn.Embedding | nn.EmbeddingBag) and shell.max_norm is not None:
+                for table in shell.parameters():  # a lookup renormalises it in place
+                    table.data = table.data.clone()
         self.model: nn.Module = self._mapped(model)
         self.is_scripted = len(shells) < len(modules)
         self.saved_buffers = [
@@ -124,7 +125,7 @@ class PrivateCopy:
         with _Unsharing(list(self.tensors.values())):
             self.model.eval()
 
-    def _fill(self, shell: nn.Module) -> Iterator[tuple[object, object, object, bool]]:
+    def _fill(self, shell: nn.Module) -> Iterator[tuple[object, object, object]]:
         """Give a module its own tensors and containers, and list what may refer to the tree."""
         attributes = vars(shell)
         for name, x in attributes.items():
@@ -133,7 +134,7 @@ class PrivateCopy:
             if isinstance(x, Tensor):
                 attributes[name] = self._tensor(x)
             elif id(x) in self._seen or not (type(x) in _PLAIN or _is_value(x)):
-                yield shell, name, x, False
+                yield shell, name, x
             else:
                 attributes[name] = own = x.copy() if type(x) in _PLAIN else copy.copy(x)
                 self._seen[id(x)] = x, own
@@ -141,7 +142,7 @@ class PrivateCopy:
                     if isinstance(item, Tensor):
                         _write(own, {key: self._tensor(item)})
                     elif type(item) not in _ATOMS:
-                        yield own, key, item, name in _HOOKS
+                        yield own, key, item
 
     def _note(self, original: object, new: T) -> T:
         self._seen[id(original)] = original, new
@@ -170,7 +171,7 @@ class PrivateCopy:
             for name, parameter in old.named_parameters(recurse=False):
                 setattr(new, name, self._tensor(parameter))
 
-    def _mapped(self, x: Any, depth: int = 0, is_hook: bool = False) -> Any:
+    def _mapped(self, x: Any, depth: int = 0) -> Any:
         """`x`, or a copy that refers to the new tree wherever `x` refers to the old one."""
         if id(x) in self._seen:
             return self._seen[id(x)][1]
@@ -178,7 +179,7 @@ class PrivateCopy:
             return x
         new = self._note(x, x)  # a cycle ends here
         if isinstance(x, FunctionType):
-            new = self._function(x, depth - 1, is_hook)
+            new = self._function(x, depth - 1)
         elif isinstance(x, MethodType):
             if id(owner := x.__self__) not in self._seen:
                 self._note(owner, self._rebuilt(owner, 0))
@@ -205,13 +206,11 @@ class PrivateCopy:
         _write(new := copy.copy(x) if isinstance(x, dict | list) else _shell(x), changes)
         return new
 
-    def _function(self, function: FunctionType, depth: int, is_hook: bool) -> FunctionType:
-        """A closure over the new tree. A hook from outside the model keeps the user's modules."""
-        classes = (f"{own.__qualname__}." for kind in self._classes for own in kind.__mro__)
-        watches = is_hook and not function.__qualname__.startswith(tuple(classes))
+    def _function(self, function: FunctionType, depth: int) -> FunctionType:
+        """A closure over the new tree."""
         cells = list(function.__closure__ or ())
         for index, cell in enumerate(cells):
-            if cell != CellType() and not (watches and isinstance(cell.cell_contents, nn.Module)):
+            if cell != CellType():
                 own = self._mapped(cell.cell_contents, depth)
                 cells[index] = cell if own is cell.cell_contents else CellType(own)
         if all(map(operator.is_, cells, function.__closure__ or ())):
