@@ -3,12 +3,14 @@
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.extend import core
+
+from bnncore.errors import warn
 
 T = TypeVar("T")
 
@@ -25,9 +27,20 @@ _lock = threading.Lock()
 _shared: OrderedDict[Hashable, object] = OrderedDict()
 
 
+class _NoKeyError(Exception):
+    """A trace holds something that cannot be compared, or must not be kept alive."""
+
+
 def is_eager() -> bool:
     """Whether no transformation is tracing the present code."""
     return bool(core.get_opaque_trace_state() == _EAGER)
+
+
+def opened(program: core.ClosedJaxpr | core.Jaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """A program's jaxpr and its constants. From JAX 0.11 the two classes are one."""
+    if isinstance(program, core.ClosedJaxpr):
+        return program.jaxpr, program.consts
+    return program, ()
 
 
 def entries(jaxpr: core.Jaxpr) -> int:
@@ -35,7 +48,8 @@ def entries(jaxpr: core.Jaxpr) -> int:
     total = 0
     for step in jaxpr.eqns:
         inner = sum(map(entries, core.jaxprs_in_params(step.params)))
-        total += inner or sum(getattr(x.aval, "size", 0) for x in step.outvars)
+        arrays = (x.aval for x in step.outvars if isinstance(x.aval, jax.core.ShapedArray))
+        total += inner or sum(x.size for x in arrays)
     return total
 
 
@@ -46,10 +60,9 @@ def quick_jit(function: Callable[..., T], size: int) -> Callable[..., T]:
     """
     if jax.default_backend() != "cpu":
         return jax.jit(function)
-    options = {
-        "xla_backend_optimization_level": int(size > _TINY),
-        "xla_cpu_use_fusion_emitters": False,
-    }
+    options = {"xla_backend_optimization_level": int(size > _TINY)}
+    if jax.__version_info__ < (0, 12):
+        options["xla_cpu_use_fusion_emitters"] = False
     quick, usual = jax.jit(function, compiler_options=options), jax.jit(function)
 
     def call(*arrays: object) -> T:
@@ -59,7 +72,8 @@ def quick_jit(function: Callable[..., T], size: int) -> Callable[..., T]:
         except jax.errors.JaxRuntimeError as error:
             if "compile option" not in str(error):
                 raise
-        quick = usual  # XLA's options change between its versions
+            warn(f"JAX {jax.__version__} will compile more slowly than bnncore expects: {error}")
+        quick = usual
         return cast("T", usual(*arrays))
 
     return call
@@ -82,29 +96,41 @@ def frozen(constant: T) -> T:
 
 
 def _array_key(x: Any) -> Hashable:
-    if np.size(x) > _LARGEST_CONSTANT:
-        raise TypeError("A large constant must not be kept alive.")
-    host = np.asarray(x)  # a tracer or a random key raises a TypeError too
+    kind = jax.typeof(x)
+    if isinstance(x, jax.core.Tracer) or not isinstance(kind, jax.core.ShapedArray):
+        raise _NoKeyError
+    if kind.size > _LARGEST_CONSTANT or jax.dtypes.issubdtype(kind.dtype, jax.dtypes.extended):
+        raise _NoKeyError
+    host = np.asarray(x)
     return host.dtype, host.shape, host.tobytes()
+
+
+def _derivative(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
+    """Trace the rule of a ``custom_jvp``."""
+    zeros = [False] * (len(eqn.invars) - eqn.params["num_consts"])
+    jaxpr, constants, _ = eqn.params["jvp_jaxpr_fun"].call_wrapped(*zeros)
+    return core.ClosedJaxpr(jaxpr, constants)
 
 
 def _derivative_key(eqn: core.JaxprEqn) -> Hashable:
     """A key for the first derivative of an operation that has a custom one."""
-    if "jvp_jaxpr_fun" not in eqn.params:
-        raise TypeError("A custom backward pass has no jaxpr.")
-    zeros = [False] * (len(eqn.invars) - eqn.params["num_consts"])
-    jaxpr, constants, _ = eqn.params["jvp_jaxpr_fun"].call_wrapped(*zeros)
-    return _key(core.ClosedJaxpr(jaxpr, constants), False)
+    if eqn.primitive.name != "custom_jvp_call":  # a custom backward pass has no jaxpr
+        raise _NoKeyError
+    try:
+        rule = _derivative(eqn)
+    except Exception as error:  # the model's own rule ran, and a fit may never need it
+        _derivative(*jax.make_jaxpr(jax.nn.relu)(0.0).eqns)  # this fails only if JAX has changed
+        raise _NoKeyError from error
+    return _key(rule, False)
 
 
 def _key(x: object, with_gradient: bool) -> Hashable:
     """A key for a jaxpr, or for a parameter of one of its operations."""
-    if isinstance(x, core.ClosedJaxpr):
-        return _key(x.jaxpr, with_gradient), *map(_array_key, x.consts)
     if isinstance(x, tuple | list):
         return type(x), *(_key(item, with_gradient) for item in x)
-    if not isinstance(x, core.Jaxpr):
+    if not isinstance(x, core.ClosedJaxpr | core.Jaxpr):
         return type(x), x
+    jaxpr, constants = opened(x)
     numbers: dict[core.Var, int] = {}
 
     def read(var: core.Var | core.Literal) -> Hashable:
@@ -117,7 +143,8 @@ def _key(x: object, with_gradient: bool) -> Hashable:
         rule = _derivative_key(eqn) if with_gradient and len(params) < len(eqn.params) else None
         return eqn.primitive, rule, *map(read, eqn.invars), *params, *map(read, eqn.outvars)
 
-    return *map(read, [*x.constvars, *x.invars]), *map(step, x.eqns), *map(read, x.outvars)
+    inputs = *map(_array_key, constants), *map(read, [*jaxpr.constvars, *jaxpr.invars])
+    return *inputs, *map(step, jaxpr.eqns), *map(read, jaxpr.outvars)
 
 
 def fingerprint(program: core.ClosedJaxpr, with_gradient: bool) -> Hashable | None:
@@ -127,8 +154,11 @@ def fingerprint(program: core.ClosedJaxpr, with_gradient: bool) -> Hashable | No
     """
     try:
         key = _key(program, with_gradient)
+    except _NoKeyError:
+        return None
+    try:
         hash(key)
-    except Exception:  # whatever is wrong with the function itself shows when it is used
+    except TypeError:  # a primitive of the model's own may have any parameter
         return None
     return key
 

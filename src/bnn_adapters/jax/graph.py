@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend import core
 
-from bnn_adapters.jax.compiling import frozen
+from bnn_adapters.jax.compiling import frozen, opened
 from bnncore.extend import RuleBook, RuleMatch
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint")
@@ -78,8 +78,9 @@ class Node:
 
 
 def _value(var: core.Var | core.Literal, constant: object = None) -> Value:
-    shape, dtype = getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", None)
-    return Value(shape, dtype, frozen(constant))
+    if not isinstance(var.aval, jax.core.ShapedArray | jax.ref.AbstractRef):  # such as a token
+        return Value((), None, constant)
+    return Value(var.aval.shape, var.aval.dtype, frozen(constant))
 
 
 def _programs(params: Mapping[str, object]) -> Iterator[core.ClosedJaxpr | core.Jaxpr]:
@@ -89,17 +90,12 @@ def _programs(params: Mapping[str, object]) -> Iterator[core.ClosedJaxpr | core.
                 yield item
 
 
-def _unclosed(program: core.ClosedJaxpr | core.Jaxpr) -> core.Jaxpr:
-    return program.jaxpr if isinstance(program, core.ClosedJaxpr) else program
-
-
 def _match(node: Node, rules: RuleBook) -> RuleMatch | None:
     """Offer a node to the rules: a ``jit`` under its function's name, any other under its own."""
-    is_call = node.name in _CALLS
-    operation = node.params.get("name", "") if is_call else node.name
+    operation = node.params["name"] if node.name == "jit" else node.name
     if operation not in rules or node.backward or len(node.outputs) != 1:
         return None
-    settings = {} if is_call else node.params
+    settings = {} if node.name in _CALLS else node.params
     match = rules.match(operation, lambda *arrays, **_: node.bind(arrays)[0], node.inputs, settings)
     # The built-in rules know their operations by names that a JAX model may use for anything.
     return None if match is None or match.trusted else match
@@ -112,7 +108,7 @@ class Graph:
         self, program: core.ClosedJaxpr | core.Jaxpr, rules: RuleBook, backward: bool = False
     ) -> None:
         self.rules, self.nodes = rules, list[Node]()
-        self.inputs = [_value(var) for var in _unclosed(program).invars]
+        self.inputs = [_value(var) for var in opened(program)[0].invars]
         self.outputs = self._inline(program, self.inputs, backward)
         for value in self.outputs:
             value.users.append(None)
@@ -124,7 +120,7 @@ class Graph:
     def _inline(
         self, program: core.ClosedJaxpr | core.Jaxpr, arguments: list[Value], backward: bool
     ) -> list[Value]:
-        jaxpr, constants = _unclosed(program), getattr(program, "consts", ())
+        jaxpr, constants = opened(program)
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         values |= {var: _value(var, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
 

@@ -20,6 +20,7 @@ import numpy as np
 from bnn_adapters.jax.compiling import entries, is_eager, quick_jit
 from bnncore.arrays.memory import CHUNK, capacity
 from bnncore.backend import Primitives
+from bnncore.errors import BnnError, warn
 
 T = TypeVar("T")
 
@@ -28,6 +29,10 @@ _ENTRIES = 8 * CHUNK
 _CONSTANTS = (type(None), bool, int, float, str, np.dtype, type, ModuleType, Primitives)
 
 _local = threading.local()
+
+
+class _ForeignError(Exception):
+    """An argument or a result is of a kind that no program can take or give."""
 
 
 def assumptions() -> list[jax.Array] | None:
@@ -60,7 +65,7 @@ def _split(x: object, arrays: list[Any], traces_numbers: bool) -> Hashable:
         return "items", kind, tuple(_split(v, arrays, traces_numbers and not is_ours) for v in x)
     if is_ours:
         return "object", kind, _split(vars(x), arrays, False)
-    raise TypeError(f"A {kind.__name__} cannot be an argument of a program.")
+    raise _ForeignError
 
 
 def _join(form: Any, arrays: Iterator[jax.Array]) -> Any:
@@ -107,8 +112,8 @@ def _program(
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
     try:
         size = entries(jax.jit(traced).trace(*shapes).jaxpr.jaxpr)
-    except Exception:  # the eager run raises it again, unless it came from reading a tracer
-        return None
+    except (BnnError, _ForeignError, jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return None  # the eager run raises ours again, and JAX's come from reading a tracer
     return quick_jit(traced, size) if size <= min(room, _ENTRIES) else None
 
 
@@ -125,8 +130,15 @@ def speculate(
     function: Callable[..., T], arguments: tuple[object, ...], settings: Mapping[str, object]
 ) -> T:
     """`Primitives.speculate`."""
-    found = _attempt(function, arguments, settings) if is_eager() else None
-    return function(*arguments, **settings) if found is None else cast("T", found[0])
+    found, failure = None, None
+    try:
+        found = _attempt(function, arguments, settings) if is_eager() else None
+    except Exception as error:  # if the arguments are the cause, the eager run says so plainly
+        failure = repr(error)
+    result = function(*arguments, **settings) if found is None else cast("T", found[0])
+    if failure:
+        warn(f"A step runs slowly, since JAX {jax.__version__} could not compile it: {failure}")
+    return result
 
 
 def _attempt(
@@ -136,7 +148,7 @@ def _attempt(
     arrays: list[Any] = []
     try:
         parts = _split(arguments, arrays, True), _split(settings, arrays, False)
-    except (TypeError, OverflowError):
+    except (_ForeignError, OverflowError):
         return None
     if not _are_plain(arrays):
         return None
