@@ -41,6 +41,7 @@ MASK = np.arange(5) < np.array([[5], [3], [4]])
 SENTENCES = {"input_ids": TOKENS, "attention_mask": MASK * 1}
 NEXT = np.where(MASK, TOKENS, -100)
 SEGMENTS = np.arange(32).reshape(2, 4, 4) ** 2 % 7 % 3
+VOLUMES = IMAGES[:, None]
 COUNTS = np.arange(12) ** 2 % 5
 TABLE = pd.DataFrame(
     {
@@ -308,6 +309,15 @@ PICKLES |= {
         lambda: bnn_jax.BayesianConv2d(2, 2, 1, rng=0),
         lambda layer: [layer(jnp.asarray(IMAGES), noise=jnp.cos(IMAGES)), layer.kl_divergence()],
     ),
+    "jax_transposed": (
+        lambda: bnn_jax.BayesianConvTranspose2d(2, 2, 1, rng=0),
+        lambda layer: [layer(jnp.asarray(IMAGES), noise=jnp.cos(IMAGES)), layer.kl_divergence()],
+    ),
+    "jax_noise": (bnn_jax.GaussianLikelihood, lambda noise: [noise(weights(12), jnp.asarray(Y))]),
+    "jax_pbp_net": (
+        lambda: bnn_jax.PBPNet([2, 3, 1], rng=0),
+        lambda net: net.forward_moments(jnp.asarray(X)),
+    ),
 }
 
 
@@ -321,6 +331,15 @@ def _bayesian(plain, inputs, *subset):
 MODULES_WITH_STATE = first.MODULES_WITH_STATE | {
     "convolution_1d": (lambda: bnn.BayesianConv1d(4, 2, 3, **DOUBLE), observe_layer(IMAGES[0])),
     "transposed": (lambda: bnn.BayesianConvTranspose2d(2, 2, 2, **DOUBLE), observe_layer(IMAGES)),
+    "convolution_3d": (lambda: bnn.BayesianConv3d(1, 2, 2, **DOUBLE), observe_layer(VOLUMES)),
+    "transposed_1d": (
+        lambda: bnn.BayesianConvTranspose1d(4, 2, 2, **DOUBLE),
+        observe_layer(IMAGES[0]),
+    ),
+    "transposed_3d": (
+        lambda: bnn.BayesianConvTranspose3d(1, 1, 1, **DOUBLE),
+        observe_layer(VOLUMES),
+    ),
     "bayesian_images": _bayesian(images, IMAGES),
     "bayesian_images_all": _bayesian(images, IMAGES, "all"),
     "bayesian_images_named": _bayesian(images, IMAGES, ["0"]),

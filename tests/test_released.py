@@ -3,6 +3,7 @@
 Each folder of tests/released was made by that release, and is never written again.
 """
 
+import functools
 import pickle
 import subprocess
 import sys
@@ -42,11 +43,17 @@ def lines(path):
     return path.read_text().splitlines()
 
 
+@functools.cache
+def expected(release):
+    return {
+        label: x for path in release.glob("expected*.npz") for label, x in np.load(path).items()
+    }
+
+
 def assert_as_released(release, label, arrays):
     # The estimators for tables fit in float32, whose rounding depends on the processor.
     rtol, atol = (1e-4, 1e-5) if "sklearn" in label else (1e-9, 1e-11)
-    with np.load(release / "expected.npz") as expected:
-        np.testing.assert_allclose(numbers(arrays), expected[label], rtol=rtol, atol=atol)
+    np.testing.assert_allclose(numbers(arrays), expected(release)[label], rtol=rtol, atol=atol)
 
 
 def unpickled(release, name):
@@ -56,6 +63,19 @@ def unpickled(release, name):
 @pytest.mark.parametrize("release", OBJECTS, ids=lambda release: release.name)
 def test_what_a_release_stored_is_never_rewritten(release):
     assert second.digests(release) == lines(release / "stored.sha256")
+
+
+@pytest.mark.parametrize(
+    ("folder", "table"),
+    [
+        ("files", second.FILES),
+        ("pickles", second.PICKLES),
+        ("modules", second.MODULES_WITH_STATE),
+        ("state_dicts", second.MODULES_WITH_STATE),
+    ],
+)
+def test_all_that_is_stored_is_opened_below(folder, table):
+    assert {path.stem for path in (SECOND / folder).iterdir()} == set(table)
 
 
 def test_the_version_1_files_are_never_rewritten():
