@@ -4,15 +4,27 @@ A change there need not give a wrong number: a layer may lose its Kronecker bloc
 stop hitting. So these tests look at structures and at keys too.
 """
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import Primitive
 from test_compilation import compiling_at_most
 
-from bnn_adapters.jax import compiling, fit_laplace, speculation
+from bnn_adapters.jax import (
+    compiling,
+    dense,
+    fit_laplace,
+    graph,
+    mixing,
+    operations,
+    program,
+    speculation,
+    views,
+)
 from bnn_adapters.jax.compiling import fingerprint
-from bnn_adapters.jax.graph import Graph
 from bnncore import BnnWarning
 
 pytestmark = [
@@ -78,9 +90,16 @@ def test_weights_in_scans_and_calls_keep_their_blocks_and_equal_dense_algebra(ap
     np.testing.assert_allclose(kron.predict(X).variance.ravel(), wanted, rtol=1e-10)
 
 
+def test_every_primitive_that_is_known_by_its_name_still_has_it():
+    names = {x.name for x in gc.get_objects() if issubclass(type(x), Primitive)}
+    known = {*graph._CALLS, *views.SUMS, *views._SAME, *mixing._ALONG_AN_AXIS, *dense._PICKS}
+    known |= {*program._KEEPS_VALUES, *operations._PRIMITIVES, "stop_gradient", "logistic"}
+    assert not (known | {"scan", "neg", "div", "exp", "reduce_sum", "custom_vjp_call"}) - names
+
+
 def test_the_products_of_a_backward_pass_are_told_from_the_models_own():
-    graph = Graph(jax.make_jaxpr(slope)({"w": X[:3]}, X), rules=())
-    assert [node.backward for node in graph.walk() if node.name == "dot_general"] == [False, True]
+    nodes = graph.Graph(jax.make_jaxpr(slope)({"w": X[:3]}, X), rules=()).walk()
+    assert [node.backward for node in nodes if node.name == "dot_general"] == [False, True]
 
 
 def test_a_custom_backward_pass_is_noticed_before_forward_mode_fails():

@@ -14,7 +14,7 @@ from jax.extend import core
 from bnn_adapters.jax.compiling import frozen, opened
 from bnncore.extend import RuleBook, RuleMatch
 
-_CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint")
+_CALLS = ("jit", "remat2", core.primitives.closed_call_p.name)
 
 Read: TypeAlias = Callable[["Value"], jax.Array]
 """Gives a value's array while a graph runs."""

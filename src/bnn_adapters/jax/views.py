@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from bnn_adapters.jax.graph import Node, Value
 
 SUMS = ("add", "add_any", "sub")
-_SAME = ("convert_element_type", "copy", "copy_p", "name", "sharding_constraint", "reshard")
+_SAME = ("convert_element_type", "copy", "name", "sharding_constraint", "reshard")
 
 Number = Callable[[Value], float | None]
 """Gives the number that a value always holds, or None if it holds anything else."""
