@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import tomllib
@@ -14,7 +15,9 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent.resolve()
-TORCH = "torch==2.13.0"  # for development; users get any torch from 2.11
+RELEASE = "16ade6e55609fbe06512fc56cd3e83a7ad759dac"  # the commit whose manual users follow
+# For development. Users get any torch from 2.11 and any JAX from 0.10: see the session `newest`.
+TORCH, JAX = "torch==2.13.0", "jax==0.10.2"
 DATA = ["matplotlib", "pandas", "scikit-learn"]
 # Installed without their dependencies, which would bring torchvision and more.
 PEERS = """
@@ -44,13 +47,15 @@ BENCHMARKS = [
 BACKENDS = {
     "numpy": [],
     "strict": [],
-    "jax": ["jax"],
+    "jax": [JAX],
     "torch": [TORCH],
     "torch@cuda": [TORCH],
     "cupy": [os.environ.get("BNNCORE_CUPY", "cupy-cuda12x[ctk]")],
 }
 SOURCES = [str(ROOT / "src"), str(ROOT / "conformance")]
 NUMPY_TESTS = [f"tests/test_{name}.py" for name in ("inputs", "posterior", "properties")]
+# These reach private interfaces of torch and JAX, or read their graphs.
+INTERNALS = ["jax_internals", "torch_internals", "host_waits", "torch_uses", "tap_checks"]
 # Where a run is about something other than the kernels, it leaves out their longest checks.
 SMALL_CASES = ["-k", "not test_large and not test_layouts"]
 TRACED = "cholesky or relu or gaussian or kron"
@@ -68,12 +73,21 @@ def shorter(name: str) -> list[str]:
     return SHORTER.get(name, []) if "BNNCORE_ALL_CHECKS" in os.environ else []
 
 
+def not_run(session: nox.Session, reason: str) -> None:
+    """Skip a session, or fail if it was asked for by name: nox exits 0 when every session skips."""
+    asked = session.name in sys.argv and "BNNCORE_ALL_CHECKS" not in os.environ
+    (session.error if asked else session.skip)(f"not run: {reason}")
+
+
 def install(session: nox.Session, *packages: str) -> None:
     session.install("--no-compile", *packages)
+    if JAX in packages and "BNNCORE_ALL_CHECKS" in os.environ:
+        # It compiles faster with this flag, on which JAX 0.12 would abort.
+        session.env["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 
 def install_all(session: nox.Session, *packages: str) -> None:
-    install(session, TORCH, "-e", ".[jax,dask,conformance]", *DATA, "flax", *packages)
+    install(session, TORCH, JAX, "-e", ".[jax,dask,conformance]", *DATA, "flax", *packages)
     install(session, "--no-deps", *PEERS)
 
 
@@ -100,9 +114,7 @@ def tests(session: nox.Session) -> None:
 def conformance(session: nox.Session, backend: str) -> None:
     """Hold one backend to the reference answers."""
     if backend in ("torch@cuda", "cupy") and not shutil.which("nvidia-smi"):
-        # Asked for by name, it must fail: nox exits 0 when every session skips.
-        asked = f"conformance({backend})" in sys.argv and "BNNCORE_ALL_CHECKS" not in os.environ
-        (session.error if asked else session.skip)("not run: this machine has no NVIDIA GPU")
+        not_run(session, "this machine has no NVIDIA GPU")
     install(session, *BACKENDS[backend], "-e", ".[conformance]")
     cases = shorter(backend)
     session.run("python", "-m", "bnn_conformance", "--backend", backend, *cases, *session.posargs)
@@ -111,7 +123,7 @@ def conformance(session: nox.Session, backend: str) -> None:
 @nox.session(tags=["check"])
 def types(session: nox.Session) -> None:
     """mypy: strict on the source, and with its default settings on the manual's code."""
-    install(session, TORCH, "-e", ".[jax,dask,conformance,sklearn]", "mypy", "types-tqdm")
+    install(session, TORCH, JAX, "-e", ".[jax,dask,conformance,sklearn]", "mypy", "types-tqdm")
     session.run("mypy")
     folder = Path(session.create_tmp()) / "manual"
     shutil.rmtree(folder, ignore_errors=True)
@@ -127,7 +139,7 @@ def types(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the manual into build/html, with warnings as errors."""
     sphinx = "sphinx", "myst-parser", "furo"
-    install(session, TORCH, "-e", ".[jax,dask,conformance,sklearn]", *sphinx)
+    install(session, TORCH, JAX, "-e", ".[jax,dask,conformance,sklearn]", *sphinx)
     session.run("sphinx-build", "-q", "-W", "--keep-going", "docs", "build/html")
 
 
@@ -153,6 +165,39 @@ def lowest(session: nox.Session) -> None:
     if torch := os.environ.get("BNNCORE_LOWEST_TORCH"):
         install(session, torch)
         session.run("pytest", "-q", "tests/test_host_waits.py", "tests/test_torch_internals.py")
+
+
+@nox.session(tags=["check"], venv_backend="none")
+def newest(session: nox.Session) -> None:
+    """The newest torch, the newest Python that it is built for, and the newest JAX for that."""
+    if not shutil.which("micromamba"):
+        session.skip("not run: micromamba, which supplies the newest Python, is not on the PATH")
+    folder = ROOT / ".nox" / "newest"
+    python = folder / ("python.exe" if os.name == "nt" else "bin/python")
+    # It is made anew each time. Asking for Python too could buy a newer one with an older torch.
+    create = "create", "--yes", "--no-pyc", "--override-channels", "--channel=conda-forge"
+    session.run_install("micromamba", *create, "-p", folder, "pytorch-cpu", "pip", silent=True)
+    pip = python, "-m", "pip", "install", "--no-compile"
+    session.run_install(*pip, "-e", ".[jax,conformance]", silent=True)
+    session.run(python, "--version")
+    session.run(python, "-m", "bnncore")
+    session.run(python, "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in INTERNALS))
+    cases = "-k", "float32 and (cholesky or relu) and not test_large and not test_layouts"
+    session.run(python, "-m", "bnn_conformance", "--backend=torch", "--backend=jax", *cases)
+
+
+@nox.session(tags=["check"])
+def released(session: nox.Session) -> None:
+    """Run the code of the released manual, from git's history, on today's source."""
+    archive = Path(session.create_tmp()).resolve() / "release.zip"
+    export = "git", "archive", "--output", archive, RELEASE, "README.md", "docs", "examples"
+    if not shutil.which("git") or subprocess.run(export).returncode:
+        not_run(session, f"git cannot read the release {RELEASE:.7}. Try git fetch --unshallow")
+    install(session, TORCH, JAX, "-e", ".[jax,dask,conformance,sklearn]", "flax", "pandas")
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.unpack_archive(archive, folder)
+        tests = "pytest", "-q", "tests/released_manual.py"
+        session.run(*tests, *session.posargs, env={"BNNCORE_RELEASE": folder})
 
 
 @nox.session(tags=["check"])

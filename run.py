@@ -24,9 +24,8 @@ if name == "test":
     # Packages are installed without bytecode, which each new process would otherwise make again.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     environment["PYTHONPYCACHEPREFIX"] = str(root / ".nox" / "bytecode")
-    # Most of JAX's time here goes to compiling single small operations; this cuts it to a third.
+    # Most of JAX's time here goes to compiling single small operations.
     environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-    environment["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 sys.exit(
     subprocess.run([python, "-m", "nox", *selection, *rest], cwd=root, env=environment).returncode
 )
