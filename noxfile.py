@@ -182,7 +182,7 @@ def newest(session: nox.Session) -> None:
     session.run(python, "--version")
     session.run(python, "-m", "bnncore")
     session.run(python, "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in INTERNALS))
-    cases = "-k", "float32 and (cholesky or relu) and not test_large and not test_layouts"
+    cases = "-k", f"float64 and (relu or cholesky) and {SMALL_CASES[1]}"
     session.run(python, "-m", "bnn_conformance", "--backend=torch", "--backend=jax", *cases)
 
 
