@@ -7,10 +7,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from bnncore.errors import warn
+from bnncore.extend import warn
 
 T = TypeVar("T")
 
@@ -99,7 +100,7 @@ def _array_key(x: Any) -> Hashable:
     kind = jax.typeof(x)
     if isinstance(x, jax.core.Tracer) or not isinstance(kind, jax.core.ShapedArray):
         raise _NoKeyError
-    if kind.size > _LARGEST_CONSTANT or jax.dtypes.issubdtype(kind.dtype, jax.dtypes.extended):
+    if kind.size > _LARGEST_CONSTANT or jnp.issubdtype(kind.dtype, jax.dtypes.extended):
         raise _NoKeyError
     host = np.asarray(x)
     return host.dtype, host.shape, host.tobytes()
