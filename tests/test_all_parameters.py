@@ -15,7 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 import bnn_adapters.torch as bnn
 import bnncore
+from bnn_adapters.torch.tap import TorchTap
 from bnncore import InvalidValueError
+from bnncore.extend import Part, fit_tap
 
 SIGMA = 0.3
 TOKENS = torch.tensor([[1, 2, 3], [4, 1, 0], [2, 0, 0], [3, 3, 4]])
@@ -283,7 +285,7 @@ def test_laplace_with_sampling_off_is_that_of_the_plain_model(subset):
     assert_close(found.predict(TOKENS).probs, wanted.predict(TOKENS).probs)
     assert_close(found.log_marginal_likelihood(), wanted.log_marginal_likelihood())
     bnn.set_sampling(model, True)
-    with pytest.raises(InvalidValueError, match="has changed"):
+    with pytest.raises(InvalidValueError, match="set_sampling"):
         found.predict(TOKENS)
 
 
@@ -301,8 +303,9 @@ def test_the_rhos_of_bayesian_layers_do_not_count_as_weights(subset):
 
 def test_a_saved_posterior_that_has_rhos_attaches(tmp_path):
     model, x = bnn.set_sampling(bnn.BayesianLinear(3, 1), False), torch.randn(9, 3)
-    names = [name for name, _ in model.named_parameters()]
-    laplace = bnn.fit_laplace(model, [(x, x[:, :1])], likelihood="regression", subset=names)
+    tap = TorchTap(model, "all")
+    tap.parts = tuple(Part.other(name, p) for name, p in model.named_parameters())
+    laplace = fit_tap(tap, [(x, x[:, :1])], likelihood="regression")
     assert len(laplace.mean) == 8
     bnncore.save(tmp_path / "rhos.safetensors", laplace)
     attached = bnn.attach(bnncore.load(tmp_path / "rhos.safetensors", backend="torch"), model)

@@ -138,14 +138,24 @@ def test_an_estimator_takes_few_programs_and_agrees_with_numpy(jax, kind):
     np.testing.assert_allclose(moved.predict(X).variance, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("changed", ["constant", "derivative"])
-def test_a_model_whose_closure_has_changed_gets_new_programs(jax, changed):
+def test_a_model_whose_derivative_has_changed_gets_new_programs(jax):
+    def fit(slope):
+        bent = jax.custom_jvp(lambda z: z)
+        bent.defjvp(lambda z, dz: (z[0], dz[0] * slope))
+        return fit_laplace(
+            lambda w, x: bent(x @ w), np.ones((3, 2)), [(X, F)], likelihood="regression"
+        )
+
+    fit(1.0)
+    with pytest.raises(bnncore.InvalidValueError, match="gradient"):
+        fit(2.0)
+
+
+def test_a_model_whose_closure_has_changed_gets_new_programs(jax):
     slope = np.ones(2)
 
     def apply(params, x):
-        bent = jax.custom_jvp(lambda z: z)
-        bent.defjvp(lambda z, dz: (z[0], dz[0] * slope))
-        return (x @ params) * slope if changed == "constant" else bent(x @ params)
+        return (x @ params) * slope
 
     for value, rows in [(2.0, 41), (3.0, 41), (2.0, 9)]:
         slope[:] = 7.0  # a program that is kept must not look at the earlier array

@@ -193,7 +193,7 @@ def test_a_weight_that_two_calls_group_differently_is_diagonal():
     model = Custom(twice, weight=nn.Parameter(torch.randn(4, 2, 2).double()))
     x = torch.randn(3, 2, 5).double()
     outputs, jacobian = brute_force(model, x, ["weight"])
-    laplace = fit_laplace(model, [(x, outputs)], likelihood="regression", subset="all")
+    laplace = fit_laplace(model, [(x, outputs)], likelihood="regression", structure="kron")
     assert laplace.structures == {"weight": "diag"}
     assert_close(laplace.curvature.diagonal(), jacobian.square().sum((0, 1)))
 
@@ -232,6 +232,7 @@ def test_a_long_kernel_against_autograd(kind, kernel):
     x = torch.randn(3, 2, 13, 24).double()
     outputs, jacobian = brute_force(model, x, ["0.weight", "0.bias"])
     options = {"likelihood": "regression", "subset": "all"}
-    assert fit_laplace(model, [(x, outputs)], **options).structures["0.weight"] == "kron"
+    kron = fit_laplace(model, [(x, outputs)], structure="kron", **options)
+    assert kron.structures["0.weight"] == "kron"
     laplace = fit_laplace(model, [(x, outputs)], structure="diag", **options)
     assert_close(laplace.precision.diagonal(), 1 + jacobian.square().sum((0, 1)))

@@ -101,7 +101,8 @@ def test_the_last_layer_is_the_last_product_with_the_data(jax, head, names, kind
     assert "".join(sorted(found.structures)) == names
     wanted = dense_variance(jax, apply, params, names)
     np.testing.assert_allclose(found.predict(X).variance.ravel(), wanted, rtol=1e-9)
-    assert kind is None or set(fit(apply, params, y=y).structures.values()) == {kind}
+    kron = fit(apply, params, y=y, structure="kron")
+    assert kind is None or set(kron.structures.values()) == {kind}
 
 
 def test_layers_stacked_for_a_scan_equal_those_of_a_loop(jax, tmp_path):
@@ -152,9 +153,15 @@ def test_state_gets_no_posterior_and_training_mode_is_refused(jax):
     found = fit(build(False).apply, variables, subset="all").structures
     assert len(found) == 6
     assert all(name.startswith("params/") for name in found)
-    with pytest.warns(bnncore.BnnWarning, match="extra/scale.*held fixed"):
-        extra = variables | {"extra": {"scale": np.ones(2)}}
-        assert fit(build(False).apply, extra, subset="all").structures == found
+
+    def scaled(v, x):
+        return build(False).apply(v, x * v["extra"]["scale"])
+
+    extra = variables | {"extra": {"scale": np.ones(3)}}
+    with pytest.raises(bnncore.InvalidValueError, match=r"extra/scale.*subset"):
+        fit(scaled, extra, subset="all")
+    assert fit(scaled, extra, subset="params").structures == found
+    assert len(fit(scaled, extra).structures) == 2
 
     def training(variables, x):
         return build(True).apply(variables, x, mutable=["batch_stats"])
@@ -181,7 +188,7 @@ def test_models_without_a_jacobian_for_each_row_are_refused(jax):
     for between, words in (
         (dropout, "dropout"),
         (lambda h: h + RNG.standard_normal(h.shape[1:]), "chance"),
-        (lambda h: h + h.mean(0) - jax.lax.stop_gradient(h.mean(0)), r"\['w'\].*affect each other"),
+        (lambda h: h + h.mean(0) - jax.lax.stop_gradient(h.mean(0)), r"\['w'\].*gradient"),
         (looping, r"cannot differentiate.*'w'"),
     ):
         with pytest.raises(bnncore.InvalidValueError, match=words):
@@ -224,7 +231,7 @@ def test_a_long_program_has_its_gradient_checked_on_a_few_rows(jax):
             h = jnp.sin(h)
         return (h + h.mean(0) - jax.lax.stop_gradient(h.mean(0))) @ O + 100
 
-    with pytest.raises(bnncore.InvalidValueError, match="affect each other"):
+    with pytest.raises(bnncore.InvalidValueError, match="gradient"):
         fit(apply, {"w": W}, subset="all")
     assert sizes[-1] == 4
 

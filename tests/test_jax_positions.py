@@ -9,7 +9,7 @@ from positions import Language, seeded, sentences
 
 from bnn_adapters import jax as in_jax
 from bnn_adapters import torch as in_torch
-from bnncore import BnnWarning, metrics
+from bnncore import InvalidValueError, metrics
 
 pytestmark = pytest.mark.usefixtures("jax")  # float64
 MODEL = seeded(Language)
@@ -34,6 +34,8 @@ def test_a_padded_causal_batch(options):
     batch = sentences()
     if "output_position" in options:
         batch["labels"] = torch.tensor([0, 1, 1])
+    else:
+        options = options | {"shift_labels": True}
     layers = {name: getattr(MODEL, name) for name in ("query", "value", "head")}
     params = {
         name: {"w": own.weight.detach().numpy(), "b": own.bias.detach().numpy()}
@@ -65,7 +67,7 @@ def test_a_traced_fit_says_that_it_cannot_decide_on_a_shift():
             likelihood="classification",
         ).log_marginal_likelihood()
 
-    with pytest.warns(BnnWarning, match="traced fit.*shift_labels=True"):
+    with pytest.raises(InvalidValueError, match=r"traced fit.*shift_labels=True"):
         jax.eval_shape(evidence, sentences()["input_ids"].numpy())
 
 

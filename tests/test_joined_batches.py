@@ -177,13 +177,13 @@ def test_a_hook_gets_ordinary_gradients(kind):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_hook_on_the_way_to_a_computed_weight_may_read_the_data_of_its_gradient():
+def test_a_hook_on_a_parameter_sees_no_gradient_of_ours():
     model, (x, y) = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)).double(), rows()
     wanted, seen = fit(model, [(x, y)]).predict(x).variance, []
     for parameter in model.parameters():
         parameter.register_hook(lambda gradient: seen.append(gradient.data))
     assert_close(fit(model, [(x, y)]).predict(x).variance, wanted)
-    assert seen
+    assert not seen
 
 
 def test_anomaly_detection_finds_nothing_in_a_sound_model(recwarn):

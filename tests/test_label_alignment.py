@@ -17,6 +17,7 @@ from language_models import (
     tokens,
 )
 from positions import Language, seeded
+from torch.nn import functional
 
 import bnncore
 from bnn_adapters.torch import attach
@@ -188,6 +189,11 @@ def test_a_batchs_own_shift_labels_are_the_aligned_targets(kind, beside):
 def test_next_tokens_for_a_model_that_shifts_are_refused(ids, labels):
     with pytest.raises(BnnError, match="shift_labels"):
         classify(shared_model("gpt2"), [{"input_ids": ids, "labels": labels}])
+    laplace = classify(shared_model("gpt2"), [{"input_ids": ids, "labels": ids}])
+    with pytest.raises(BnnError, match="next tokens"):
+        laplace.update([(ids, labels)])
+    with pytest.raises(BnnError, match="next tokens"):
+        laplace.predict(ids).log_prob(labels)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -239,3 +245,41 @@ def test_tokens_as_labels_need_the_argument_in_jax(jax):
         assert fitted_loss(laplace) == like(summed_loss(logits, aligned))
     with pytest.raises(BnnError, match="shift_labels"):
         fit_jax(apply, params, [(ids, ids)], "classification")
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_one_hot_and_smoothed_labels_are_shifted_too(smoothing):
+    model, ids = seeded(Language), IDS % 7
+    shares = (1 - smoothing) * functional.one_hot(ids, 7).double() + smoothing / 7
+    wanted = functional.cross_entropy(
+        model(ids).mT, following(ids), reduction="sum", label_smoothing=smoothing
+    ).item()
+    with pytest.raises(BnnError, match="shift_labels"):
+        classify(model, [(ids, shares)])
+    laplace = classify(model, [(ids, shares)], shift_labels=True)
+    assert fitted_loss(laplace) == like(wanted)
+    assert -laplace.with_prior(1e14).predict(ids).log_prob(shares).sum().item() == like(wanted)
+
+
+def test_weights_move_with_their_labels():
+    model, ids, weight = seeded(WithLoss, True), IDS % 7, randn(3, 5).abs()
+    laplace = classify(model, [{"input_ids": ids, "labels": ids, "sample_weight": weight}])
+    losses = functional.cross_entropy(model(ids).logits.mT, following(ids), reduction="none")
+    assert fitted_loss(laplace) == like((weight.roll(-1, 1) * losses).sum().item())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["llama", "masked bert", "bart"])
+def test_half_precision_is_aligned_too(kind, dtype):
+    model, batch = hugging_face(kind).to(dtype), {"input_ids": IDS, "labels": IDS}
+    wanted = own_loss(model, batch, kind in CAUSAL)
+    assert fitted_loss(classify(model, [batch])) == pytest.approx(wanted, rel=0.01)
+
+
+def test_a_loss_that_is_no_plain_cross_entropy_needs_the_argument():
+    model, batch = seeded(WithLoss, True), {"input_ids": IDS % 7, "labels": OTHER % 7}
+    wanted = own_loss(model, batch, True)
+    model.register_forward_hook(lambda _, __, result: setattr(result, "loss", result.loss + 1))
+    with pytest.raises(BnnError, match="shift_labels"):
+        classify(model, [batch])
+    assert fitted_loss(classify(model, [batch], shift_labels=True)) == like(wanted)

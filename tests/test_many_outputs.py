@@ -5,6 +5,7 @@ import pytest
 import torch
 from positions import (
     Language,
+    by_hand,
     fit,
     seeded,
     sentences,
@@ -23,7 +24,7 @@ SUBSETS = pytest.mark.parametrize("subset", ["last_layer", "all"])
 
 @SUBSETS
 def test_weight_draws_give_the_exact_mean_and_estimate_the_rest(subset):
-    model, batch = seeded(Language), sentences()
+    model, batch = seeded(Language), by_hand(sentences())
     laplace = fit(model, [batch], "kron", subset)
     exact = laplace.predict(batch, joint=True)
     drawn = laplace.predict(batch, weight_samples=4000, rng=0, joint=True)
@@ -38,7 +39,7 @@ def test_weight_draws_give_the_exact_mean_and_estimate_the_rest(subset):
 
 
 def test_one_weight_draw_is_unbiased_and_the_same_in_any_run(monkeypatch):
-    model, batch = seeded(Language), sentences()
+    model, batch = seeded(Language), by_hand(sentences())
     laplace = fit(model, [batch], "diag", "last_layer")
     singles = [laplace.predict(batch, weight_samples=1, rng=k).variance for k in range(200)]
     assert 0.9 < torch.stack(singles).mean() / laplace.predict(batch).variance.mean() < 1.1
@@ -129,7 +130,7 @@ class FirstOrderOnly(BackwardOnly):
 )
 def test_draws_take_a_quick_way_through_awkward_layers(options):
     model, ids = seeded(Fused, **options), torch.tensor([[3, 3, 0, 1], [0, 2, 2, 2]])
-    laplace = fit(model, [(ids, ids)], "kron", ["embed"], output_samples=1)
+    laplace = fit(model, [(ids, ids + 7)], "kron", ["embed"], output_samples=1)
     assert laplace.structures == {"embed.weight": "kron"}
     change = (laplace.sample(1, rng=0) - laplace.mean).reshape(7, 4)
     change[0] *= "padding_idx" not in options
@@ -141,6 +142,6 @@ def test_draws_take_a_quick_way_through_awkward_layers(options):
 
 def test_draws_that_have_no_quick_way_say_so():
     model, ids = seeded(Fused, FirstOrderOnly.apply), torch.tensor([[3, 3, 0, 1]])
-    laplace = fit(model, [(ids, ids)], "diag", ["embed"], output_samples=1)
+    laplace = fit(model, [(ids, ids + 7)], "diag", ["embed"], output_samples=1)
     with pytest.raises(BnnWarning, match="each of 1,200 outputs"):
         laplace.predict(ids, weight_samples=2, rng=0)

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_networks_class_probabilities_average_over_its_weights(name):
     model, x = make(name)
-    outputs, jacobian = brute_force(model, x, dict(model.named_parameters()))
+    outputs, jacobian = brute_force(
+        model, x, [k for k, _ in model.named_parameters() if "spare" not in k]
+    )
     laplace = fit_laplace(
         model,
         [(x[:2], outputs[:2].argmax(-1))],

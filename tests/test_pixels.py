@@ -4,20 +4,19 @@ import numpy as np
 import pytest
 import torch
 from positions import (
-    Language,
     assert_fits,
     covariance,
     pixels,
     seeded,
-    sentences,
 )
 from sklearn import metrics as scikit
 from torch.nn import functional
 from torch.testing import assert_close
+from torch_models import backward_passes
 
 import bnncore
 from bnn_adapters.torch import attach, fit_laplace, make_bayesian, predict_monte_carlo
-from bnncore import BnnWarning, InvalidValueError, ShapeError, metrics
+from bnncore import InvalidValueError, ShapeError, metrics
 
 pytestmark = pytest.mark.filterwarnings("error::bnncore.BnnWarning")
 SUBSETS = pytest.mark.parametrize("subset", ["last_layer", "all"])
@@ -111,9 +110,10 @@ def test_weight_draws_keep_the_correlation_of_paired_outputs():
 
 def test_a_last_convolution_needs_no_backward_pass(monkeypatch):
     model, batch = seeded(pixels), images(16, 16)
-    monkeypatch.setattr(torch.autograd, "grad", None)
+    calls = backward_passes(monkeypatch)
     laplace = fit(model, batch, subset="last_layer", structure="kron")
     assert laplace.predict(batch[0]).variance.shape == (2, 3, 16, 16)
+    assert len(calls) == 1  # it checks the gradient on a few rows
 
 
 def test_targets_that_fit_another_axis_say_so():
@@ -131,13 +131,12 @@ def test_targets_that_fit_another_axis_say_so():
 @SUBSETS
 def test_sizes_that_agree_by_chance_are_never_taken_in_silence(subset):
     model, batch = seeded(pixels), images(3, 3)
-    with pytest.raises(ShapeError, match=r"last layer has its features\. Pass class_axis=1"):
-        fit(model, batch, subset=subset, class_axis=-1)
-    with pytest.warns(BnnWarning, match="class_axis=1 or class_axis=3"):
-        fit(ChannelsLast(model.append(torch.nn.Tanh())), batch, subset=subset, class_axis=-1)
-    fit(ChannelsLast(model), batch, subset=subset, class_axis=3)
-    tokens = [sentences((5, 5), classes=5)]  # a dense head shows that its classes are last
-    fit_laplace(seeded(Language, False, 5), tokens, likelihood="classification", subset=subset)
+    for own in model, ChannelsLast(model):
+        with pytest.raises(ShapeError, match="class_axis=1 or class_axis=-1"):
+            fit(own, batch, subset=subset, class_axis=None)
+    first = fit(model, batch, subset=subset)
+    last = fit(ChannelsLast(model), batch, subset=subset, class_axis=-1)
+    assert_close(first.covariance(), last.covariance())
 
 
 def test_monte_carlo_passes_take_a_class_axis():

@@ -144,7 +144,7 @@ def test_every_cut_and_flipped_bit_is_noticed(path):
     ("change", "words"),
     [
         (lambda meta, arrays: meta.pop("format"), "did not write it"),
-        (lambda meta, arrays: meta.update(version="3"), "Upgrade"),
+        (lambda meta, arrays: meta.update(version="4"), "Upgrade"),
         (lambda meta, arrays: arrays.pop("root.mean"), "inconsistent"),
         (lambda meta, arrays: arrays.update({"root.mean": np.ones(3)}), "inconsistent"),
         (

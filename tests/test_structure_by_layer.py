@@ -61,7 +61,7 @@ def test_updates_and_files_keep_the_structures(tmp_path):
 def test_a_tied_weight_goes_by_either_name():
     model, x = make("tied")
     data = [(x, torch.zeros(len(x), 3))]
-    laplace = fit_laplace(model, data, structure={"head.weight": "full"}, **SETTINGS)
+    laplace = fit_laplace(model, data, structure={"head.weight": "full", "*": "kron"}, **SETTINGS)
     assert laplace.structures == {"embed.weight": "full", "head.bias": "diag"}
     with pytest.raises(bnncore.InvalidValueError, match="one layer"):
         fit_laplace(model, data, structure={"head": "full", "embed": "diag"}, **SETTINGS)

@@ -1,5 +1,7 @@
 """Padding, and weights by position and by class."""
 
+import functools
+
 import pytest
 import torch
 from positions import (
@@ -20,6 +22,7 @@ from bnncore import InvalidValueError
 
 pytestmark = pytest.mark.filterwarnings("error::bnncore.BnnWarning")
 SUBSETS = pytest.mark.parametrize("subset", ["last_layer", "all"])
+fit_causal = functools.partial(fit, shift_labels=True)
 
 
 @SUBSETS
@@ -53,7 +56,10 @@ def test_class_weights_hold_for_soft_labels():
 def test_a_padded_batch_equals_its_unpadded_rows(structure, subset, causal):
     model, batch = seeded(Language, causal), sentences(classes=None if causal else 7)
     batch["labels"][:, 1] = -100  # an ignored token that is still context
-    padded, apart = (fit(model, own, structure, subset) for own in ([batch], unpadded(batch)))
+    padded, apart = (
+        fit(model, own, structure, subset, shift_labels=causal)
+        for own in ([batch], unpadded(batch))
+    )
     assert_close(dense(padded), dense(apart))
     assert_close(padded.log_marginal_likelihood(), apart.log_marginal_likelihood())
 
@@ -62,7 +68,7 @@ def test_padding_is_found_when_the_outputs_come_in_many_slices(small_runs):
     model, batch = seeded(Language), sentences()
     del batch["attention_mask"]  # a causal model needs none
     rows = unpadded(sentences())
-    assert_close(dense(fit(model, [batch], "kron")), dense(fit(model, rows, "kron")))
+    assert_close(dense(fit_causal(model, [batch], "kron")), dense(fit_causal(model, rows, "kron")))
 
 
 def test_an_ignored_token_that_is_context_stays_in_the_kronecker_factor():
@@ -86,19 +92,23 @@ def test_padding_does_not_count_in_a_model_with_one_output_per_row():
 def test_equal_weights_by_position_are_weights_by_row():
     model, batch, weight = seeded(Language), sentences(), torch.tensor([0.5, 2.0, 0.0])
     forms = weight, weight[:, None].expand(3, 5)
-    assert_close(*(dense(fit(model, [batch | {"sample_weight": w}], "kron")) for w in forms))
+    assert_close(*(dense(fit_causal(model, [batch | {"sample_weight": w}], "kron")) for w in forms))
 
 
 def test_sampled_outputs_are_unbiased_under_padding():
     model, batch = seeded(Language), sentences()
-    exact, drawn = (dense(fit(model, [batch], "kron", output_samples=k)) for k in (None, 400))
+    exact, drawn = (
+        dense(fit_causal(model, [batch], "kron", output_samples=k)) for k in (None, 400)
+    )
     assert (exact - drawn).norm() < 0.08 * exact.norm()
 
 
 def test_a_batch_without_labels_adds_nothing():
     model, batch = seeded(Language), sentences()
     empty = batch | {"labels": torch.full((3, 5), -100)}
-    assert_close(dense(fit(model, [empty, batch], "kron")), dense(fit(model, [batch], "kron")))
+    assert_close(
+        dense(fit_causal(model, [empty, batch], "kron")), dense(fit_causal(model, [batch], "kron"))
+    )
 
 
 def test_a_label_of_255_points_to_ignore_index():
@@ -161,6 +171,6 @@ def test_tuning_on_padded_batches_equals_tuning_on_their_rows(how, subset):
     model, batch = seeded(Language), sentences((5, 2, 4, 3, 5))
     with torch.no_grad():
         model.head.weight *= 8  # overconfident, so that the best prior is not the strongest
-    laplace = fit(model, [batch], "kron", subset)
-    forms = [batch], [by_hand(row) for row in unpadded(batch)]
+    laplace = fit_causal(model, [batch], "kron", subset)
+    forms = [batch], [row | {"shift_labels": by_hand(row)["labels"]} for row in unpadded(batch)]
     assert_close(*(laplace.tune(**{how: own}).prior_precision for own in forms))

@@ -115,7 +115,7 @@ def test_reentrant_checkpoints_are_refused_where_they_hide_a_chosen_parameter():
 
 def test_gradients_switched_off_inside_the_model():
     x, net = torch.randn(8, 3), mlp()
-    with pytest.warns(bnncore.BnnWarning, match=r"net\.0\.weight.*gradients off"):
+    with pytest.raises(bnncore.InvalidValueError, match=r"net\.0\.weight.*no_grad"):
         fit(Custom(lambda m, x: m.net[2](torch.no_grad()(m.net[:2])(x)), net=net), x, subset="all")
     for forward in (torch.no_grad()(lambda m, x: m.net(x)), lambda m, x: m.net(x).detach()):
         with pytest.raises(bnncore.InvalidValueError, match=r"no gradient in.*net\.2\.weight"):
@@ -142,7 +142,7 @@ def test_rows_with_different_numbers_of_positions_count_each_position_once():
     model, x = Custom(forward, a=nn.Linear(3, 2, bias=False)), torch.randn(8, 4, 3)
     used = x[x[..., 0] > 0]
     wanted = torch.kron(torch.eye(2), used.T @ used) + torch.eye(6)
-    torch.testing.assert_close(fit(model, x).covariance(), wanted.inverse())
+    torch.testing.assert_close(fit(model, x, structure="kron").covariance(), wanted.inverse())
 
 
 def test_packed_sequences_whose_outputs_are_as_long_as_the_longest_row():
@@ -381,12 +381,9 @@ def test_the_variance_has_a_gradient_in_the_inputs(body, subset):
     assert x.grad.abs().sum() > 0
 
 
-def test_a_differentiable_prediction_through_a_checkpoint_follows_its_advice():
+def test_a_prediction_is_differentiable_through_a_checkpoint():
     model = Custom(lambda m, x: checkpoint(m.net, x, use_reentrant=False).sin(), net=mlp())
     laplace, x = fit(model, torch.randn(8, 3)), torch.randn(2, 3).requires_grad_()
-    with pytest.raises(bnncore.InvalidValueError, match=r"checkpointing.*model\.eval"):
-        laplace.predict(x)
-    model.eval().net[0].requires_grad_(False)
     assert torch.autograd.gradcheck(lambda x: laplace.predict(x).variance, x)
 
 
@@ -500,7 +497,7 @@ def test_predictions_under_torch_func_are_right_or_refused(subset):
             torch.vmap(variance)(x[None])
 
 
-def test_threads_take_turns_with_a_model_in_training_mode():
+def test_threads_share_a_model_in_training_mode():
     model, x = nn.Sequential(mlp(3, 3), nn.Dropout(), mlp()), torch.randn(8, 3)
     laplace = fit(model, x, subset="all")
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

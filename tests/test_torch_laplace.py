@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_models import MODELS, Custom, batches, brute_force, gauss_newton, make, targets_for
+from torch_models import (
+    MODELS,
+    Custom,
+    backward_passes,
+    batches,
+    brute_force,
+    gauss_newton,
+    make,
+    targets_for,
+)
 
 import bnncore
 from bnn_adapters.torch import fit_laplace
@@ -42,7 +51,7 @@ def test_posteriors_equal_brute_force(name, structure, likelihood, size, subset)
         name, likelihood, size, structure=structure, subset=subset, prior_precision=0.5
     )
     names = [name for name, _ in model.named_parameters() if name in laplace.structures]
-    assert subset != "all" or len(names) == len(list(model.parameters()))
+    assert subset != "all" or names == [k for k, _ in model.named_parameters() if "spare" not in k]
     outputs, jacobian = brute_force(model, x, names)
     curvature = gauss_newton(likelihood, outputs, jacobian, y)
     curvature = curvature.diag().diag() if structure == "diag" else curvature
@@ -60,7 +69,8 @@ def test_posteriors_equal_brute_force(name, structure, likelihood, size, subset)
 def test_kronecker_ignores_batch_sizes_and_predicts_from_its_covariance(name):
     laplace, model, x, _ = fitted(name, subset="all", size=7)
     close(fitted(name, subset="all", size=1)[0].covariance(), laplace.covariance())
-    _, jacobian = brute_force(model, x, dict(model.named_parameters()))
+    names = [name for name, _ in model.named_parameters() if name in laplace.structures]
+    _, jacobian = brute_force(model, x, names)
     close(laplace.predict(x).variance, ((jacobian @ laplace.covariance()) * jacobian).sum(-1))
 
 
@@ -106,7 +116,8 @@ def test_each_parameter_gets_a_stated_treatment():
         f"block.{layer}.{p}" for layer in ("norm1", "norm2") for p in ("weight", "bias")
     }
     assert "diag" in next(line for line in str(laplace).splitlines() if "norm1.weight" in line)
-    assert fitted("tied")[0].structures == {"embed.weight": "kron", "head.bias": "diag"}
+    tied = fitted("tied", structure="kron")[0]
+    assert tied.structures == {"embed.weight": "kron", "head.bias": "diag"}
     assert set(fitted("residual sequence")[0].structures) == {"head.weight", "head.bias"}
     assert set(fitted("mlp", subset="0.bias")[0].structures) == {"0.bias"}
 
@@ -116,10 +127,9 @@ def test_each_parameter_gets_a_stated_treatment():
 )
 def test_only_what_follows_the_last_layer_needs_a_backward_pass(monkeypatch, name, backward):
     _, model, x, y = fitted(name)
-    calls, grad = [], torch.autograd.grad
-    monkeypatch.setattr(torch.autograd, "grad", lambda *a, **k: calls.append(1) or grad(*a, **k))
+    calls = backward_passes(monkeypatch)
     fit_laplace(model, [(x, y)], likelihood="classification").predict(x)
-    assert bool(calls) == backward
+    assert (len(calls) > 1) == backward  # one checks the gradient on a few rows
 
 
 def test_frozen_parameters_are_left_out():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from torch_models import Custom, batches, brute_force
+from torch_models import Custom, backward_passes, batches, brute_force
 
 import bnncore
 from bnn_adapters.torch import LearntPrior, attach, fit_laplace
@@ -43,7 +43,8 @@ def model_of(forward, **members):
 
 def fit(model, x, size=4, **settings):
     loader = batches(size, x, torch.zeros_like(model.eval()(x)))
-    return fit_laplace(model, loader, **{"likelihood": "regression", "subset": "all"} | settings)
+    defaults = {"likelihood": "regression", "subset": "all", "structure": "kron"}
+    return fit_laplace(model, loader, **defaults | settings)
 
 
 def assert_exact(model, x):
@@ -114,9 +115,9 @@ def test_a_product_is_a_linear_layer(name, stored, monkeypatch):
     close(found.predict(x, joint=True).covariance, wanted.predict(x, joint=True).covariance)
     model.function = layer
     wanted = fit(linear, x).predict(x).variance
-    if name != "einsum, time first":  # as the last layer, it needs no backward pass
-        monkeypatch.setattr(torch.autograd, "grad", None)
+    calls = backward_passes(monkeypatch)
     close(fit(model, x, subset="last_layer").predict(x).variance, wanted)
+    assert len(calls) == 1 or name == "einsum, time first"  # only the check needs one
 
 
 def reread(m, x):
@@ -345,8 +346,8 @@ def test_a_bias_after_a_product_without_gradient_is_not_its_bias():
             h = F.linear(x, m.w)
         return h + m.b
 
-    with pytest.warns(bnncore.BnnWarning, match="gradients off"):
-        assert_exact(model_of(forward, w=(2, 3), b=(2,)), torch.randn(5, 3))
+    model, x = model_of(forward, w=(2, 3), b=(2,)), torch.randn(5, 3)
+    close(fit(model, x, subset="b").covariance(), torch.eye(2) / 6)
 
 
 def test_a_wrong_guess_at_the_rows_costs_only_time():
@@ -378,10 +379,11 @@ def test_a_cast_head_needs_no_backward_pass(monkeypatch):
         return torch.addmm(m.b, x.flatten(0, 1).bfloat16(), m.w).view(len(x), -1, 2).float()
 
     model, x = model_of(forward, w=(3, 2), b=(2,)).bfloat16(), torch.randn(8, 2, 3).bfloat16()
-    monkeypatch.setattr(torch.autograd, "grad", None)
+    calls = backward_passes(monkeypatch)
     inputs = F.pad(x.float().flatten(0, 1), (0, 1), value=1)
     wanted = (inputs @ (inputs.T @ inputs + torch.eye(4).float()).inverse() * inputs).sum(1)
     close(fit(model, x).predict(x).variance, wanted.view(8, 2, 1).expand(8, 2, 2))
+    assert len(calls) == 1  # it checks the gradient on a few rows
 
 
 @pytest.mark.parametrize("name", ["norms", "positions", "packed"])

@@ -183,7 +183,9 @@ def test_the_model_is_as_it_was_at_every_moment_that_it_runs(training, subset, t
     model.head.weight.grad = torch.ones_like(model.head.weight)
     before, original = state_of(model), weakref.ref(model)  # a closure would get the copy
     use_in_every_way(model, subset, tmp_path)
-    assert moments and all(moment == before for moment in [*moments, state_of(model)])
+    assert moments
+    for moment in [*moments, state_of(model)]:
+        assert moment == before
 
 
 def test_what_a_forward_pass_stores_is_not_stored_in_the_users_model():

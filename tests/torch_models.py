@@ -202,3 +202,10 @@ def gauss_newton(likelihood, outputs, jacobian, targets):
 
 def batches(size, *columns):
     return list(zip(*(column.split(size) for column in columns), strict=True))
+
+
+def backward_passes(monkeypatch):
+    """A list that gets an entry for each backward pass from now on."""
+    calls, grad = [], torch.autograd.grad
+    monkeypatch.setattr(torch.autograd, "grad", lambda *a, **k: calls.append(1) or grad(*a, **k))
+    return calls

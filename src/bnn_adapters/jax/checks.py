@@ -1,4 +1,4 @@
-"""Tests of a program's Jacobians against autodiff's own gradients, and the model for other tests."""
+"""The model itself on a few rows, and tests of a program's Jacobians against its gradients."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -36,4 +36,5 @@ class LearntPrior(bnncore.LearntPrior[jax.Array]):
     @classmethod
     def _trained(cls, model: object) -> Mapping[str, jax.Array]:
         floats = cls._parameters(model)
-        return {name: floats[name] for name in trained(model, list(floats))}
+        names, doubtful = trained(model, list(floats))
+        return {name: floats[name] for name in names if name not in doubtful}

@@ -244,10 +244,10 @@ class JaxTap(Tap):
 
     def _may_mix(self, traced: _Traced, inputs: object) -> bool:
         if traced.may_mix is None:
-            mixing, rows = True, telltale_rows(traced.graph)
+            jaxpr, rows = None, telltale_rows(traced.graph)
             with contextlib.suppress(TypeError, ValueError):  # it may not take that many rows
-                mixing = may_mix(Graph(self._jaxpr(inputs, rows), self._rules), rows)
-            traced.may_mix = mixing
+                jaxpr = self._jaxpr(inputs, rows)
+            traced.may_mix = jaxpr is None or may_mix(Graph(jaxpr, self._rules), rows)
         return traced.may_mix
 
     def _program(self, traced: _Traced, testable: bool = True) -> Program:

@@ -34,7 +34,7 @@ def _is_collections(node: object) -> bool:
 
 
 def trained(params: object, names: list[str]) -> tuple[list[str], list[str]]:
-    """The leaves' `names` without state, such as running statistics, and those that may be state."""
+    """The leaves' `names` without state, such as running statistics, and the doubtful ones."""
     state, unsure = [], []
     for path, node in named_leaves(params, lambda x: _is_state(x) or _is_collections(x)).items():
         if _is_state(node):

@@ -28,7 +28,7 @@ class Choosing(Tap):
 
     @abstractmethod
     def _measure(self, probe: object, names: Sequence[str]) -> Forward:
-        """Choose these parameters, and find their parts and the costs from a pass over some rows."""
+        """Choose these parameters, and find their parts and the costs from some rows."""
 
     def _is(self, *words: str) -> bool:
         return isinstance(self._subset, str) and self._subset in words
@@ -61,8 +61,10 @@ class Choosing(Tap):
         if found.reads_data and self._dormant - found.reached:  # other rows may take other ways
             probe = self.take(inputs, slice(_ROUTED_ROWS))
             found = Survey.of(self._runner, probe, self._trainable)
-        if self._is("last_layer"):
-            self._only_trainable(found.last)
+        if self._is("last_layer") and not self._only_trainable(found.last):
+            raise InvalidValueError(
+                "No last layer was found; give its parameters' names as subset."
+            )
         if not self._wanted(found) & found.reached:
             raise InvalidValueError(
                 f"The model's outputs have no gradient in {sorted(self._wanted(found))[:8]}, so "

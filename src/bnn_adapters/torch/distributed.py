@@ -197,7 +197,7 @@ def fit_shards(
 def _require_same_prior(
     laplace: NetworkLaplace[torch.Tensor], sizes: list[int], group: Group
 ) -> None:
-    """Compare sums over each layer. An earlier posterior may have rounded otherwise on each rank."""
+    """Compare sums over each layer. An earlier posterior's rounding may differ by rank."""
     centre = torch.zeros_like(laplace.mean) + (
         0 if laplace.prior_mean is None else laplace.prior_mean
     )

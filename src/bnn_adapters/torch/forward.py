@@ -171,7 +171,7 @@ class Forward:
 
     @functools.cached_property
     def feature_axis(self) -> int | None:
-        """The axis of the outputs that holds the features of the only layer, if they are its own."""
+        """The axis of the only layer's features, if the outputs are that layer's own."""
         return self.layers.output_axis(self.uses[0], self._view)
 
     def direct(self, part: Part) -> DirectJacobian:

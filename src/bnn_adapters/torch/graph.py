@@ -21,7 +21,13 @@ _MAY_REORDER = re.compile(
     "|(Min|Max|Amin|Amax|Minimum|Maximum|Median|Kthvalue|Where)Backward"
     "|CppFunction|CppNode|DifferentiableGraph"
 )
-_IGNORE_LOOPS = "ignore", re.compile("There is a performance drop|`torch.jit.script`"), Warning, None, 0
+_IGNORE_LOOPS = (
+    "ignore",
+    re.compile("There is a performance drop|`torch.jit.script`"),
+    Warning,
+    None,
+    0,
+)
 
 
 class Graph:

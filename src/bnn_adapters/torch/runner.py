@@ -109,9 +109,10 @@ class Runner:
 
     def attempt(self, inputs: object) -> tuple[Tensor | None, float | None]:
         """The outputs and the loss that the model gives for these inputs, if it takes them."""
+        model = self.copy(()).model
         try:
             self.adapt(inputs)
-            result = call_model(self.copy(()).model, self.arguments(inputs))
+            result = call_model(model, self.arguments(inputs))
         except torch.OutOfMemoryError:
             raise
         except Exception:  # it may need labels, or have no use for them

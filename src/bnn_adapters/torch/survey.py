@@ -89,7 +89,7 @@ class _Layers(TorchFunctionMode):
             lineages += [self._layer(x.weights, Lineage()) for x in fixed]
             return _Known(result, True, lineage=Lineage.of(lineages, side_by_side=True))
         lineage, matrix = Lineage.of(lineages), any(x.tensor.squeeze().ndim > 1 for x in fixed)
-        if name in ELEMENTWISE or name.endswith("_norm"):
+        if lineage.last and (name in ELEMENTWISE or name.endswith("_norm")):
             # Pairing the data with each entry of a matrix is a product, whose sum comes later.
             matrix &= all(x.tensor.numel() < result.numel() for x in operands)
         picks = name in _PICKS and bool(fixed)
@@ -138,7 +138,7 @@ class Survey(NamedTuple):
         aliases, siblings = by_any_name(trail.model), dict[str, set[str]]()
         for path, module in trail.model.named_modules():
             is_list = isinstance(module, nn.ParameterList | nn.ParameterDict)
-            if not is_list and module._modules.keys() <= {"parametrizations"}:
+            if not is_list and set(module._modules.keys()) <= {"parametrizations"}:
                 own = {aliases[name] for name, _ in module.named_parameters(path)}
                 siblings |= {aliases[name]: own for name, _ in module.named_parameters(path)}
         # A frozen matrix that is no module's weight is a constant, such as a fixed projection.

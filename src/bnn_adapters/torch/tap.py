@@ -57,6 +57,10 @@ def _host(x: Tensor) -> HostArray:
     return backend_of(x).to_host(widened(x.to_dense()))
 
 
+def _like(x: HostArray, like: Tensor) -> Tensor:
+    return torch.as_tensor(x, dtype=like.dtype, device=like.device)
+
+
 def _random_state(device: torch.device) -> Tensor:
     on_cpu = device.type == "cpu"
     return (
@@ -173,11 +177,11 @@ class TorchTap(Choosing):
         parameters = dict(self._model.named_parameters())
 
         def function(values: Mapping[str, HostArray]) -> Evaluation:
-            moved = {name: torch.as_tensor(x).to(parameters[name]) for name, x in values.items()}
+            moved = {name: _like(x, parameters[name]) for name, x in values.items()}
             run = self._runner.run(inputs, False, values=moved)
 
             def gradient(direction: HostArray) -> dict[str, HostArray]:
-                found = run.gradient(torch.as_tensor(direction).to(run.outputs))
+                found = run.gradient(_like(direction, run.outputs))
                 return {name: _host(x) for name, x in found.items()}
 
             return Evaluation(_host(run.outputs), gradient, run.epsilon)

@@ -33,8 +33,8 @@ class ClassPrediction(Prediction[A]):
     class_axis, ignore_index, shift_labels
         Those of the fit, which `log_prob` and the metrics follow.
     tokens
-        Only from a posterior of format 2: a causal model's inputs ``(n, t)``. Labels that equal
-        them are shifted.
+        The inputs ``(n, t)`` of a model whose own loss shifts, by which labels that were shifted
+        already are refused. Without `shift_labels`, as in format 2, labels that equal them shift.
     """
 
     log_probs: A = None  # type: ignore[assignment]
@@ -102,7 +102,7 @@ class ClassPrediction(Prediction[A]):
         shape, logs = tuple(self.mean.shape), self.log_probs
         scored = scoring.read(call, name, labels, weight, shape, class_outcome(self.binary))
         if self.shift_labels:
-            scored = scored.shifted(shape)
+            scored = scored.shifted(shape, self.tokens)
         elif self.tokens is not None and scored.targets.shape[:2] == self.tokens.shape:
             scored = scored.shifted_if(scored.equal_to(self.tokens), shape)
         if len(shape) > 1:

@@ -12,6 +12,10 @@ from bnncore.maths.axes import move_axis, with_axes
 from bnncore.typing import A, Array, ArrayLike
 
 IGNORED = -100
+SHIFT_ADVICE = (
+    "Pass shift_labels=True if each position predicts the label of the next, as with Hugging "
+    "Face's batches, or shift_labels=False if it predicts its own."
+)
 Shape = tuple[int, ...]
 
 
@@ -51,8 +55,26 @@ class Scored(NamedTuple):
         first = self.targets if self.targets.ndim == 2 else self.targets[..., 0]
         return self.targets, self.weighted(backend_of(first).xp.ones_like(first))
 
-    def shifted(self, shape: Shape) -> "Scored":
-        """Each position's next target, for outputs of this `shape`. The last position has none."""
+    def are_tokens(self, tokens: Array, ahead: int) -> bool:
+        """Whether most labels are the token so far `ahead`, where the next differs from theirs."""
+        arrays = tokens, *self.likeliest().by_position()
+        if not all(backend_of(x).readable(x) for x in arrays):
+            return False
+        np, (own, labels, weights) = numpy(), (backend_of(x).to_host(x) for x in arrays)
+        telling = (weights > 0) & (np.diff(own, append=-1) != 0)
+        telling[:, own.shape[1] - ahead :] = False
+        return bool(2 * (labels == np.roll(own, -ahead, 1))[telling].sum() > telling.sum())
+
+    def shifted(self, shape: Shape, tokens: Array | None = None) -> "Scored":
+        """Each position's next target, for outputs of this `shape`. The last position has none.
+
+        Labels that are already the next of these `tokens` are refused.
+        """
+        if tokens is not None and self.are_tokens(tokens, 1):
+            raise InvalidValueError(
+                "The model's own loss shifts the labels, but these are the next tokens already. "
+                f"Give the tokens themselves, or fit again. {SHIFT_ADVICE}"
+            )
         if len(shape) != 3:
             raise ShapeError(f"shift_labels needs outputs (n, t, c), but they have shape {shape}.")
         xp, (targets, weight) = backend_of(self.targets).xp, self.by_position()

@@ -9,7 +9,7 @@ from bnncore.arrays.inputs import accept
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError
-from bnncore.likelihoods.scoring import Scored
+from bnncore.likelihoods.scoring import SHIFT_ADVICE, Scored
 from bnncore.maths.linalg import epsilon
 from bnncore.maths.special import log_softmax
 from bnncore.networks.stream import Batch, has_decoder_inputs, with_labels
@@ -37,7 +37,9 @@ def tokens_in(inputs: object, shape: tuple[int, ...]) -> Array | None:
     )
 
 
-def _reproducing(logits: Array, labels: HostArray, counts: HostArray, loss: float) -> set[bool]:
+def _reproducing(
+    logits: Array, labels: HostArray, counts: HostArray, loss: float
+) -> tuple[bool, ...]:
     """The values of ``shift_labels`` under which the cross-entropy is nearest to this `loss`."""
     np, logs, gaps = numpy(), _host(log_softmax(accept(logits=logits)[1][0])), {}
     for shift in (False, True):
@@ -49,7 +51,7 @@ def _reproducing(logits: Array, labels: HostArray, counts: HostArray, loss: floa
         else:
             gaps[shift] = min(abs(total / divisor - loss) for divisor in (1, len(own), count or 1))
     slack = math.sqrt(max(epsilon(logits), 2.0**-23)) * abs(np.nan_to_num(loss))
-    return {shift for shift, gap in gaps.items() if gap == min(gaps.values()) and gap <= slack}
+    return tuple(k for k, gap in gaps.items() if gap == min(gaps.values()) and gap <= slack)
 
 
 def ask_model(tap: Tap, batch: Batch) -> None:
@@ -76,55 +78,41 @@ def ask_model(tap: Tap, batch: Batch) -> None:
     logits = plain if logits is None else logits
     if logits is None or logits.ndim != 3 or logits.shape[:2] != given.shape:
         return
-    tap.readout = replace(tap.readout, decodes=has_decoder_inputs(inputs) or not fits)
-    if loss is not None:
-        tap._own_shifts = _reproducing(logits, labels, labels != tap.readout.ignore_index, loss)
+    own, readout = None, tap.readout
+    if loss is not None and readout.shift_labels is None:
+        own = _reproducing(logits, labels, labels != readout.ignore_index, loss)
+    tap.readout = replace(readout, decodes=has_decoder_inputs(inputs) or not fits, own_shifts=own)
 
 
-def _are_tokens(scored: Scored, tokens: Array, ahead: int) -> bool:
-    """Whether most labels are the token so far `ahead`, where the next differs from their own."""
-    np, own = numpy(), _host(tokens)
-    labels, weights = map(_host, scored.likeliest().by_position())
-    telling = (weights > 0) & (np.diff(own, append=-1) != 0)
-    telling[:, own.shape[1] - ahead :] = False
-    return bool(2 * (labels == np.roll(own, -ahead, 1))[telling].sum() > telling.sum())
-
-
-def _decide(tap: Tap, scored: Scored, batch: Batch, shape: tuple[int, ...]) -> bool | None:
+def _decide(tap: Tap, scored: Scored, batch: Batch, tokens: Array | None) -> bool | None:
     """Whether labels are to be shifted. It is None if this batch has none to tell by."""
-    tokens, own = None if batch.aligned else tokens_in(batch.inputs, shape), tap._own_shifts
-    readable = tokens is None or all(backend_of(x).readable(x) for x in (tokens, scored.targets))
-    if own is not None and len(own) != 1:
+    own, inputs = tap.readout.own_shifts, batch.inputs
+    if own is not None and len(own) == 1:
+        return own[0]
+    if own is not None:
         doubt = "The model's own loss is no plain cross-entropy, and does not show how labels align"
-    elif own == {True} and tokens is not None and _are_tokens(scored, tokens, 1):
-        doubt = "The model's own loss shifts the labels, but they are the next tokens already"
-    elif own is not None:
-        return True in own
-    elif (
-        not batch.aligned and isinstance(batch.inputs, Mapping) and "inputs_embeds" in batch.inputs
-    ):
+    elif not batch.aligned and isinstance(inputs, Mapping) and "inputs_embeds" in inputs:
         doubt = "With inputs_embeds, there are no tokens to compare the labels with"
-    elif not readable:
-        doubt = "In a traced fit, the labels cannot be compared with the tokens"
     elif tokens is None:
         return False
-    elif _are_tokens(scored, tokens, 0):
+    elif not all(backend_of(x).readable(x) for x in (tokens, scored.targets)):
+        doubt = "In a traced fit, the labels cannot be compared with the tokens"
+    elif scored.are_tokens(tokens, 0):
         doubt = "The labels equal the tokens, so the model may copy them or continue them"
     else:
-        return False if _host(scored.likeliest().by_position()[1]).any() else None
-    raise InvalidValueError(
-        f"{doubt}. Pass shift_labels=True if each position predicts the label of the next, as with "
-        "Hugging Face's batches, or shift_labels=False if it predicts its own."
-    )
+        return False if _host(scored.by_position()[1]).any() else None
+    raise InvalidValueError(f"{doubt}. {SHIFT_ADVICE}")
 
 
 def aligned(tap: Tap, scored: Scored, batch: Batch, shape: tuple[int, ...]) -> Scored:
     """A batch's labels as outputs of this `shape` are scored on them. The first labels decide."""
     shift = tap.readout.shift_labels
+    tokens = None if batch.aligned else tokens_in(batch.inputs, shape)
     if shift is None and tap._is_causal is not None:
-        tokens = tokens_in(batch.inputs, shape)
-        shift = tap._is_causal and tokens is not None and _are_tokens(scored, tokens, 0)
+        shift = tap._is_causal and tokens is not None and scored.are_tokens(tokens, 0)
     elif shift is None and len(shape) == 3:
-        shift = _decide(tap, scored, batch, shape)
+        shift = _decide(tap, scored, batch, tokens)
         tap.readout = replace(tap.readout, shift_labels=shift)
-    return scored.shifted(shape) if shift and not batch.aligned else scored
+    if not shift or batch.aligned:
+        return scored
+    return scored.shifted(shape, tokens if tap.readout.own_shifts else None)

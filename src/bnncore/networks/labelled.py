@@ -118,7 +118,7 @@ def labelled_runs(
 def _read_targets(
     run: NetworkRun, batch: Batch, chosen: tuple[int, ...], likelihood: Likelihood
 ) -> Scored:
-    """The targets and weights of a batch, whose first run this is and whose outputs are `chosen`."""
+    """The targets and weights of a batch with this first `run`, and `chosen` outputs."""
     readout, shape = run.tap.readout, [chosen[0], *(chosen[1:] or (1,))]
     shape.insert(readout.scoring.axis(chosen), shape.pop())  # the targets have the model's layout
     outcome = Outcome(likelihood.check_targets, likelihood.takes_logits, likelihood.is_separable)
@@ -145,7 +145,7 @@ def _other_axis(
     """The refusal of targets that fit the last axis and another, if no other batch decides."""
     targets = tuple(batch.targets.shape)
     others = [k for k in tap.readout.scoring.other_axes(shape, targets) if shape[k] > 1]
-    if likelihood.is_separable or tap._own_shifts or not others:
+    if likelihood.is_separable or tap.readout.own_shifts or not others:
         return None
     return ShapeError(
         f"The outputs have shape {shape}, so the targets {targets} fit classes on axis {others[0]} "

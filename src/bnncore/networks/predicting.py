@@ -116,7 +116,8 @@ def predict(
     )
     if not isinstance(prediction, ClassPrediction):
         return prediction
-    tokens = tokens_in(inputs, shape) if tap._is_causal and not prediction.binary else None
+    causal = tap._is_causal or (readout.shift_labels and readout.own_shifts)
+    tokens = tokens_in(inputs, shape) if causal and not prediction.binary else None
     _, (tokens,) = accept(tokens=tokens, like=moments.mean)
     return replace(
         prediction,

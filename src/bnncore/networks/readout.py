@@ -25,7 +25,17 @@ def attention_masks(inputs: object) -> list[Array]:
     return [named[name] != 0 for name in MASKS if getattr(named.get(name), "ndim", 0) == 2]
 
 
-@record(static=("ignore_index", "class_weight", "shift_labels", "position", "classes", "inputs"))
+@record(
+    static=(
+        "ignore_index",
+        "class_weight",
+        "shift_labels",
+        "position",
+        "classes",
+        "inputs",
+        "own_shifts",
+    )
+)
 class Readout:
     """The arguments of ``fit_laplace`` about outputs and labels, and what the fit has settled.
 
@@ -37,6 +47,8 @@ class Readout:
         Whether the model is an encoder-decoder.
     inputs
         The names of the model's inputs that would otherwise be taken for targets or weights.
+    own_shifts
+        The values of `shift_labels` that reproduce the model's own loss, if that was asked.
     """
 
     class_axis: int = -1
@@ -48,6 +60,7 @@ class Readout:
     axis_in_doubt: bool = False
     decodes: bool = False
     inputs: tuple[str, ...] = ()
+    own_shifts: tuple[bool, ...] | None = None
 
     @classmethod
     def of(

@@ -85,7 +85,7 @@ def with_labels(inputs: object, labels: object) -> dict[str, object]:
 
 
 def model_inputs(tap: Tap, inputs: object, labels: object) -> object:
-    """What the model is called with. An encoder-decoder makes its decoder's inputs of the labels."""
+    """What the model is called with. An encoder-decoder may feed its decoder the labels."""
     if not tap.readout.decodes or has_decoder_inputs(inputs):
         return inputs
     if labels is None or tap.readout.classes:

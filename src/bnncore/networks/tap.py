@@ -109,7 +109,6 @@ class Tap(ABC):
     readout = ALL_OUTPUTS
     _witness: Witness | None = None
     _confirmed: frozenset[int] = frozenset()  # the signatures under which the witness has agreed
-    _own_shifts: set[bool] | None = None  # the values of shift_labels that give the model's loss
     _is_causal: bool | None = None  # from format 2: whether to shift labels that are the tokens
     # The built-in taps find these: the positions in a row of each part that is a last layer, the
     # parameters that no pass has needed yet, and those of them that were used to no effect.
