@@ -170,7 +170,8 @@ def test_the_model_is_as_it_was_at_every_moment_that_it_runs(training, subset, t
     moments = []
 
     def forward(m, x):
-        moments.append(state_of(original()))
+        with ThreadPoolExecutor(1) as other_thread:
+            moments.append(other_thread.submit(state_of, original()).result())
         h = m.gru(m.drop(m.norm(m.trunk(x)))[:, None])[0]
         return m.head(h[:, 0])
 

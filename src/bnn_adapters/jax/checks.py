@@ -1,7 +1,8 @@
 """The model itself on a few rows, and tests of a program's Jacobians against its gradients."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from jax.extend.core import ClosedJaxpr
 
 from bnn_adapters.jax.compiling import evaluate, run_traced
 from bnn_adapters.jax.program import Named, Program
+from bnncore import BnnError, InvalidValueError
 from bnncore.extend import Array, GradientCheck, Jacobian, Part
 from bnncore.networks.witness import Evaluation, Function
 from bnncore.typing import HostArray
@@ -25,6 +27,19 @@ def _check_of(directions: jax.Array, rows: int) -> tuple[GradientCheck[Array], H
     draws = np.random.default_rng(0).standard_normal(some.shape[:2]).astype(some.dtype)
     check = GradientCheck[Array].of(some, draws, math.sqrt(np.finfo(some.dtype).tiny))
     return check, np.asarray(check.mix(some))[:, 0]
+
+
+@contextlib.contextmanager
+def differentiating(names: Sequence[str]) -> Iterator[None]:
+    """Name the chosen leaves if JAX cannot take a gradient."""
+    try:
+        yield
+    except BnnError:
+        raise
+    except (ValueError, NotImplementedError) as error:
+        raise InvalidValueError(
+            f"JAX cannot differentiate the outputs in {names}: {error}"
+        ) from error
 
 
 def _gradient(
@@ -45,7 +60,10 @@ def as_function(
 
         def gradient(direction: HostArray) -> dict[str, HostArray]:
             free = {name: own[name] for name in chosen}
-            found = run_traced(_gradient, model, free, own, inputs, direction, with_gradient=True)
+            with differentiating(chosen):
+                found = run_traced(
+                    _gradient, model, free, own, inputs, direction, with_gradient=True
+                )
             return {name: np.asarray(x, direction.dtype) for name, x in found.items()}
 
         outputs = run_traced(evaluate, model, own, inputs, with_gradient=False)

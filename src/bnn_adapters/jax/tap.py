@@ -13,7 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from bnn_adapters.jax.checks import CHECKED_ROWS, as_function, unexplained, wrong_rules
+from bnn_adapters.jax.checks import (
+    CHECKED_ROWS,
+    as_function,
+    differentiating,
+    unexplained,
+    wrong_rules,
+)
 from bnn_adapters.jax.compiling import evaluate, fingerprint, is_eager, run_traced, shared
 from bnn_adapters.jax.dense import Survey
 from bnn_adapters.jax.derivatives import Derivatives
@@ -22,7 +28,7 @@ from bnn_adapters.jax.mixing import may_mix, telltale_rows
 from bnn_adapters.jax.products import widened
 from bnn_adapters.jax.program import ByWay, Program, layer_parts
 from bnn_adapters.jax.trees import named_leaves, trained
-from bnncore import BnnError, InvalidValueError, ShapeError
+from bnncore import InvalidValueError, ShapeError
 from bnncore.extend import (
     Array,
     Jacobian,
@@ -350,14 +356,8 @@ class JaxTap(Tap):
             self._pullback(run, fixed)  # under grad in a noise, the checks read the values alone
         own = self._program(traced, testable=testable)
         seen = run.layer_inputs if own is run.program else own.forward(leaves, inputs)[1]
-        try:
+        with differentiating(self.parameter_names):
             jacobians = own.jacobians(leaves, inputs, seen, directions)
-        except BnnError:
-            raise
-        except (ValueError, NotImplementedError) as error:
-            raise InvalidValueError(
-                f"JAX cannot differentiate the outputs in {self.parameter_names}: {error}"
-            ) from error
         if not testable:
             return jacobians
         failed = set(wrong_rules(own, leaves, inputs, directions, jacobians))

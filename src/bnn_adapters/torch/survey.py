@@ -1,7 +1,7 @@
 """A first look at a model: which of its parameters reach the outputs, and which are the last."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,11 +9,12 @@ from torch.overrides import TorchFunctionMode
 
 from bnn_adapters.torch.calls import Call
 from bnn_adapters.torch.graph import Graph
-from bnn_adapters.torch.inputs import run_model, tensors_in, unwrapped
+from bnn_adapters.torch.inputs import named_tensors, run_model, tensors_in, unwrapped
 from bnn_adapters.torch.matcher import ELEMENTWISE
 from bnn_adapters.torch.primitives import untransformed
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.runner import Runner
+from bnncore.networks.calling import count_rows
 from bnncore.networks.last_layers import Lineage
 
 _PRODUCTS = re.compile(
@@ -43,10 +44,14 @@ class _Known(NamedTuple):
 class _Layers(TorchFunctionMode):
     """Follows the `calls` of layers, which are where data meet a matrix of the `parameters`."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], inputs: object) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], own: Iterable[Tensor], inputs: object
+    ) -> None:
         super().__init__()
-        self.calls, self._parameters, self._latest = list[set[str]](), parameters, Lineage()
-        self._known = {id(x): _Known(x, True) for x in tensors_in(inputs)}
+        self.calls, self._latest = list[set[str]](), Lineage()
+        self._rows = count_rows(named_tensors(inputs))
+        self._known = {id(x): _Known(x) for x in own}
+        self._known |= {id(x): _Known(x, True) for x in tensors_in(inputs)}
         self._known |= {id(p): _Known(p, False, frozenset({k})) for k, p in parameters.items()}
 
     def last(self, outputs: Tensor) -> list[set[str]]:
@@ -54,10 +59,11 @@ class _Layers(TorchFunctionMode):
         return (lineage if lineage.last else self._latest).last_of(self.calls)
 
     def _of(self, x: Tensor) -> _Known:
-        """What was made out of sight, as in TorchScript, is taken to follow the latest layer."""
-        hidden = x.grad_fn is not None or not untransformed()
-        unknown = _Known(x, True, lineage=self._latest) if hidden else _Known(x)
-        return self._known.get(id(x), unknown)
+        """What was made out of sight, as by TorchScript or NumPy, may follow the latest layer."""
+        hidden = x.grad_fn is not None or x.shape[:1] == (self._rows,) or not untransformed()
+        return self._known.get(
+            id(x), _Known(x, True, lineage=self._latest) if hidden else _Known(x)
+        )
 
     def __torch_function__(
         self,
@@ -70,7 +76,7 @@ class _Layers(TorchFunctionMode):
         operands = [] if call.name.endswith("_like") else list(map(self._of, call.operands()))
         result = call.run()
         results = tensors_in([args[0], args[0]._base] if call.in_place else result)
-        if results:
+        if results and (operands or call.name not in ("tensor", "as_tensor", "asarray")):
             known = self._follow(call.name, operands, results[0])
             for x in results:
                 own = known if x.is_floating_point() or x.is_complex() else _Known(x, known.is_data)
@@ -81,28 +87,27 @@ class _Layers(TorchFunctionMode):
 
     def _follow(self, name: str, operands: list[_Known], result: Tensor) -> _Known:
         fixed = [x for x in operands if not x.is_data and x.weights]
-        weights = frozenset[str]().union(*(x.weights for x in fixed or operands))
+        matrix = any(x.tensor.squeeze().ndim > 1 for x in fixed)
+        weights = frozenset[str]().union(*(x.weights for x in (fixed if matrix else operands)))
         if not any(x.is_data for x in operands):
-            return _Known(result, False, weights)
-        lineages = [x.lineage for x in operands]
+            return _Known(result, False, frozenset[str]().union(*(x.weights for x in operands)))
+        lineage = Lineage.of([x.lineage for x in operands])
         if _SIDE_BY_SIDE.fullmatch(name):  # a parameter may be an output by itself
-            lineages += [self._layer(x.weights, Lineage()) for x in fixed]
-            return _Known(result, True, lineage=Lineage.of(lineages, side_by_side=True))
-        lineage, matrix = Lineage.of(lineages), any(x.tensor.squeeze().ndim > 1 for x in fixed)
+            own = [x.lineage for x in operands] + [self._layer(x.weights, Lineage()) for x in fixed]
+            return _Known(result, True, lineage=Lineage.of(own, side_by_side=True))
+        picks = bool(fixed) and name in _PICKS
         if lineage.last and (name in ELEMENTWISE or name.endswith("_norm")):
             # Pairing the data with each entry of a matrix is a product, whose sum comes later.
             matrix &= all(x.tensor.numel() < result.numel() for x in operands)
-        picks = name in _PICKS and bool(fixed)
+        kept = weights if picks or len(operands) == 1 else frozenset()
         if matrix or (weights and _PRODUCTS.fullmatch(name)):
-            lineage = self._layer(weights, lineage)
-            return _Known(result, True, weights if picks else frozenset(), lineage, self.calls[-1])
+            return _Known(result, True, kept, self._layer(weights, lineage), self.calls[-1])
         layer = next((x.layer for x in operands if x.layer), None)
         if layer and name == "add":
             layer |= weights
         elif not (len(operands) == 1 and name in _RESHAPES):
             layer = None
-        kept = picks or len(operands) == 1
-        return _Known(result, True, weights if kept else frozenset(), lineage, layer)
+        return _Known(result, True, kept, lineage, layer)
 
     def _layer(self, weights: Collection[str], lineage: Lineage) -> Lineage:
         self.calls.append(set(weights))
@@ -145,7 +150,7 @@ class Survey(NamedTuple):
         weights = {k: p for k, p in trail.parameters.items() if k in trainable or k in siblings}
         free = {name: trail.parameters[name] for name in trainable}
         with (
-            _Layers(weights, arguments) as layers,
+            _Layers(weights, trail.own.values(), arguments) as layers,
             Recorder(trail, arguments, free, (), 0, True) as recorder,
         ):
             outputs = run_model(trail.model, arguments)

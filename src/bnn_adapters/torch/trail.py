@@ -19,8 +19,8 @@ class Trail:
 
     Attributes
     ----------
-    parameters
-        The copy's, by name.
+    parameters, own
+        The copy's parameters by name, and all its tensors by the identities of the user's.
     touched
         The names of those that a call has taken.
     """
@@ -28,14 +28,14 @@ class Trail:
     def __init__(self, copy: PrivateCopy) -> None:
         self.model, self.parameters = copy.model, dict(copy.model.named_parameters())
         self.is_scripted, self.touched = copy.is_scripted, set[str]()
-        self._own, self._names = copy.tensors, {id(p): k for k, p in self.parameters.items()}
+        self.own, self._names = copy.tensors, {id(p): k for k, p in self.parameters.items()}
         self._known = {id(x) for x in copy.saved_buffers}  # the guard reads those
         self._settings, self._constants = list[str](), list[Tensor]()
 
     def read(self, x: Any) -> Any:
         """Note an argument. Code that holds the user's own tensors gets the copy's instead."""
         if isinstance(x, Tensor):
-            x = self._own.get(id(x), x)
+            x = self.own.get(id(x), x)
             if name := self._names.get(id(x)):
                 self.touched.add(name)
                 self._settings.append(name)

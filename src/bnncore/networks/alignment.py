@@ -10,7 +10,6 @@ from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.scoring import SHIFT_ADVICE, Scored
-from bnncore.maths.linalg import epsilon
 from bnncore.maths.special import log_softmax
 from bnncore.networks.stream import Batch, has_decoder_inputs, with_labels
 from bnncore.networks.tap import Tap
@@ -24,6 +23,11 @@ def _is_integral(x: Any, ndim: int) -> bool:
 
 def _host(x: Array) -> HostArray:
     return backend_of(x).to_host(x)
+
+
+def _slack(x: Array) -> float:
+    """A bound on relative rounding. Models in float64 often take their loss in float32."""
+    return math.sqrt(max(backend_of(x).xp.finfo(x.dtype).eps, 2.0**-23))
 
 
 def tokens_in(inputs: object, shape: tuple[int, ...]) -> Array | None:
@@ -50,7 +54,7 @@ def _reproducing(
             gaps[shift] = math.inf if count else 0
         else:
             gaps[shift] = min(abs(total / divisor - loss) for divisor in (1, len(own), count or 1))
-    slack = math.sqrt(max(epsilon(logits), 2.0**-23)) * abs(np.nan_to_num(loss))
+    slack = _slack(logits) * abs(np.nan_to_num(loss))
     return tuple(k for k, gap in gaps.items() if gap == min(gaps.values()) and gap <= slack)
 
 
@@ -73,7 +77,7 @@ def ask_model(tap: Tap, batch: Batch) -> None:
     labels = np.where(ignored & ~ignored.all(), given, labels)
     logits, loss = tap._attempt(with_labels(inputs, tap.convert(labels, "targets")))
     if logits is not None and fits:
-        slack = math.sqrt(epsilon(logits)) * abs(host).max()
+        slack = _slack(logits) * abs(host).max()
         fits = logits.shape == host.shape and not abs(_host(logits) - host).max() > slack
     logits = plain if logits is None else logits
     if logits is None or logits.ndim != 3 or logits.shape[:2] != given.shape:

@@ -116,7 +116,7 @@ class Witness(NamedTuple):
         return now
 
     def for_file(self, model: Model) -> tuple[Any, ...] | None:
-        """A witness of plain values and no data. None if the model takes no made-up rows."""
+        """The witness as plain values and no data, if the model takes made-up rows."""
         form = _form(self.inputs)
         for cautious in (False, True):
             try:
