@@ -9,10 +9,17 @@ import math
 from typing import Generic, NamedTuple, cast
 
 from bnncore.arrays.inputs import accept, check_integer
+from bnncore.arrays.memory import chunks
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.class_prediction import ClassPrediction, class_outcome
-from bnncore.likelihoods.classes import at_labels, label_log_probs, label_residuals, outcomes
+from bnncore.likelihoods.classes import (
+    at_labels,
+    label_log_probs,
+    label_residuals,
+    outcomes,
+    precise_residuals,
+)
 from bnncore.likelihoods.prediction import Prediction, read_targets, tail_chance
 from bnncore.likelihoods.scoring import (
     IGNORED,
@@ -22,6 +29,7 @@ from bnncore.likelihoods.scoring import (
     read_weight,
 )
 from bnncore.maths.axes import move_axis, row_weights, sum_by_row, with_axes
+from bnncore.maths.special import safe_log
 from bnncore.typing import A, Array, ArrayLike
 
 __all__ = [
@@ -199,8 +207,10 @@ def log_loss(
     own = _read(probs, labels, binary, sample_weight, class_weight, class_axis, ignore_index)
     xp, logs = backend_of(own.probs).xp, own.logs
     if logs is None:
-        logs = xp.log(xp.where(own.probs > 0, own.probs, xp.ones_like(own.probs)))
-        logs = xp.where(own.probs <= 0, xp.full_like(logs, -math.inf), logs)
+        logs = safe_log(own.probs)
+        if own.binary:  # 1 - p has lost a small p
+            other = xp.flip(own.probs, axis=-1)
+            logs = xp.where(other < 0.25, xp.log1p(-xp.clip(other, max=0.5)), logs)
     return cast(
         "A", _mean(-label_log_probs(own.labels, logs, logs.shape, False), own.scored, per_position)
     )
@@ -238,7 +248,8 @@ def brier_score(
     0.125
     """
     own = _read(probs, labels, binary, sample_weight, class_weight, class_axis, ignore_index)
-    errors = label_residuals(own.labels, own.probs) ** 2
+    residuals = label_residuals if own.logs is None else precise_residuals
+    errors = residuals(own.labels, own.probs) ** 2
     errors = errors[..., 1] if own.binary else backend_of(errors).xp.sum(errors, axis=-1)
     return cast("A", _mean(errors, own.scored, per_position))
 
@@ -280,16 +291,19 @@ def reliability(
     chosen = xp.astype(xp.argmax(own.probs, axis=-1), dtype)
     correct = at_labels(truth, chosen) if truth.ndim > chosen.ndim else truth == chosen
     weight, confidence, correct = (
-        xp.reshape(xp.astype(x, dtype), (-1, 1))
+        xp.reshape(xp.astype(x, dtype), (-1,))
         for x in (own.scored.weighted(xp.ones_like(chosen)), xp.max(own.probs, axis=-1), correct)
     )
-    edges = xp.arange(1, bins, dtype=dtype, device=device) / bins
-    index = xp.sum(xp.astype(confidence > edges, dtype), axis=1, keepdims=True)
-    member = weight * xp.astype(index == xp.arange(bins, dtype=dtype, device=device), dtype)
-    count = xp.sum(member, axis=0)
-    divisor = xp.where(count > 0, count, xp.ones_like(count))
-    means = (xp.sum(member * x, axis=0) / divisor for x in (confidence, correct))
-    return cast("Reliability[A]", Reliability(count, *means))
+    index = xp.searchsorted(xp.arange(1, bins, dtype=dtype, device=device) / bins, confidence)
+    slots, parts = xp.arange(bins, dtype=index.dtype, device=device)[:, None], []
+    for some in chunks(bins, math.prod(chosen.shape), 2**18):
+        member = weight * xp.astype(index == slots[some, :], dtype)  # NumPy sums a last axis well
+        terms = member, member * confidence, member * correct
+        parts.append(xp.stack([xp.sum(term, axis=1) for term in terms]))
+    sums = xp.concat(parts, axis=1)
+    count = sums[0, :]
+    means = sums[1:, :] / xp.where(count > 0, count, xp.ones_like(count))
+    return cast("Reliability[A]", Reliability(count, means[0, :], means[1, :]))
 
 
 def calibration_error(

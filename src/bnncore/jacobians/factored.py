@@ -15,6 +15,7 @@ from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.padding import kept_positions
 from bnncore.jacobians.root import Root
 from bnncore.jacobians.weight import BandedJacobian, WeightJacobian
+from bnncore.maths.axes import sum_first
 from bnncore.maths.linalg import add_up, as_matrix, concat, identity, project, transpose
 from bnncore.maths.special import safe_sqrt
 from bnncore.operators.factor import Factor
@@ -186,7 +187,7 @@ class DirectJacobian(WeightJacobian):
     def output_squares(self, root: Root) -> Array:
         if not self._is_plain:
             return self._factored().output_squares(root)
-        return backend_of(self.a).xp.sum(root.diagonal(self.shape[:2], self.a), axis=0)
+        return sum_first(root.diagonal(self.shape[:2], self.a))
 
     def squares(self, root: Root) -> Array:
         if self.is_centred:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from bnncore.backend import backend_of
+from bnncore.maths.axes import sum_first
 from bnncore.maths.linalg import identity, transpose
 from bnncore.typing import Array
 
@@ -107,5 +108,4 @@ class Root:
 
     def total(self, shape: tuple[int, int], like: Array) -> Array:
         """Return the sum of the rows' weighted ``R R'``, ``(c, c)``, for outputs of `shape`."""
-        xp = backend_of(like).xp
-        return identity(shape[1], like) * xp.sum(self.diagonal(shape, like), axis=0)
+        return identity(shape[1], like) * sum_first(self.diagonal(shape, like))

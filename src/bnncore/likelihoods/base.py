@@ -15,7 +15,7 @@ from bnncore.likelihoods.prediction import OutputPrediction, Prediction
 from bnncore.likelihoods.quadrature import log_expectation
 from bnncore.likelihoods.roots import DenseRoot
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
-from bnncore.maths.axes import sum_by_row
+from bnncore.maths.axes import mean_first, sum_by_row
 from bnncore.typing import A, Array
 
 ONLY_CLASSES = (
@@ -344,8 +344,8 @@ class Likelihood(Choice, ABC):
         """
         if noise is not None:
             raise self._has_no_noise()
-        mean = call.xp.mean(draws, axis=0)
-        variance = call.xp.mean((draws - mean) ** 2, axis=0)
+        mean = mean_first(draws)
+        variance = mean_first((draws - mean) ** 2)
         return DrawnPrediction(mean, variance, 0 * self.curvature_scale(mean), None, self, draws)
 
     # Tuning on labelled rows

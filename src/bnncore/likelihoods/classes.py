@@ -6,6 +6,7 @@ from typing import cast
 from bnncore.arrays.inputs import Call, same_shape
 from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
+from bnncore.maths.axes import mean_first
 from bnncore.maths.linalg import nan_unless
 from bnncore.maths.special import log_mean_exp, log_sigmoid, log_softmax
 from bnncore.typing import A, Array
@@ -77,6 +78,13 @@ def label_residuals(labels: Array, probs: Array) -> Array:
     return nan_unless(valid, ops.xp.where(labels[..., None] == index, 1 - probs, -probs))
 
 
+def precise_residuals(labels: Array, probs: Array) -> Array:
+    """`label_residuals` of `probs` that sum to 1. A confident class's follows from the others'."""
+    xp, residuals, confident = backend_of(probs).xp, label_residuals(labels, probs), probs > 0.75
+    others = xp.where(confident, xp.zeros_like(residuals), residuals)
+    return xp.where(confident, -xp.sum(others, axis=-1, keepdims=True), residuals)
+
+
 def outcome_log_probs(logits: A, binary: bool) -> A:
     """Log-probabilities on the last axis. Binary logits gain an axis for no and yes."""
     if binary:
@@ -135,4 +143,5 @@ def centred_probit_log_probs(mean: Array, variance: Array) -> Array:
 def average_draws(logits: Array, binary: bool) -> tuple[Array, Array]:
     """The log of the mean probabilities, and the mean entropy, over draws on the first axis."""
     log_probs = outcome_log_probs(logits, binary)
-    return log_mean_exp(log_probs), backend_of(logits).xp.mean(entropy(log_probs), axis=0)
+    # The mean rounds a confident class to 1, and normalising it again restores the difference.
+    return log_softmax(log_mean_exp(log_probs)), mean_first(entropy(log_probs))

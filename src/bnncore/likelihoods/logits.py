@@ -13,8 +13,9 @@ from bnncore.likelihoods.classes import (
     class_shares,
     expected_log,
     label_log_probs,
-    label_residuals,
     outcome_log_probs,
+    outcomes,
+    precise_residuals,
     probit_log_probs,
     require_classes,
 )
@@ -62,7 +63,8 @@ class LogitLikelihood(Likelihood):
         probs = backend_of(outputs).xp.exp(outcome_log_probs(outputs, self.binary))
         if self.binary or targets.shape != outputs.shape[:-1] or targets.dtype != outputs.dtype:
             targets = self._labels(outputs, targets)
-        return cast("A", label_residuals(targets, probs[..., 1] if self.binary else probs))
+        residuals = precise_residuals(outcomes(targets, self.binary), probs)
+        return cast("A", residuals[..., 1] if self.binary else residuals)
 
     def check_targets(self, call: Call[A], name: str, targets: A, shape: tuple[int, ...]) -> A:
         return check_labels(call, name, targets, shape, self.binary)

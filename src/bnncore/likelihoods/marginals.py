@@ -9,6 +9,7 @@ from bnncore.arrays.inputs import Call
 from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
+from bnncore.maths.axes import mean_first
 from bnncore.maths.integration import quadrature_rule
 from bnncore.maths.inversion import find_zero
 from bnncore.maths.linalg import add_up, concat, epsilon, nan_unless
@@ -108,7 +109,7 @@ def log_prob(marginals: Marginals, y: Array) -> Array:
 
 def _tail(marginals: Marginals, y: Array, side: Array) -> Array:
     family, means, covariances = marginals.changed(lambda x: x[:, None, ...])
-    return backend_of(y).xp.mean(family.target_tail(means, covariances, y, side), axis=0)
+    return mean_first(family.target_tail(means, covariances, y, side))
 
 
 def tail(marginals: Marginals, y: Array, side: Array) -> Array:

@@ -8,7 +8,7 @@ from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.prediction import Prediction, read_targets, tail_chance
-from bnncore.maths.axes import move_axis, sum_by_row
+from bnncore.maths.axes import mean_first, move_axis, sum_by_row
 from bnncore.maths.gaussian import log_density
 from bnncore.maths.linalg import epsilon
 from bnncore.maths.special import log_mean_exp, normal_cdf, normal_quantile
@@ -43,10 +43,9 @@ class MixturePrediction(Prediction[A]):
         -------
         The mixture.
         """
-        xp = backend_of(means).xp
-        mean = xp.mean(means, axis=0)
-        variance = xp.mean(variances + (means - mean) ** 2, axis=0)
-        shared, total = xp.mean(noise, axis=0), variances + noise
+        mean = mean_first(means)
+        variance = mean_first(variances + (means - mean) ** 2)
+        shared, total = mean_first(noise), variances + noise
         return cls(mean, variance, shared, member_means=means, member_variances=total)
 
     def interval(self, level: float = 0.95) -> tuple[A, A]:
@@ -82,6 +81,6 @@ class MixturePrediction(Prediction[A]):
         low, high = xp.min(own, axis=0), xp.max(own, axis=0)
         for _ in range(round(-math.log2(epsilon(means)))):
             middle = 0.5 * (low + high)
-            below = xp.mean(normal_cdf((middle - means) / deviations), axis=0) < tail
+            below = mean_first(normal_cdf((middle - means) / deviations)) < tail
             low, high = xp.where(below, middle, low), xp.where(below, high, middle)
         return 0.5 * (low + high)

@@ -19,7 +19,7 @@ from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError, warn
-from bnncore.maths.axes import move_axis, sum_by_row
+from bnncore.maths.axes import mean_first, move_axis, sum_by_row, sum_first
 from bnncore.maths.gaussian import log_density, mixture_crps
 from bnncore.maths.linalg import diagonal, epsilon, transpose
 from bnncore.maths.special import is_zero, normal_cdf, normal_quantile, safe_sqrt
@@ -139,8 +139,8 @@ class Prediction(Generic[A]):
                 f"draws must have shape (draws, rows, ...) with at least 2 draws, "
                 f"but has {tuple(draws.shape)}."
             )
-        mean = call.xp.mean(draws, axis=0)
-        variance = call.xp.sum((draws - mean) ** 2, axis=0) / (draws.shape[0] - 1)
+        mean = mean_first(draws)
+        variance = sum_first((draws - mean) ** 2) / (draws.shape[0] - 1)
         return Prediction(mean, variance, noise_for_rows(call, noise, mean.shape))
 
     @property
@@ -246,7 +246,7 @@ class Prediction(Generic[A]):
         means, variances = self._members()
         xp, certain = backend_of(y).xp, is_zero(variances)
         smooth = normal_cdf((y - means) / xp.sqrt(variances + xp.astype(certain, y.dtype)))
-        return xp.mean(xp.where(certain, xp.astype(y >= means, y.dtype), smooth), axis=0)
+        return mean_first(xp.where(certain, xp.astype(y >= means, y.dtype), smooth))
 
     def crps(self, y: ArrayLike[A]) -> A:
         """Compute the continuous ranked probability score of each new observation.

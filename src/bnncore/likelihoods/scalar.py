@@ -13,6 +13,7 @@ from bnncore.likelihoods.marginals import Marginals
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.search import ScoredRows
 from bnncore.likelihoods.targets import TargetPrediction
+from bnncore.maths.axes import mean_first
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import A, Array
 
@@ -159,7 +160,7 @@ class ScalarLikelihood(Likelihood):
         plain = super().predict_from_draws(call, draws, noise)
         xp, shape = call.xp, self._target_shape(draws.shape[1:])
         passes = Marginals.of(self, self._by_target(draws), None)
-        own = xp.mean(self.target_variances(passes.means, passes.dense_covariances())[0], axis=0)
+        own = mean_first(self.target_variances(passes.means, passes.dense_covariances())[0])
         fields = plain.mean, plain.variance, xp.reshape(own, shape), None
         return TargetPrediction(*fields, self, self._by_target(draws))  # type: ignore[arg-type]
 

@@ -18,7 +18,7 @@ from bnncore.likelihoods.prediction import (
     read_targets,
     tail_chance,
 )
-from bnncore.maths.axes import move_axis, sum_by_row
+from bnncore.maths.axes import mean_first, move_axis, sum_by_row
 from bnncore.maths.linalg import concat
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import A, Array, ArrayLike, Rng
@@ -110,7 +110,7 @@ class TargetPrediction(Prediction[A]):
             )
         own = self._marginals
         means = self.likelihood.target_mean(own.means, own.dense_covariances())
-        return self._shaped(backend_of(means).xp.mean(means, axis=0))
+        return self._shaped(mean_first(means))
 
     @property
     def total_variance(self) -> A:
@@ -120,8 +120,8 @@ class TargetPrediction(Prediction[A]):
         explained = self.likelihood.target_variances(*members)[1]
         if own.means.shape[0] > 1:
             means = self.likelihood.target_mean(*members)
-            explained = explained + (means - xp.mean(means, axis=0)) ** 2
-        return self._shaped(xp.mean(explained, axis=0)) + self.noise_variance
+            explained = explained + (means - mean_first(means)) ** 2
+        return self._shaped(mean_first(explained)) + self.noise_variance
 
     def interval(self, level: float = 0.95) -> tuple[A, A]:
         own = self._marginals

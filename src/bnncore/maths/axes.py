@@ -1,7 +1,10 @@
 """Rearranging arrays whose first axis holds the rows, and whose middle axes hold positions."""
 
 from bnncore.backend import backend_of
+from bnncore.backend.registry import is_symbolic
 from bnncore.typing import A, Array
+
+_RUN = 128
 
 
 def move_axis(x: A, source: int, destination: int) -> A:
@@ -34,6 +37,20 @@ def sum_by_row(x: A) -> A:
     ``(n,)``.
     """
     return x if x.ndim < 2 else backend_of(x).xp.sum(x, axis=tuple(range(1, x.ndim)))
+
+
+def sum_first(x: A) -> A:
+    """Sum over the first axis, in runs. NumPy adds one by one there, and loses a long sum."""
+    xp, (count, *rest) = backend_of(x).xp, x.shape
+    if is_symbolic(count) or count < 4 * _RUN:
+        return xp.sum(x, axis=0)
+    runs = xp.reshape(x[count % _RUN :, ...], (_RUN, count // _RUN, *rest))
+    return sum_first(xp.sum(runs, axis=0)) + xp.sum(x[: count % _RUN, ...], axis=0)
+
+
+def mean_first(x: A) -> A:
+    """The mean over the first axis, by `sum_first`."""
+    return sum_first(x) / x.shape[0]
 
 
 def row_weights(weight: Array) -> Array:

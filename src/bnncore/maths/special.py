@@ -4,6 +4,7 @@ import math
 from statistics import NormalDist
 
 from bnncore.backend import backend_of
+from bnncore.maths.axes import mean_first
 from bnncore.typing import A
 
 LOG_2PI = math.log(2 * math.pi)
@@ -65,9 +66,12 @@ def log_softmax(x: A) -> A:
     -------
     ``(..., c)``.
     """
-    xp = backend_of(x).xp
-    shifted = x - xp.max(x, axis=-1, keepdims=True)
-    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
+    ops = backend_of(x)
+    xp, top = ops.xp, ops.xp.argmax(x, axis=-1, keepdims=True)
+    # The largest term is exactly 1. Left in, it would round the others away, and their gradient.
+    others = xp.astype(xp.arange(x.shape[-1], device=ops.device(x)) != top, x.dtype)
+    shifted = (x - xp.take_along_axis(x, top, axis=-1)) * others
+    return shifted - xp.log1p(xp.sum(xp.exp(shifted) * others, axis=-1, keepdims=True))
 
 
 def log_mean_exp(x: A) -> A:
@@ -85,7 +89,7 @@ def log_mean_exp(x: A) -> A:
     xp = backend_of(x).xp
     top = xp.max(x, axis=0)
     top = xp.where(xp.isfinite(top), top, xp.zeros_like(top))  # inf - inf would be NaN
-    return top + xp.log(xp.mean(xp.exp(x - top), axis=0))
+    return top + xp.log(mean_first(xp.exp(x - top)))
 
 
 def safe_log(x: A) -> A:

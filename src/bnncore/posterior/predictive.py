@@ -109,6 +109,7 @@ def _monte_carlo(
     ]
     if any(width >= c for width in widths):
         reserve("One row's covariance of the logits", (c, c), mean, "Leave samples out", 0)
+    reserve("One row's draws of the logits", (samples, c), mean, "Use fewer samples")
     # Draws take many elementwise passes, which are quicker on arrays that stay in the cache.
     widths = [min(width, max(c, 2**16)) for width in widths]
     slices, results = list(chunks(n, c * max([4 * samples, *widths]))), []
