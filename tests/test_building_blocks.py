@@ -1,5 +1,7 @@
 """A posterior's matrices, prior mean, mode and updates, against dense algebra."""
 
+from dataclasses import replace
+
 import mpmath
 import numpy as np
 import pytest
@@ -97,7 +99,7 @@ def test_the_mode_and_its_evidence_are_those_of_the_linear_model(rows, solver):
     np.testing.assert_allclose(posterior.log_marginal_likelihood(), evidence, rtol=1e-10)
     # Tuning measures the weights from the prior's mean, so shifting both changes nothing.
     shifted = LaplaceApproximation.from_summary(
-        mode - centre, posterior.summary, prior_precision=prior
+        mode - centre, replace(posterior.summary, weights=None), prior_precision=prior
     )
     np.testing.assert_allclose(posterior.tune().prior_precision, shifted.tune().prior_precision)
     np.testing.assert_array_equal(posterior.tune().with_prior(2.0).prior_mean, centre)
@@ -120,15 +122,6 @@ def test_repeated_steps_reach_the_mode_of_a_classifier(likelihood):
 
 def test_a_step_that_cannot_be_right_is_refused():
     j, y = np.ones((5, 8)), np.ones(5)
-    rough = LaplaceApproximation.from_summary(
-        np.zeros(8), Summary.of(j, 0 * y, y, structure="diag")
-    )
-    with pytest.warns(bnncore.BnnWarning, match="too rough"):
-        moved = rough.at_mode()
-    np.testing.assert_allclose(moved.mean, 5 / 6)
-    for call in (moved.log_marginal_likelihood, moved.tune):
-        with pytest.raises(bnncore.InvalidValueError, match="Summarise the data again"):
-            call()
     row = normal(0, 1, 8).astype(np.float32)
     vague = LaplaceApproximation.fit(
         0 * row[0], row, 1e4 * row[:, 0], prior_precision=1e-7, solver="qr"

@@ -296,8 +296,6 @@ def test_a_hessian_that_is_indefinite_is_refused_and_a_sampler_mends_it():
     wanted = 4 / 6 / 0.25 * np.einsum("nci,ncj->ij", J, J)
     np.testing.assert_allclose(found, wanted, atol=0.02 * wanted.max())
     assert torch.equal(torch.get_rng_state(), state)
-    with pytest.warns(bnncore.BnnWarning, match="Hessian of 0"):
-        Summary.of(j, f, y, likelihood=bnn.LogDensity(lambda f, y: -(f - y).abs()))
 
 
 def test_the_evidence_is_differentiable_in_what_a_function_closes_over():

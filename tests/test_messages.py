@@ -1,7 +1,6 @@
 """Warnings and progress bars: when they appear, and what they say."""
 
 import io
-import warnings
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error::bnncore.errors.BnnWarning")
 JACOBIAN, OUTPUTS = np.arange(12.0).reshape(2, 2, 3), np.zeros((2, 2))
 
 
-def test_a_noise_vector_with_two_meanings_warns():
+def test_a_noise_vector_with_two_meanings_is_refused():
     posterior = bnncore.LaplaceApproximation.fit(np.ones(3), JACOBIAN, OUTPUTS)
     x = torch.ones(2, 3)
     laplace = bnn.fit_laplace(nn.Linear(3, 2), [(x, x[:, :2])], likelihood="regression")
@@ -27,11 +26,9 @@ def test_a_noise_vector_with_two_meanings_warns():
         lambda noise: laplace.predict(x, noise_variance=torch.tensor(noise)),
         lambda noise: bnn.predict_monte_carlo(layer, x, noise_variance=torch.tensor(noise)),
     ):
-        with pytest.warns(BnnWarning, match=r"noise_variance.*\(n, 1\).*\(1, c\)") as caught:
-            found = predict([1.0, 4.0])
-        assert caught[0].filename == __file__
+        with pytest.raises(bnncore.ShapeError, match=r"noise_variance.*\(n, 1\).*\(1, c\)"):
+            predict([1.0, 4.0])
         for prediction, wanted in (
-            (found, [[1, 4], [1, 4]]),
             (predict([[1.0, 4.0]]), [[1, 4], [1, 4]]),
             (predict([[1.0], [4.0]]), [[1, 1], [4, 4]]),
         ):
@@ -43,16 +40,9 @@ def test_a_fitted_noise_has_one_meaning():
         np.ones(3), JACOBIAN, OUTPUTS, noise_variance=[1, 4]
     )
     assert posterior.predict(JACOBIAN, OUTPUTS).noise_variance.tolist() == [1, 4]
-
-
-def test_the_warning_does_not_stop_a_compiler():
-    def total(draws, noise):
-        return bnncore.Prediction.from_draws(draws, noise).total_variance
-
-    compiled = torch.compile(total, fullgraph=True, backend="eager")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert compiled(torch.ones(3, 2, 2), torch.tensor([1.0, 4.0])).tolist() == [[1, 4], [1, 4]]
+    own = bnncore.likelihoods.Gaussian(torch.tensor([1.0, 4.0]))
+    drawn = bnn.predict_monte_carlo(bnn.BayesianLinear(3, 2), torch.ones(2, 3), likelihood=own)
+    assert drawn.noise_variance.expand(2, 2).tolist() == [[1, 4], [1, 4]]
 
 
 def test_make_bayesian_lists_what_it_leaves_out():

@@ -149,12 +149,11 @@ def test_an_unusable_fit_raises_and_leaves_the_model(monkeypatch, shift):
 
 
 @pytest.mark.parametrize(("rows", "shift"), [(40, 5), (3, 50)])
-def test_a_poor_fit_or_one_of_a_few_rows_only_warns(monkeypatch, rows, shift):
+def test_a_poor_fit_is_refused_however_few_its_rows(monkeypatch, rows, shift):
     x = np.linspace(0, 1, rows)
     break_training(monkeypatch, shift)
-    with pytest.warns(UserWarning, match="gone wrong") as caught:
-        assert PBP([1, 1]).fit(x, x, 1).state.passes == 1
-    assert caught[0].filename == __file__
+    with pytest.raises(bnncore.InvalidValueError, match="diverged"):
+        PBP([1, 1]).fit(x, x, 1)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 30, 400])

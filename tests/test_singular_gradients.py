@@ -139,19 +139,95 @@ def test_a_truncated_sketch_has_the_gradient_of_its_values():
     )
 
 
-def test_equal_eigenvalues_give_no_plausible_gradient():
-    a, g = 3 * np.linalg.qr(normal(0, 20, 4))[0], normal(1, 20, 2, 3)
-    found, wanted = derivatives(kron, a, g), derivatives(dense_kron, a, g)
-    assert found[0][1].isnan().all()
-    assert derivatives(kron, a, g, dtype=torch.float32)[0][1].isnan().all()
-    assert_agree(found[1:], wanted[1:])
-    a = torch.tensor(a, requires_grad=True)
-    layer, zeros = bnncore.LayerJacobian(a, torch.tensor(g)), torch.zeros(20, 2).double()
-    summary = bnncore.Summary.of(layer, zeros, zeros, structure="kron", noise_variance=NOISE)
-    posterior = bnncore.LaplaceApproximation.from_summary(
-        torch.zeros(12).double(), summary, prior_precision=PRIOR
+def with_singular_values(seed, rows, values):
+    left, right = (np.linalg.qr(normal(seed, n, len(values)))[0] for n in (rows, len(values)))
+    return left * values @ right
+
+
+TIES = {
+    "all": [3, 3, 3, 3],
+    "some": [1, 3, 3, 2],
+    "beside null": [0, 0, 2, 2],
+    "near in float64": [1, 1 + 1e-11, 2, 2 + 1e-7],
+    "near in float32": [1, 1 + 3e-6, 2, 2.001],
+}
+
+
+@pytest.mark.parametrize("values", TIES.values(), ids=TIES)
+def test_equal_eigenvalues_in_a_kronecker_factor(values):
+    one_hot = np.tile(np.eye(4), (5, 1))
+    g = with_singular_values(1, 40, values).reshape(20, 2, 4)
+    for a in with_singular_values(0, 20, values), one_hot:
+        wanted = derivatives(dense_kron, a, g)
+        assert_agree(derivatives(kron, a, g), wanted)
+        assert_agree(derivatives(kron, a, g, dtype=torch.float32), wanted, 2e-4)
+    assert_agree([torch.func.jacfwd(kron)(torch.tensor(a), torch.tensor(g))], wanted[:1])
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_equal_eigenvalues_in_jax(jax, inner):
+    a, g = with_singular_values(0, 8, [2, 2, 1]), with_singular_values(1, 8, [1, 1])[:, None]
+    outer = jax.jacrev(jax.jit(kron), (0, 1)) if inner else jax.jit(jax.jacrev(kron, (0, 1)))
+    assert_agree(outer(*map(jax.numpy.asarray, (a, g))), derivatives(dense_kron, a, g))
+
+
+def test_equal_eigenvalues_in_the_covariance_and_its_products():
+    a, v = with_singular_values(0, 9, TIES["some"]), torch.tensor(normal(1, 8))
+
+    def ours(a):
+        zeros = a.new_zeros(9, 2)
+        summary = bnncore.Summary.of(bnncore.LayerJacobian(a), zeros, zeros, structure="kron")
+        posterior = bnncore.LaplaceApproximation.from_summary(0 * v, summary)
+        return posterior.covariance() @ v + posterior.precision.solve(v)
+
+    def dense(a):
+        return 2 * torch.linalg.solve(torch.block_diag(a.T @ a, a.T @ a) + torch.eye(8), v)
+
+    assert_agree(derivatives(ours, a), derivatives(dense, a))
+
+
+@pytest.mark.parametrize(("structure", "rank"), [("qr", 50), ("lowrank", 50), ("lowrank", 5)])
+def test_equal_eigenvalues_among_few_rows(structure, rank):
+    j = with_singular_values(0, 7, TIES["some"]).T
+    found = derivatives(lambda j: ours(structure, j, j, 7, rank=rank), j)
+    assert_agree(found, derivatives(lambda j: dense(j.T @ j), j))
+
+
+@pytest.mark.parametrize("rows", [np.eye(3), normal(0, 2, 3), normal(0, 5, 3)])
+def test_function_draws_have_the_gradient_of_their_values(rows, jax):
+    def draws(x):  # two outputs repeat each eigenvalue, and five rows leave a null space
+        zeros, w = like(x, np.zeros((3, 2))), like(x, np.zeros(6))
+        summary = bnncore.Summary.of(bnncore.LayerJacobian(like(x, np.eye(3))), zeros, zeros)
+        posterior = bnncore.LaplaceApproximation.from_summary(w, summary)
+        joint = posterior.predict(bnncore.LayerJacobian(x), x[:, :2], joint=True)
+        return (joint.sample(2, rng=0) ** 2).sum()
+
+    assert torch.autograd.gradcheck(draws, torch.tensor(rows, requires_grad=True))
+    x, step = jax.numpy.asarray(rows), 1e-6 * normal(1, *rows.shape)
+    wanted = (draws(x + step) - draws(x - step)) / 2
+    np.testing.assert_allclose((jax.jit(jax.grad(draws))(x) * step).sum(), wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("structure", ["full", "diag", "kron"])
+def test_a_row_of_variance_0_has_a_gradient_under_samples(structure):
+    x, labels = torch.tensor(normal(0, 20, 5)), torch.arange(20) % 3
+    g = torch.tensor(normal(1, 20, 3, 4))
+    summary = bnncore.Summary.of(
+        bnncore.LayerJacobian(x, g),
+        x[:, :3],
+        labels,
+        likelihood="classification",
+        structure=structure,
     )
-    assert_agree(torch.autograd.grad(posterior.log_marginal_likelihood(), a), wanted[0][:1])
+    posterior = bnncore.LaplaceApproximation.from_summary(x.new_zeros(20), summary)
+
+    def probs(z):
+        layer = bnncore.LayerJacobian(z, g[:2])
+        return posterior.predict(layer, z[:, :3], samples=4, rng=0).probs[:, 0]
+
+    z = torch.stack([0 * x[0], x[1]]).requires_grad_()
+    assert torch.autograd.grad(probs(z).sum(), z)[0].isfinite().all()
+    assert torch.autograd.gradcheck(lambda row: probs(torch.stack([0 * row, row])), z[1])
 
 
 @pytest.mark.parametrize("flaw", ["sound", "one dead", "several dead"])

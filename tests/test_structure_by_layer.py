@@ -112,5 +112,5 @@ def test_arrays_couple_only_neighbours():
 def test_separate_full_blocks_are_not_taken_for_the_exact_matrix():
     x, y = np.arange(1.0, 5)[:, None], np.arange(1.0, 5)
     summary = Summary.of(dict.fromkeys("abc", x), 0 * y, y, structure=dict.fromkeys("abc", "full"))
-    with pytest.warns(UserWarning, match="too rough"):
+    with pytest.raises(bnncore.InvalidValueError, match="exact curvature"):
         LaplaceApproximation.from_summary(np.zeros(3), summary).at_mode()

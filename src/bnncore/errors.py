@@ -66,7 +66,7 @@ class FormatError(BnnError, ValueError):
 
 
 class BnnWarning(UserWarning):
-    """A result is what was asked for, but probably not what was meant."""
+    """A result is right, but slow to get or perhaps not what was expected."""
 
 
 def warn(message: str) -> None:

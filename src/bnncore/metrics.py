@@ -294,10 +294,11 @@ def reliability(
         xp.reshape(xp.astype(x, dtype), (-1,))
         for x in (own.scored.weighted(xp.ones_like(chosen)), xp.max(own.probs, axis=-1), correct)
     )
-    index = xp.searchsorted(xp.arange(1, bins, dtype=dtype, device=device) / bins, confidence)
-    slots, parts = xp.arange(bins, dtype=index.dtype, device=device)[:, None], []
-    for some in chunks(bins, math.prod(chosen.shape), 2**18):
-        member = weight * xp.astype(index == slots[some, :], dtype)  # NumPy sums a last axis well
+    slots, parts = xp.arange(bins, dtype=dtype, device=device)[:, None], []
+    lower, upper = slots / bins, (slots + 1) / bins
+    inside = xp.clip(confidence, max=1.0)
+    for some in chunks(bins, math.prod(chosen.shape), 2**18):  # NumPy sums a last axis well
+        member = weight * xp.astype((inside > lower[some, :]) & (inside <= upper[some, :]), dtype)
         terms = member, member * confidence, member * correct
         parts.append(xp.stack([xp.sum(term, axis=1) for term in terms]))
     sums = xp.concat(parts, axis=1)

@@ -257,6 +257,15 @@ def check_axes(name: str, x: Array | None, *names: str) -> None:
         raise ShapeError(f"{name} must have shape ({', '.join(names)}), but has {found}.")
 
 
+def refuse_stack(x: Array, axes: int) -> None:
+    """Refuse a record from ``vmap``, which shows in a field `x` that has more than its `axes`."""
+    if x.ndim > axes:
+        raise ShapeError(
+            f"This is a stack of {x.shape[0]} results, as vmap gives. Use it under vmap too, or "
+            "take one member by indexing each of its arrays."
+        )
+
+
 def check_integer(name: str, value: object, least: int = 1) -> int:
     """Require an integer of at least `least`.
 

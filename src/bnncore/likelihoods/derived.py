@@ -10,13 +10,16 @@ from bnncore.arrays.inputs import Call, check_integer
 from bnncore.arrays.memory import chunks, reserve
 from bnncore.backend import backend_of, get_backend
 from bnncore.backend.records import RECORDS
-from bnncore.errors import BackendError, InvalidValueError, ShapeError, warn
+from bnncore.errors import BackendError, InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike
+from bnncore.maths.decompositions import symmetric_root
 from bnncore.maths.linalg import add_up, diagonal, epsilon, nan_unless, transpose
-from bnncore.maths.special import safe_sqrt
 from bnncore.typing import A, Array
+
+_HALVINGS = 22
+_NATS = 0.01  # a smaller change of slope over a whole line may be rounding
 
 
 class DerivedLikelihood(Likelihood, Generic[A]):
@@ -133,6 +136,41 @@ class DerivedLikelihood(Likelihood, Generic[A]):
         runs = chunks(self.samples, math.prod(outputs.shape))
         return add_up(map(outer_products, runs)) / self.samples
 
+    def _kinked(self, outputs: Array, targets: Array, flat: Array) -> Array:
+        """The rows in which the slope jumps, which no Hessian sees.
+
+        Each row is bisected on a line, towards the greater change of slope. The line leads to the
+        next row's outputs or, for outputs that are `flat` in every row, uphill past the peak.
+        """
+        ops = backend_of(outputs)
+        xp, start, targets = ops.xp, ops.constant(outputs), ops.constant(targets)
+        uphill = ops.constant(self.gradient(start, targets)) * xp.astype(flat, start.dtype)
+        steepness = ops.sum_squares(uphill)
+        climbs = steepness > 0
+        rise = 1000 + 2 * xp.abs(ops.constant(self.log_prob(start, targets)))
+        uphill = uphill * (rise / xp.where(climbs, steepness, xp.ones_like(rise)))[..., None]
+        line = xp.where(
+            climbs[..., None], uphill, xp.concat([start[1:, ...], start[:1, ...]]) - start
+        )
+
+        def slope(share: Array) -> Array:
+            gradient = self.gradient(start + share[..., None] * line, targets)
+            return xp.sum(ops.constant(gradient) * line, axis=-1)
+
+        low = xp.zeros_like(rise)
+        before, after = slope(low), slope(low + 1)
+        least = (before - after) / 16  # a smooth slope's change falls below this, but no jump does
+        kinked = climbs | (before - after > _NATS)
+        for step in range(1, _HALVINGS + 1):
+            if ops.readable(kinked) and not bool(xp.any(kinked)):
+                break
+            middle = slope(low + 0.5**step)
+            later = middle - after > before - middle
+            low = xp.where(later, low + 0.5**step, low)
+            before, after = xp.where(later, middle, before), xp.where(later, after, middle)
+            kinked = kinked & (before - after >= least)
+        return kinked
+
     def fisher_root(self, outputs: Array, targets: Array) -> A:
         ops, shape = backend_of(outputs), (*outputs.shape, outputs.shape[-1])
         reserve("The curvature in the outputs", shape, outputs, "Use smaller batches")
@@ -142,17 +180,20 @@ class DerivedLikelihood(Likelihood, Generic[A]):
         if math.prod(shape) == 0:
             return found
         # Rounding is judged against each output's largest curvature in any of the rows.
-        unit = xp.sqrt(xp.max(xp.abs(xp.reshape(diagonal(found), (-1, shape[-1]))), axis=0))
-        if call.reads(unit) and not bool(xp.any(unit > 0)) and not self.sample:
-            warn(
-                "The log density has a Hessian of 0 in every row of a batch, so these rows tell "
-                "the posterior nothing. If it has a kink, as an absolute error has, pass "
-                "LogDensity(function, sample=...) to get the Fisher information."
+        squares = xp.reshape(diagonal(ops.constant(found)), (-1, shape[-1]))
+        unit = xp.sqrt(xp.max(xp.abs(squares), axis=0))
+        smooth = xp.ones_like(found[..., 0, 0]) > 0
+        smooth = smooth if self.sample else ~self._kinked(outputs, targets, ~(unit > 0))
+        if call.reads(smooth) and not bool(xp.all(smooth)):
+            raise InvalidValueError(
+                "The log density has a kink, as an absolute error has, or no peak, so its Hessian "
+                "is not its curvature. Pass LogDensity(function, sample=...), with a function that "
+                "draws targets, to get the Fisher information in its place."
             )
         unit = xp.where(unit > 0, unit, xp.ones_like(unit))
         scaled = found / unit[:, None] / unit
-        values, vectors = ops.eigh((scaled + transpose(scaled)) / 2)
-        least = values[..., 0]
+        scaled = (scaled + transpose(scaled)) / 2
+        least = ops.eigh(ops.constant(scaled))[0][..., 0]
         sound = least >= -32 * shape[-1] * epsilon(least)
         if call.reads(sound) and not bool(xp.all(sound)):
             raise InvalidValueError(
@@ -162,7 +203,5 @@ class DerivedLikelihood(Likelihood, Generic[A]):
                 "targets, to get the Fisher information in its place. If the density is "
                 "log-concave, check that the function is no loss, and use float64."
             )
-        lengths = safe_sqrt(xp.where(values > 0, values, xp.zeros_like(values)))
-        return cast(
-            "A", unit[:, None] * vectors * nan_unless(sound[..., None], lengths)[..., None, :]
-        )
+        root = unit[:, None] * symmetric_root(scaled)
+        return cast("A", nan_unless((sound & smooth)[..., None, None], root))

@@ -170,8 +170,10 @@ class Gaussian(Likelihood):
                 'With "regression", each pass needs a noise: give a noise_variance above 0. For '
                 "the moments of the passes alone, leave the likelihood out."
             )
-        own = self._noise_like(draws) if noise is None else noise
-        own = noise_for_rows(call, call.positive("noise_variance", own), draws.shape[1:])
+        own = call.positive("noise_variance", self._noise_like(draws) if noise is None else noise)
+        if noise is None and own.ndim == 1 and draws.ndim > 2:  # its own are one per output
+            own = own[None, :]
+        own = noise_for_rows(call, own, draws.shape[1:])
         zeros = call.xp.zeros_like(draws)
         mixture = MixturePrediction.of(draws, zeros, zeros + own)
         return replace(mixture, noise_variance=copy(own))

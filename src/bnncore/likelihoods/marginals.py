@@ -241,7 +241,7 @@ def _count_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
 
 
 def _mean_distance(family: Family, outputs: Array, y: Array) -> Array:
-    return backend_of(y).xp.mean(family.target_distance(outputs, y), axis=0)
+    return mean_first(family.target_distance(outputs, y))
 
 
 def _summed_pairs(family: Family, some: Array, outputs: Array) -> Array:

@@ -1,7 +1,6 @@
 """Predictive distributions of real-valued outputs."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import field, replace
 from typing import Generic, NoReturn, Self
@@ -18,41 +17,13 @@ from bnncore.arrays.inputs import (
 from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.errors import InvalidValueError, ShapeError, warn
+from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.maths.axes import mean_first, move_axis, sum_by_row, sum_first
+from bnncore.maths.decompositions import covariance_root
 from bnncore.maths.gaussian import log_density, mixture_crps
-from bnncore.maths.linalg import diagonal, epsilon, transpose
+from bnncore.maths.linalg import transpose
 from bnncore.maths.special import is_zero, normal_cdf, normal_quantile, safe_sqrt
 from bnncore.typing import A, ArrayLike, Rng
-
-
-def covariance_root(covariance: A) -> A:
-    """``R`` with ``R R' = covariance``, for matrices that may be singular."""
-    ops = backend_of(covariance)
-    xp = ops.xp
-    # In units of correlation, a point of small variance is not lost beside one of large.
-    deviation = safe_sqrt(diagonal(covariance))
-    unit = xp.where(deviation > 0, deviation, xp.ones_like(deviation))
-    values, vectors = ops.eigh(covariance / unit[..., :, None] / unit[..., None, :])
-    # The most negative eigenvalue shows how large rounding is. Keeping those of that size would
-    # put noise of sqrt(epsilon) between the draws at two identical inputs.
-    rounding = 4 * epsilon(values) * values[..., -1:] + 2 * xp.abs(
-        xp.where(values[..., :1] < 0, values[..., :1], xp.zeros_like(values[..., :1]))
-    )
-    values = xp.where(values <= rounding, xp.zeros_like(values), values)
-    return deviation[..., :, None] * vectors * safe_sqrt(values)[..., None, :]
-
-
-def _warn_of_two_meanings(size: int) -> None:
-    warn(
-        f"noise_variance has {size} entries, and the prediction has {size} rows and {size} "
-        "outputs, so it could be either's. It is taken as one per output. Pass the shape (n, 1) "
-        "for one per row, or (1, c) for one per output."
-    )
-
-
-# torch.compile cannot trace a warning. With this mark, it makes the call once while it compiles.
-_warn_of_two_meanings._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def noise_for_rows(call: Call[A], noise: A, shape: tuple[int, ...]) -> A:
@@ -76,7 +47,11 @@ def noise_for_rows(call: Call[A], noise: A, shape: tuple[int, ...]) -> A:
         if shape[0] != shape[1]:
             return noise[:, None]
         if shape[0] > 1:
-            _warn_of_two_meanings(operator.index(shape[1]))  # int() would keep a symbol
+            raise ShapeError(
+                "noise_variance is a vector, and the prediction has as many rows as outputs, so "
+                "it could be either's. Pass the shape (n, 1) for one per row, or (1, c) for one "
+                "per output."
+            )
     return broadcastable(call.xp, "noise_variance", noise, "the prediction", shape)
 
 

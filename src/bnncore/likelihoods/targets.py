@@ -115,7 +115,7 @@ class TargetPrediction(Prediction[A]):
     @property
     def total_variance(self) -> A:
         """The variance of a new observation."""
-        xp, own = backend_of(self.mean).xp, self._marginals
+        own = self._marginals
         members = own.means, own.dense_covariances()
         explained = self.likelihood.target_variances(*members)[1]
         if own.means.shape[0] > 1:

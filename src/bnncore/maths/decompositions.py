@@ -12,7 +12,7 @@ precise functions here find them in float64.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from bnncore.arrays.transfer import float64_beside, move_like
@@ -26,7 +26,7 @@ from bnncore.maths.linalg import (
     semidefinite,
     transpose,
 )
-from bnncore.maths.special import is_zero
+from bnncore.maths.special import is_zero, safe_sqrt
 from bnncore.typing import A, Array, HostArray
 
 _Decomposition: TypeAlias = Callable[[A], tuple[A, A]]
@@ -35,6 +35,14 @@ _Decomposition: TypeAlias = Callable[[A], tuple[A, A]]
 def change(x: A) -> A:
     """An array of zeros that has the derivatives of `x`."""
     return x - backend_of(x).constant(x)
+
+
+def is_tracked(x: Array) -> bool:
+    """Whether a derivative may be taken through `x`. A traced program may be given one later."""
+    ops = backend_of(x)
+    if ops.compiles_by_shape():
+        return not ops.readable(x)
+    return ops.differentiable(lambda _: False, lambda _: True, x)
 
 
 def undefined(order: int, unknown: A, zeros: A) -> A:
@@ -105,29 +113,32 @@ def are_null(squares: A, vectors: A, along: A, level: float) -> A:
     return null
 
 
-def follow(values: A, null: A, moved: A) -> tuple[A, A]:
-    """The eigenpairs of ``diag(values) + moved``, with derivatives that survive a null space.
+def ties(values: A, null: A, width: float = 0.0) -> A:
+    """The pairs of eigenvalues, not both `null`, that agree to rounding or within this `width`."""
+    width = max(width, 8 * epsilon(values), 1e-12)
+    close = backend_of(values).xp.abs(values[:, None] - values) <= width * (
+        values[:, None] + values
+    )
+    return close & ~(null[:, None] & null) & (identity(values.shape[0], values) < 1)
 
-    `moved` is the `change` of a Gram matrix, written in the basis of its eigenvectors. The
-    eigenvalues ascend, with the `null` ones first. Where other eigenvalues are equal to within
-    rounding, the eigenvectors have no derivative.
+
+def follow(values: A, null: A, tied: A, moved: A) -> tuple[A, A]:
+    """The eigenpairs of ``diag(values) + moved``, by perturbation theory to second order.
+
+    `moved` is the `change` of a Gram matrix, written in the basis of its eigenvectors. Vectors do
+    not turn towards each other if both are `null`, or if they are `tied`. What that leaves out of
+    a tie's first derivative is for the caller to supply.
     """
     ops = backend_of(values)
-    xp, size = ops.xp, values.shape[0]
-    eye, zeros = identity(size, values), xp.zeros_like(moved)
-    off_diagonal = eye < 1
-    both_null = off_diagonal & null[:, None] & null
-    gaps = xp.abs(values[:, None] - values)
-    tied = (gaps <= max(16 * epsilon(values), 1e-12) * values) & ~both_null & off_diagonal
-    # The null eigenvalues are set apart below 0, so that no gap between two of them is 0.
-    largest = xp.max(values)
-    step = epsilon(values) ** 2 * xp.where(largest > 0, largest, xp.ones_like(largest))
-    apart = -step * xp.arange(1, size + 1, dtype=values.dtype, device=ops.device(values))
-    separated = eye * xp.where(null, apart, values)
-    found, rotation = ops.eigh(separated + xp.where(both_null, zeros, moved))
-    exact = ops.matmul(values[None, :], ops.constant(rotation) ** 2)[0, :]
-    unknown = undefined(2, both_null, moved)
-    return exact + change(found) + unknown, rotation + unknown + undefined(1, tied, moved)
+    xp, eye = ops.xp, identity(values.shape[0], values)
+    held = tied | (null[:, None] & null & (eye < 1))
+    still = xp.astype(held, values.dtype) + eye
+    gaps = xp.where(still > 0, xp.full_like(eye, math.inf), values - values[:, None])
+    turn = moved / gaps
+    second = ops.matmul(moved, turn)
+    rotation = eye + turn + (second - turn * diagonal(moved)) / gaps - still * ops.gram(turn) / 2
+    unknown = undefined(2, held, moved) + undefined(3, ~held, moved)
+    return values + diagonal(moved + second) + unknown, rotation + unknown
 
 
 def _live_columns(a: A) -> HostArray | None:
@@ -154,14 +165,41 @@ def _eigh(decompose: _Decomposition[A], a: A) -> tuple[A, A]:
     return values, xp.concat([axes, vectors], axis=1)
 
 
+def _in_eigenbasis(a: A, values: A, vectors: A) -> tuple[A, A]:
+    """Which of the constant eigenpairs of `a` are null, and its `change` in their basis."""
+    ops = backend_of(a)
+    rotated = ops.matmul(transpose(vectors), ops.matmul(a, vectors))
+    squares, along = diagonal(ops.constant(a)), diagonal(ops.constant(rotated))
+    null = are_null(squares, vectors, along, rounding_level(a))
+    return ops.xp.logical_or(null, is_zero(values)), change(rotated)
+
+
 def _smooth_eigh(decompose: _Decomposition[A], a: A) -> tuple[A, A]:
     ops = backend_of(a)
-    fixed = ops.constant(a)
-    values, vectors = _eigh(decompose, fixed)
-    rotated = ops.matmul(transpose(vectors), ops.matmul(a, vectors))
-    null = are_null(diagonal(fixed), vectors, diagonal(ops.constant(rotated)), rounding_level(a))
-    values, rotation = follow(values, ops.xp.logical_or(null, is_zero(values)), change(rotated))
-    return values, ops.matmul(vectors, rotation)
+    values, vectors = _eigh(decompose, ops.constant(a))
+    null, moved = _in_eigenbasis(a, values, vectors)
+    tied = ties(values, null)
+    values, rotation = follow(values, null, tied, moved)
+    return values, ops.matmul(vectors, rotation + undefined(1, tied, moved))
+
+
+def stretched_vectors(a: A, values: A, vectors: A, amounts: Sequence[float]) -> list[A]:
+    """Copies of the eigenvectors of `a`, whose derivatives stretch those of close eigenvalues.
+
+    With an amount of 1, they keep ``vectors' a vectors`` diagonal where no rotation can.
+    """
+    if a.ndim == 1 or not is_tracked(a):
+        return [vectors for _ in amounts]
+    ops = backend_of(a)
+    xp, values, vectors = ops.xp, ops.constant(values), ops.constant(vectors)
+    null, moved = _in_eigenbasis(a, values, vectors)
+    # A rotation's relative error is epsilon over the gap, and a stretch's is the gap squared.
+    tied = ties(values, null, epsilon(a) ** (1 / 3))
+    stretch = -moved / xp.where(tied, values[:, None] + values, xp.full_like(moved, math.inf))
+    rotation = follow(values, null, tied, moved)[1]
+    copies = (ops.matmul(vectors, rotation + amount * stretch) for amount in amounts)
+    # A compiler drops all of this unless a derivative is taken.
+    return [vectors + ops.differentiable(xp.zeros_like, change, own) for own in copies]
 
 
 def gram_eigh(a: A, precise: bool = False) -> tuple[A, A]:
@@ -216,13 +254,13 @@ def _smooth_root_eigh(rows: A) -> tuple[A, A]:
     rotated = singular_values[:, None] * right + xp.where(
         null[:, None], xp.zeros_like(moved), moved
     )
-    values, rotation = follow(values, null, change(ops.gram(transpose(rotated))))
+    tied, bent = ties(values, null), change(ops.gram(transpose(rotated)))
+    values, rotation = follow(values, null, tied, bent)
     # A null vector becomes 0, which leaves its direction with all the others outside the span.
-    real = ops.matmul(xp.astype(null[None, :], rows.dtype), ops.constant(rotation) ** 2)[0, :] < 0.5
-    lengths = xp.sqrt(xp.where(real, values, xp.ones_like(values)))
-    vectors = ops.matmul(transpose(rotated), rotation) * (xp.astype(real, rows.dtype) / lengths)
+    lengths = xp.sqrt(xp.where(null, xp.ones_like(values), values))
+    vectors = ops.matmul(transpose(rotated), rotation) * (xp.astype(~null, rows.dtype) / lengths)
     unknown = undefined(2, null[:, None], moved)
-    return values + unknown, vectors + unknown
+    return values + unknown, vectors + unknown + undefined(1, tied, bent)
 
 
 def root_eigh(rows: A) -> tuple[A, A]:
@@ -232,6 +270,45 @@ def root_eigh(rows: A) -> tuple[A, A]:
     fast: _Decomposition[A] = _root_eigh
     smooth: _Decomposition[A] = _smooth_root_eigh
     return backend_of(rows).differentiable(fast, smooth, rows)
+
+
+def _eigen_root(a: A) -> tuple[A, A, A]:
+    """The symmetric root of each matrix, with that root's eigenvalues and eigenvectors."""
+    ops = backend_of(a)
+    xp, (values, vectors) = ops.xp, ops.eigh(a)
+    # The most negative eigenvalue shows how large rounding is. Keeping those of that size would
+    # put noise of sqrt(epsilon) between the draws at two identical inputs.
+    rounding = 4 * epsilon(values) * values[..., -1:] - 2 * xp.clip(values[..., :1], max=0.0)
+    lengths = xp.sqrt(xp.where(values <= rounding, xp.zeros_like(values), values))
+    return ops.matmul(vectors * lengths[..., None, :], transpose(vectors)), lengths, vectors
+
+
+def _smooth_root(a: A) -> A:
+    """Solve ``R X + X R + X X = change(a)`` to second order, which divides by no gap."""
+    ops = backend_of(a)
+    xp, (root, lengths, vectors) = ops.xp, _eigen_root(ops.constant(a))
+    moved = ops.matmul(transpose(vectors), ops.matmul(change(a), vectors))
+    sums = lengths[..., :, None] + lengths[..., None, :]
+    null = is_zero(sums)
+    sums = xp.where(null, xp.full_like(sums, math.inf), sums)
+    inside = (moved - ops.matmul(moved / sums, moved / sums)) / sums
+    unknown = undefined(2, null, moved) + undefined(3, ~null, moved)
+    return root + ops.matmul(vectors, ops.matmul(inside, transpose(vectors))) + unknown
+
+
+def symmetric_root(a: A) -> A:
+    """The root of semidefinite matrices that is smooth even where eigenvalues repeat."""
+    smooth: Callable[[A], A] = _smooth_root
+    return backend_of(a).differentiable(lambda a: _eigen_root(a)[0], smooth, a)
+
+
+def covariance_root(covariance: A) -> A:
+    """``R`` with ``R R' = covariance``, for matrices that may be singular."""
+    xp = backend_of(covariance).xp
+    # In units of correlation, a point of small variance is not lost beside one of large.
+    deviation = safe_sqrt(diagonal(covariance))[..., None]
+    unit = xp.where(deviation > 0, deviation, xp.ones_like(deviation))
+    return deviation * symmetric_root(covariance / unit / transpose(unit))
 
 
 def _smooth_qr(x: A, level: float) -> tuple[A, A, A, A]:

@@ -7,6 +7,7 @@ from bnncore.arrays.inputs import Call, accept, broadcastable, check_option, sam
 from bnncore.arrays.memory import chunks
 from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
+from bnncore.maths.axes import mean_first
 from bnncore.maths.cholesky import factor_argument
 from bnncore.maths.linalg import add_up, diagonal, identity, transpose
 from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, safe_sqrt
@@ -97,7 +98,7 @@ def mixture_crps(means: A, variances: A, y: A) -> A:
         return xp.sum(mean_distance(means[some, None, ...] - means, deviations), axis=(0, 1))
 
     spread = add_up(map(pairs, chunks(count, math.prod(means.shape)))) / count**2
-    return xp.mean(mean_distance(y - means, safe_sqrt(variances)), axis=0) - spread / 2
+    return mean_first(mean_distance(y - means, safe_sqrt(variances))) - spread / 2
 
 
 def _fit_to_first(xp: Namespace[A], names: tuple[str, ...], arrays: list[A]) -> list[A]:

@@ -51,6 +51,11 @@ def add_up(terms: Iterable[A]) -> A:
     return functools.reduce(operator.add, terms)
 
 
+def average(terms: Sequence[A]) -> A:
+    """The mean of one or more arrays. A single one is not copied."""
+    return terms[0] if len(terms) == 1 else add_up(terms) / len(terms)
+
+
 def diagonal(x: A) -> A:
     """The diagonals of a stack of matrices."""
     return backend_of(x).xp.linalg.diagonal(x)
@@ -148,7 +153,9 @@ def semidefinite(values: A) -> A:
     An eigenvalue that is too negative to be a rounding error becomes NaN, so that its use fails.
     """
     xp = backend_of(values).xp
-    floor = -math.sqrt(epsilon(values)) * xp.max(values, axis=-1, keepdims=True)
+    # Where products have underflowed, the error is absolute, however small the matrix is.
+    underflow = 2.0**-970 if values.dtype == xp.float64 else 2.0**-103  # least normal / epsilon
+    floor = -math.sqrt(epsilon(values)) * xp.max(values, axis=-1, keepdims=True) - underflow
     return nan_unless(values >= floor, xp.where(values < 0, xp.zeros_like(values), values))
 
 

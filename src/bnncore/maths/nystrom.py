@@ -11,6 +11,7 @@ from bnncore.maths.decompositions import (
     follow,
     is_graded,
     orthonormal_basis,
+    ties,
     undefined,
     widened,
 )
@@ -68,9 +69,11 @@ def _principal_rows(rank: int, rows: Array) -> Array:
         # Only the turn between the rows that stay and those that go changes the result.
         moved = change(ops.gram(transpose(rows)))
         values = ops.constant(ops.sum_squares(rows))
-        return ops.matmul(
-            transpose(xp.flip(follow(values, values == 0, moved)[1], axis=1)[:, :rank]), rows
-        )
+        null, stays = values == 0, xp.arange(values.shape[0], device=ops.device(rows)) < rank
+        tied = ties(values, null)
+        rotation = follow(values, null, tied, moved)[1][:, :rank]
+        unknown = undefined(1, tied & stays & ~stays[:, None], moved)
+        return ops.matmul(transpose(rotation), rows) + unknown
 
     return ops.differentiable(lambda rows: rows[:rank, :], smooth, rows)
 

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeAlias
 from bnncore.arrays.inputs import accept, check_integer, same_shape
 from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
+from bnncore.maths.axes import sum_first
 from bnncore.maths.gaussian import negative_log_kernel, scale_divergence
 from bnncore.maths.linalg import as_matrix, project, transpose
 from bnncore.maths.special import LOG_2PI, is_zero, safe_sqrt
@@ -143,8 +144,8 @@ def linear_gradients(
     }
     if b_rho is not None:
         b_sigma = ops.softplus(b_rho)
-        gradients["b_mu"] = xp.sum(upstream, axis=0)
-        gradients["b_rho"] = xp.sum(d_variance, axis=0) * b_sigma * ops.sigmoid(b_rho)
+        gradients["b_mu"] = sum_first(upstream)
+        gradients["b_rho"] = sum_first(d_variance) * b_sigma * ops.sigmoid(b_rho)
     inputs = ops.matmul(upstream, w_mu) + x * ops.matmul(d_variance, sigma * sigma)
     return gradients, xp.reshape(inputs, shape)
 

@@ -122,6 +122,10 @@ class Operator(ABC):
         graded = is_graded(linalg.diagonal(relative))
         return semidefinite((precise_eigvalsh if graded else backend_of(prior).eigvalsh)(relative))
 
+    def _smooth_pair(self, prior: Array, factor: Factor) -> tuple[Factor, Factor] | None:
+        """Two factors whose mean covariance has the derivatives that `factor` lacks, if any."""
+        return None
+
     def is_refined(self, before: Factor, after: Factor) -> bool:
         """Say whether the factor for a new prior needed better eigenvalues than the old one had."""
         return False

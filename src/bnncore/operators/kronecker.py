@@ -11,7 +11,7 @@ from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
 from bnncore.errors import ShapeError
-from bnncore.maths.decompositions import are_null, change, gram_eigh
+from bnncore.maths.decompositions import are_null, change, gram_eigh, is_tracked, stretched_vectors
 from bnncore.maths.linalg import diagonal, epsilon, transpose
 from bnncore.operators.base import Operator
 from bnncore.operators.basis import Basis, Spectrum
@@ -227,6 +227,22 @@ class KroneckerOperator(Operator):
         if call.reads(fine) and not call.ops.all_true(fine):
             basis, errors = self._resolved(basis, noise * prior)
         return speculate(_factor, call, basis, errors, prior, noise)
+
+    def _smooth_pair(self, prior: Array, factor: Factor) -> tuple[Factor, Factor] | None:
+        # Between equal eigenvalues of one side, the variances v change as if their vectors were
+        # stretched by the data's share t = 1 - prior v. That depends on the other side too, so it
+        # takes two bases: the mean of 1.5 (0.5 + t) and -0.5 (1.5 - t) is t.
+        if not (is_tracked(self.inputs) or is_tracked(self.outputs) or is_tracked(self.count)):
+            return None
+        assert isinstance(factor, SpectralFactor)
+        own, share, amounts = _basis_of(factor), 1 - prior * factor.variances, (1.5, -0.5)
+        a = stretched_vectors(self._mean_inputs(), own.input_values, own.input_vectors, amounts)
+        g = stretched_vectors(self.outputs, own.output_values, own.output_vectors, amounts)
+        first, second = (replace(own, input_vectors=a[k], output_vectors=g[k]) for k in (0, 1))
+        return (
+            SpectralFactor(first, factor.variances * (0.5 + share)),
+            SpectralFactor(second, factor.variances * (1.5 - share)),
+        )
 
     def _sides(self, basis: KroneckerBasis, ridge: Array | float) -> tuple[_Side, _Side]:
         xp = backend_of(self.count).xp

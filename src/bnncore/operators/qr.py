@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from bnncore.arrays.inputs import Call
 from bnncore.backend.records import record
-from bnncore.maths.decompositions import root_eigh
+from bnncore.maths.decompositions import is_tracked, root_eigh, ties
 from bnncore.maths.linalg import diagonal, identity, rounding_level, transpose
 from bnncore.operators.basis import Rotation
 from bnncore.operators.eigenbasis import SpectralFactor
@@ -31,6 +31,9 @@ class QROperator(RowOperator):
         proper = prior > 0
         if 0 < self.rows.shape[0] < self.size and call.reads(proper) and call.ops.all_true(proper):
             basis = Rotation(*root_eigh(self.rows / xp.sqrt(prior)), prior)
+            null = basis.values <= rounding_level(self.rows) * xp.max(basis.values)
+            if is_tracked(self.rows) and bool(xp.any(ties(basis.values, null))):
+                return super().factorize(call, prior, noise, None)  # it needs no eigenvectors
             precisions = basis.eigenvalues() / noise + 1
             # What lies outside the rows' span is found to rounding, and must stay below the rest.
             sound = precisions * rounding_level(self.rows) ** 2 < 1

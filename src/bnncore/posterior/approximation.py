@@ -2,9 +2,9 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import replace
-from typing import Generic, Self, cast
+from typing import Any, Generic, Self, cast
 
-from bnncore.arrays.inputs import Call, accept, check_integer
+from bnncore.arrays.inputs import Call, accept, check_integer, refuse_stack
 from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
@@ -16,6 +16,7 @@ from bnncore.errors import (
 )
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.prediction import Prediction
+from bnncore.maths.linalg import average
 from bnncore.maths.special import LOG_2PI
 from bnncore.operators.blocks import BlockFactor
 from bnncore.operators.factor import Factor
@@ -23,7 +24,7 @@ from bnncore.posterior import predictive, streaming, tuning
 from bnncore.posterior import prior as priors
 from bnncore.posterior.batch import Batch, JacobianLike, iterate, read_batch, unpack
 from bnncore.posterior.matrices import BlockMatrix, Precision
-from bnncore.posterior.mode import require_totals, step_to_mode
+from bnncore.posterior.mode import step_to_mode, with_sound_totals
 from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
 from bnncore.posterior.regression import (
     Solver,
@@ -221,17 +222,20 @@ class LaplaceApproximation(Generic[A]):
     @property
     def _deviation(self) -> A:
         """The weights less the prior's mean."""
+        refuse_stack(self.mean, 1)
         return self.mean if self.prior_mean is None else self.mean - self.prior_mean
 
     @property
     def curvature(self) -> BlockMatrix[A]:
         """The Gauss-Newton matrix in its fitted structure, with ``@`` and ``diagonal()``."""
+        refuse_stack(self.mean, 1)
         noise = self.summary.likelihood.curvature_scale(self.mean)
         return BlockMatrix(self.summary.layers, self.summary.curvature, noise, None)
 
     @property
     def prior(self) -> BlockMatrix[A]:
         """The prior's precision, with ``@`` and ``diagonal()``."""
+        refuse_stack(self.mean, 1)
         return priors.as_matrix(self.prior_precision, self.summary.layers, self.mean)
 
     @property
@@ -296,6 +300,11 @@ class LaplaceApproximation(Generic[A]):
         layers, outputs = self.summary.layers, next(iter(named))
         return read_batch(jacobian, outputs, layers=layers, like=self.mean, check=check, **named)
 
+    def _smooth_factors(self) -> list[tuple[Factor, ...]]:
+        refuse_stack(self.mean, 1)
+        has_sides = any(block.structure == "kron" for block in self.summary.curvature)
+        return self.precision._smooth_factors() if has_sides else [self.factors]
+
     def covariance(self) -> A:
         """Form the dense covariance.
 
@@ -303,9 +312,9 @@ class LaplaceApproximation(Generic[A]):
         -------
         ``H^-1``, ``(d, d)``.
         """
-        size = self.mean.shape[0]
+        sets, size = self._smooth_factors(), self.mean.shape[0]
         reserve("The covariance", (size, size), self.mean, "Use predict or sample", 0)
-        return cast("A", BlockFactor(self.factors).covariance(self.mean))
+        return cast("A", average([BlockFactor(own).covariance(self.mean) for own in sets]))
 
     def marginal_variances(self) -> A:
         """Compute each weight's variance, without forming the covariance.
@@ -314,7 +323,7 @@ class LaplaceApproximation(Generic[A]):
         -------
         The diagonal of ``H^-1``, ``(d,)``.
         """
-        return backend_of(self.mean).xp.concat([factor.marginals() for factor in self.factors])
+        return cast("A", average([BlockFactor(own).marginals() for own in self._smooth_factors()]))
 
     def log_marginal_likelihood(self, *, normalized: bool = True, check: bool = True) -> A:
         """Compute the Laplace estimate of the evidence, which is exact for a linear model's mode.
@@ -416,8 +425,8 @@ class LaplaceApproximation(Generic[A]):
     def at_mode(self, *, check: bool = True) -> Self:
         """Move the mean by one Gauss-Newton step.
 
-        That is the exact mode for a linear Gaussian model with exact curvature. Otherwise it is the
-        mode of the quadratic approximation, whose curvature stays that of the first weights.
+        That is the exact mode for a linear Gaussian model. Otherwise it is the mode of the
+        quadratic approximation at the first weights. Approximate curvature is refused.
 
         Parameters
         ----------
@@ -467,7 +476,9 @@ class LaplaceApproximation(Generic[A]):
         -------
         A new posterior.
         """
-        require_totals(self.summary)
+        refuse_stack(self.mean, 1)
+        call, _ = accept(like=cast("Array", self.mean))
+        with_sound_totals(call, self.summary, noise)
         return tuning.tune(self, validation, leave_one_out, self._labelled, per_layer, noise)
 
     def _labelled(self, batches: Iterable[object]) -> Generator[Labelled, None, None]:
@@ -494,6 +505,7 @@ class LaplaceApproximation(Generic[A]):
         -------
         ``(count, d)``.
         """
+        refuse_stack(self.mean, 1)
         factor = BlockFactor(self.factors)
         shape = check_integer("count", count, 0), factor.draw_size
         reserve("The draws", shape, self.mean, "Draw fewer at a time")
@@ -506,10 +518,11 @@ class LaplaceApproximation(Generic[A]):
 def _start(
     weights: WeightsLike[A], summary: Summary, precision: PriorLike[A], check: bool, first_row: bool
 ) -> tuple[A, Prior[A], Summary, tuple[Factor, ...]]:
+    refuse_stack(summary.totals, 1)
     mean = priors.read_weights("weights", weights, summary.layers, summary.totals, check)
     prior = priors.read_prior(precision, summary.layers, mean, check)
     call, _ = accept(like=mean, check=check)
-    return mean, prior, *streaming.start(call, summary, prior, mean, first_row)
+    return mean, prior, *streaming.start(call, summary._placed(call, mean), prior, mean, first_row)
 
 
 def _under_prior(
@@ -536,18 +549,25 @@ def _moments(
     samples: int | None = None,
     rng: Rng = None,
 ) -> tuple[Call[A], Moments[A], A | None]:
+    refuse_stack(posterior.mean, 1)
     batch, arrays = posterior._read(jacobian, check, mean=mean, noise_variance=noise)
     batch.require_finite()
-    summary, factors = posterior.summary, posterior.factors
-    moments = predictive.moments(
-        summary.likelihood, summary.layout, factors, [batch], joint, samples, rng
+    likelihood, layout = posterior.summary.likelihood, posterior.summary.layout
+    # Draws are not linear in the covariance, so they cannot be averaged over sets of factors.
+    sets = posterior._smooth_factors() if samples is None else [posterior.factors]
+    moments, *others = (
+        predictive.moments(likelihood, layout, own, [batch], joint, samples, rng) for own in sets
     )
+    for other in others:
+        pairs: Iterable[tuple[Any, Any]] = zip(moments, other, strict=True)
+        moments = Moments._make(None if a is None else (a + b) / 2 for a, b in pairs)
     return cast("Call[A]", batch.call), moments, cast("A | None", arrays["noise_variance"])
 
 
 def _evidence(posterior: LaplaceApproximation[A], normalized: bool, check: bool) -> A:
-    summary, prior, deviation = posterior.summary, posterior.prior_precision, posterior._deviation
-    require_totals(summary, check)
+    prior, deviation = posterior.prior_precision, posterior._deviation
+    call, _ = accept(like=cast("Array", deviation), check=check)
+    summary = with_sound_totals(call, posterior.summary)
     penalty = priors.deviance(prior, summary.layers, deviation, normalized, check)
     penalty = penalty + BlockFactor(posterior.factors).log_det()
     value = summary.likelihood.log_likelihood(summary.totals, normalized) - 0.5 * penalty

@@ -3,12 +3,12 @@
 from dataclasses import field, replace
 from typing import Protocol, Self, cast
 
-from bnncore.arrays.inputs import Call, accept, check_axes
+from bnncore.arrays.inputs import Call, accept, check_axes, refuse_stack
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature
 from bnncore.errors import NotPositiveDefiniteError, ShapeError
-from bnncore.maths.linalg import transpose
+from bnncore.maths.linalg import average, transpose
 from bnncore.operators.base import remedies
 from bnncore.operators.blocks import BlockFactor, BlockOperator
 from bnncore.operators.factor import Factor
@@ -55,6 +55,7 @@ class BlockMatrix(LinearMap[A]):
 
     @property
     def _like(self) -> A:
+        refuse_stack(self.scale, 0)
         return self.scale
 
     @property
@@ -96,7 +97,8 @@ class BlockMatrix(LinearMap[A]):
         -------
         ``(d,)``.
         """
-        own = cast("A", self._operator.diagonal()) / self.scale if self.blocks else 0 * self.scale
+        scale = self._like
+        own = cast("A", self._operator.diagonal()) / scale if self.blocks else 0 * scale
         own = own if self.shift is None else own + self._shift()
         return self.order.to_model(own) if self.order else own
 
@@ -133,6 +135,15 @@ class Precision(BlockMatrix[A]):
         if self._layout.sizes != [factor.size for factor in self.factors]:
             raise ShapeError("The precision's factors do not fit its blocks.")
 
+    def _smooth_factors(self) -> list[tuple[Factor, ...]]:
+        """Sets of factors whose mean covariance is ``H^-1``, with the right derivatives."""
+        assert self.shift is not None
+        shifts = diagonal_prior.by_block(self.shift, self._layout)
+        blocks = zip(self.blocks, shifts, self.factors, strict=True)
+        pairs = [own.operator()._smooth_pair(shift, factor) for own, shift, factor in blocks]
+        halves = (pair or (own, own) for pair, own in zip(pairs, self.factors, strict=True))
+        return list(zip(*halves, strict=True)) if any(pairs) else [self.factors]
+
     def solve(self, vectors: ArrayLike[A]) -> A:
         """Multiply by the covariance.
 
@@ -163,10 +174,11 @@ class Precision(BlockMatrix[A]):
         -------
         ``log det H``, of shape ``()``.
         """
+        refuse_stack(self.scale, 0)
         return cast("A", BlockFactor(self.factors).log_det())
 
     def __mul__(self, factor: ArrayLike[A]) -> Self:
-        call, (number,) = accept(factor=factor, like=self.scale)
+        call, (number,) = accept(factor=factor, like=self._like)
         check_axes("The factor of a precision", number)
         number = call.positive("The factor of a precision", number)
         assert self.shift is not None
@@ -185,7 +197,7 @@ class Covariance(LinearMap[A]):
 
     @property
     def _like(self) -> A:
-        return self.precision.scale
+        return self.precision._like
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -194,4 +206,5 @@ class Covariance(LinearMap[A]):
 
     def _times(self, columns: A) -> A:
         own = self.precision
-        return own._to_model(cast("A", BlockFactor(own.factors).solve(own._to_layers(columns))))
+        solutions = [BlockFactor(x).solve(own._to_layers(columns)) for x in own._smooth_factors()]
+        return own._to_model(cast("A", average(solutions)))

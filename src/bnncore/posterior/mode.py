@@ -1,11 +1,9 @@
 """One Gauss-Newton step, and the summary at the weights that it leads to."""
 
-import math
 from dataclasses import replace
 
 from bnncore.arrays.inputs import Call
-from bnncore.backend import backend_of
-from bnncore.errors import InvalidValueError, warn
+from bnncore.errors import InvalidValueError
 from bnncore.maths.linalg import epsilon, nan_unless
 from bnncore.operators.blocks import BlockOperator
 from bnncore.operators.factor import Factor
@@ -46,40 +44,22 @@ def _solve(
     return nan_unless(~lost, step)
 
 
-def _unless_impossible(call: Call[Array], totals: Array, before: Array, after: Array) -> Array:
-    """The totals, or NaN if approximate curvature promises a sum of squares below 0."""
-    impossible = after < -1 - math.sqrt(epsilon(totals)) * call.xp.abs(before)
-    if call.reads(impossible) and bool(impossible):
-        warn(
-            "The curvature is too rough for at_mode: the step may overshoot, and its sum of "
-            'squares is unknown. Fit with structure="full" or "qr", or summarise the data again at '
-            "the new mean."
-        )
-    return nan_unless(~impossible, totals)
+def with_sound_totals(call: Call[Array], summary: Summary, tunes_noise: bool = False) -> Summary:
+    """Refuse a log-likelihood that is mostly the rounding of the one before a step.
 
-
-def _unless_cancelled(totals: Array, before: Array, after: Array, size: int) -> Array:
-    """The totals, or NaN if the sum of squares is mostly the rounding of the one `before` the step.
-
-    Both sums are relative to the noise. With no more observations than weights, as at the start of
-    a stream, a sum near 0 is expected, and later rows outweigh its error.
+    At a fixed noise, an error below the noise is harmless even then.
     """
-    error = epsilon(totals) * before
-    return nan_unless(~((error > 1) & (error > _SHARE * after) & (totals[0] > size)), totals)
-
-
-def require_totals(summary: Summary, check: bool = True) -> None:
-    """Refuse to go on from a log-likelihood that is not known."""
-    ops = backend_of(summary.totals)
-    if not check or (ops.readable(summary.totals) and ops.all_finite(summary.totals)):
-        return
-    known = ops.xp.logical_not(ops.xp.isnan(summary.totals))  # a tracer, if jit closes over them
-    if ops.readable(known) and not ops.all_true(known):
-        raise InvalidValueError(
-            "The log-likelihood is NaN, as it is after at_mode with curvature that was too rough, "
-            "or from so far away that the sum of squares was lost in rounding. Summarise the data "
-            "again at the posterior's mean."
-        )
+    lost = call.xp.isnan(summary.totals[1])
+    if summary.rounding is not None and summary.likelihood.observation_noise() is not None:
+        harmless = 0.0 if tunes_noise else summary.likelihood.curvature_scale(summary.totals)
+        error = summary.rounding
+        lost = lost | ((error > harmless) & (error > _SHARE * summary.totals[1]))
+    return summary._unless(
+        call,
+        lost,
+        "The log-likelihood is not known: it is NaN, or at_mode came from so far away that the sum "
+        "of squares was lost in rounding. Summarise the data again at the posterior's mean.",
+    )
 
 
 def step_to_mode(
@@ -97,6 +77,11 @@ def step_to_mode(
             "gathered from Jacobians that are given as arrays, under a likelihood with the method "
             "gradient, and files of format version 1 do not have it."
         )
+    if not summary._is_exact(summary.direct):
+        raise InvalidValueError(
+            "at_mode needs exact curvature, since the step of an approximation can go far past "
+            'the mode. Fit with structure="full" or "qr", in one block over all layers.'
+        )
     xp, noise = call.xp, summary.likelihood.curvature_scale(mean)
     curvature = BlockOperator(tuple(block.operator() for block in summary.curvature))
     lengths = xp.sqrt(call.ops.constant(curvature.diagonal() / noise + prior.diagonal()))
@@ -104,9 +89,10 @@ def step_to_mode(
     change = (curvature @ step[:, None])[:, 0]
     gain = xp.sum(step * (summary.gradient - 0.5 * change))
     totals = summary.likelihood.improved(summary.totals, gain)
-    if summary.likelihood.observation_noise() is not None:
-        before, after = summary.totals[1] / noise, totals[1] / noise
-        if not summary._is_exact(False):
-            totals = _unless_impossible(call, totals, before, after)
-        totals = _unless_cancelled(totals, before, after, mean.shape[0])
-    return mean + step, replace(summary, totals=totals, gradient=summary.gradient - change)
+    # The errors of many steps are independent, so their squares add.
+    error = epsilon(totals) * (xp.abs(summary.totals[1]) + xp.abs(gain))
+    error = call.ops.constant(
+        error if summary.rounding is None else xp.sqrt(summary.rounding**2 + error**2)
+    )
+    mean, gradient = mean + step, summary.gradient - change
+    return mean, replace(summary, totals=totals, gradient=gradient, weights=mean, rounding=error)

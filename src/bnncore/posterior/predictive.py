@@ -10,7 +10,7 @@ from bnncore.errors import InvalidValueError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.joined import by_block
 from bnncore.likelihoods.base import ONLY_CLASSES, Likelihood, Moments
-from bnncore.likelihoods.prediction import covariance_root
+from bnncore.maths.decompositions import covariance_root
 from bnncore.maths.linalg import add_up, as_matrix, concat, transpose
 from bnncore.operators.factor import Factor
 from bnncore.operators.layout import Layout

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Mapping
 from typing import TypeAlias, cast
 
-from bnncore.arrays.inputs import accept, copy
+from bnncore.arrays.inputs import accept, copy, refuse_stack
 from bnncore.backend import backend_of
 from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
 from bnncore.maths.linalg import add_up, nan_unless
@@ -34,7 +34,7 @@ def read_prior(prior: PriorLike[A], layers: Layers, mean: A, check: bool) -> Pri
             )
         return diagonal_prior.read(prior, layers, mean, check)
     accept(prior_precision=prior.scale, like=mean)
-    if prior.scale.dtype != mean.dtype:
+    if prior._like.dtype != mean.dtype:
         raise InvalidValueError(
             f"prior_precision is in {prior.scale.dtype}, but the fit in {mean.dtype}."
         )
@@ -88,6 +88,7 @@ def as_matrix(prior: Prior[A], layers: Layers, like: A) -> BlockMatrix[A]:
 
 def with_curvature(prior: Prior[A], summary: Summary, like: A) -> BlockMatrix[A]:
     """The posterior's precision, before it is factored."""
+    refuse_stack(like, 1)
     noise = summary.likelihood.curvature_scale(like)
     if not isinstance(prior, Precision):
         return BlockMatrix(summary.layers, summary.curvature, noise, prior)

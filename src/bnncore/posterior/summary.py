@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from bnncore.arrays.inputs import accept, check_axes
+from bnncore.arrays.inputs import Call, accept, check_axes, refuse_stack
+from bnncore.arrays.transfer import map_arrays
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.curvature.choice import (
@@ -13,8 +14,11 @@ from bnncore.curvature.choice import (
     require_additive,
 )
 from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.jacobians.factored import DirectJacobian
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
+from bnncore.likelihoods.gaussian import Gaussian
+from bnncore.maths.linalg import nan_unless
 from bnncore.operators.layout import Layers, Layout
 from bnncore.posterior.batch import Batch, JacobianLike, read_batch
 from bnncore.posterior.fitting import Plan, Sums, fit
@@ -27,7 +31,7 @@ class Summary:
 
     Streaming, continuing a fit and fitting on many machines are all this sum, and ``sum`` takes
     a list of them. ``0.9 * summary`` counts each of its rows 0.9 times, which forgets old data.
-    The terms must be taken at the same weights, which a summary does not hold and cannot check.
+    The terms must be taken at the same weights. That is checked once a posterior has placed them.
 
     Attributes
     ----------
@@ -42,6 +46,12 @@ class Summary:
     gradient
         The log-likelihood's gradient ``(d,)``, on the scale of `curvature`. It is None for a
         network, and for a likelihood that does not give it.
+    weights
+        Where `gradient` was taken, ``(d,)``. It is None until a posterior is made of the summary.
+    rounding
+        The error that ``at_mode`` has left in the second of the `totals`. It is 0 before any step.
+    direct
+        Whether it is a regression's last layer alone, for which Kronecker curvature is exact.
 
     Examples
     --------
@@ -56,6 +66,9 @@ class Summary:
     totals: Array
     structures: tuple[Structure, ...] | None = None
     gradient: Array | None = None
+    weights: Array | None = None
+    rounding: Array | None = None
+    direct: bool = False
 
     __array_ufunc__ = None  # so that a NumPy number leaves the product to this class
 
@@ -114,6 +127,7 @@ class Summary:
     @property
     def layout(self) -> Layout:
         """The layers that each block of `curvature` covers."""
+        refuse_stack(self.totals, 1)
         return Layout.of(self.layers, [block.size for block in self.curvature])
 
     @property
@@ -125,6 +139,29 @@ class Summary:
         """Whether it holds a regression's exact matrix; `direct` means a last layer alone."""
         whole = len(self.curvature) == 1 and not self.curvature[0].reduced
         return whole and self.block_structures[0].is_exact(direct)
+
+    def _placed(self, call: Call, weights: Array) -> "Summary":
+        """The summary with the `weights` that it was taken at, unless it knows other ones."""
+        if self.gradient is None:
+            return self
+        if self.weights is None:
+            return replace(self, weights=weights, rounding=call.xp.zeros_like(self.totals[0]))
+        same = call.xp.all(call.xp.abs(weights - self.weights) <= 0)
+        return self._unless(
+            call,
+            ~same,
+            "The summary was taken at other weights, as happens after at_mode. Summarise the data "
+            "again at the same weights, or make one posterior the prior of the other's fit.",
+        )
+
+    def _unless(self, call: Call, wrong: Array, message: str) -> "Summary":
+        """Refuse the summary if it is `wrong`. Under a tracer, its sums are then NaN."""
+        if call.reads(wrong):
+            if not call.ops.all_true(~wrong):
+                raise InvalidValueError(message)
+            return self
+        gradient = None if self.gradient is None else nan_unless(~wrong, self.gradient)
+        return replace(self, totals=nan_unless(~wrong, self.totals), gradient=gradient)
 
     def add(
         self,
@@ -165,8 +202,9 @@ class Summary:
     def check_consistent(self) -> None:
         """Raise if the parts disagree in size, as those from a damaged file may."""
         blocks, size = len(self.layout.blocks), sum(size for _, size in self.layers)
-        if self.gradient is not None and tuple(self.gradient.shape) != (size,):
-            raise ShapeError(f"The gradient has shape {tuple(self.gradient.shape)}, not ({size},).")
+        for name, shape in {"gradient": (size,), "weights": (size,), "rounding": ()}.items():
+            if (own := getattr(self, name)) is not None and tuple(own.shape) != shape:
+                raise ShapeError(f"The {name} has shape {tuple(own.shape)}, not {shape}.")
         if self.structures is not None and (
             len(self.structures) != blocks
             or not all(isinstance(own, Structure) for own in self.structures)
@@ -191,7 +229,25 @@ class Summary:
             require_additive(self.block_structures)
             for own, theirs in zip(self.block_structures, other.block_structures, strict=True):
                 own.require_same(theirs)
-        return merged(self, other, likelihood)
+        first, second = self._beside(call, other), other._beside(call, self)
+        total = merged(first, second, likelihood)
+        if first.rounding is None or second.rounding is None:
+            return total
+        return replace(total, rounding=first.rounding + second.rounding)
+
+    def _beside(self, call: Call, other: "Summary") -> "Summary":
+        """This term of a sum, at the weights of the `other` if those are known."""
+        if other.weights is None or other.rounding is None:
+            return self
+        if self.weights is not None:
+            return self._placed(call, other.weights)
+        return self._placed(call, other.weights)._unless(
+            call,
+            other.rounding > 0,
+            "at_mode has moved one summary, and the other may be from before or after that step. "
+            "Add rows at the new mean with summary.add, or say where the other was taken: "
+            "LaplaceApproximation.from_summary(weights, other).summary.",
+        )
 
     def __radd__(self, other: int) -> "Summary":
         return self if isinstance(other, int) and other == 0 else NotImplemented  # as sum starts
@@ -203,8 +259,12 @@ class Summary:
         check_axes("The factor of a summary", number)
         number = call.non_negative("The factor of a summary", number)
         curvature = tuple(block.scaled(number) for block in self.curvature)
-        gradient = None if self.gradient is None else self.gradient * number
-        return replace(self, curvature=curvature, totals=self.totals * number, gradient=gradient)
+        totals, gradient, rounding = map_arrays(
+            lambda x: x * number, (self.totals, self.gradient, self.rounding)
+        )
+        return replace(
+            self, curvature=curvature, totals=totals, gradient=gradient, rounding=rounding
+        )
 
     __rmul__ = __mul__
 
@@ -213,9 +273,12 @@ def merged(first: Summary, second: Summary, likelihood: Likelihood) -> Summary:
     """The sum of two summaries that are known to have the same settings."""
     curvature = tuple(a + b for a, b in zip(first.curvature, second.curvature, strict=True))
     totals, gradient = first.totals + second.totals, _add_gradients(first.gradient, second.gradient)
-    return replace(
-        first, curvature=curvature, likelihood=likelihood, totals=totals, gradient=gradient
-    )
+    first = replace(first, likelihood=likelihood, direct=first.direct and second.direct)
+    return replace(first, curvature=curvature, totals=totals, gradient=gradient)
+
+
+def _is_direct(batch: Batch) -> bool:
+    return [type(own) for own in batch.by_layer.values()] == [DirectJacobian]
 
 
 def _add_gradients(first: Array | None, second: Array | None) -> Array | None:
@@ -261,6 +324,7 @@ def continued(
     onto = Sums(summary.curvature, summary.totals) if keep else None
     sums, gradient = _fit_batch(batch, plan, name, targets, weight, onto)
     gradient = _add_gradients(summary.gradient, gradient) if keep else gradient
+    summary = replace(summary, direct=summary.direct and _is_direct(batch))
     return replace(summary, curvature=sums.curvature, totals=sums.totals, gradient=gradient)
 
 
@@ -287,4 +351,6 @@ def summarize(
     layout, structures = plan_blocks(by_key, layers, factored)
     plan = Plan(likelihood, layout, structures)
     sums, gradient = _fit_batch(batch, plan, name, targets, weight, None)
-    return Summary(layers, sums.curvature, likelihood, sums.totals, structures, gradient)
+    summary = Summary(layers, sums.curvature, likelihood, sums.totals, structures, gradient)
+    direct = isinstance(likelihood, Gaussian) and _is_direct(batch) and not summary._is_exact(False)
+    return replace(summary, direct=direct)

@@ -143,9 +143,8 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
     ) -> Self:
         """Train from the beginning, and forget any earlier fit.
 
-        A fit that predicts these rows far worse than their mean does gives a `BnnWarning`. If it
-        misses most of the rows by far, it raises an `InvalidValueError`, and the model stays as it
-        was.
+        A fit that predicts these rows far worse than their mean does raises an
+        `InvalidValueError`, and the model stays as it was.
 
         Parameters
         ----------

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from bnncore.arrays.inputs import accept
 from bnncore.arrays.memory import chunks
 from bnncore.backend import backend_of
-from bnncore.errors import InvalidValueError, warn
+from bnncore.errors import InvalidValueError
+from bnncore.maths.axes import mean_first
 from bnncore.models.pbp.derivatives import forward
 from bnncore.models.pbp.step import Belief
 from bnncore.models.pbp_network import Moments
 from bnncore.typing import Array
 
-# These two are multiples of the baseline's error.
-_WARNING_RATIO = 3.0
-_DIVERGED_RATIO = 10.0
-_FEWEST_ROWS = 10  # fewer rows might all be outliers, and would say little about the network
+_DIVERGED_RATIO = 3.0  # a multiple of the baseline's error
 
 
 def _absolute_errors(layers: Sequence[Moments[Array]], x: Array, y: Array) -> Array:
@@ -34,7 +32,7 @@ def _root_mean_square(x: Array) -> Array:
     """The root mean square of each column, scaled first so that the squares cannot overflow."""
     xp = backend_of(x).xp
     scale = 1 + xp.max(xp.abs(x), axis=0)
-    return scale * xp.sqrt(xp.mean((x / scale) ** 2, axis=0))
+    return scale * xp.sqrt(mean_first((x / scale) ** 2))
 
 
 def baseline_error(belief: Belief, x: Array, y: Array) -> Array:
@@ -48,28 +46,24 @@ def baseline_error(belief: Belief, x: Array, y: Array) -> Array:
     return xp.max(xp.stack([xp.ones_like(errors[0]), *errors]), axis=0)
 
 
-def _relative_errors(belief: Belief, x: Array, y: Array, baseline: Array) -> tuple[Array, Array]:
-    """A usable belief's errors over the `baseline`, and their root mean square for each output."""
+def _relative_errors(belief: Belief, x: Array, y: Array, baseline: Array) -> Array:
+    """The RMSE of a usable belief over the `baseline`, for each output."""
     call, _ = accept(like=x)
     for m, v in belief.layers:
         call.finite("After training, the weight means", m)
         call.positive("After training, the weight variances", v)
     errors = call.finite("After training, the predictions", _errors(belief, x, y)) / baseline
-    return errors, call.ops.fused(_root_mean_square, errors)
+    return call.ops.fused(_root_mean_square, errors)
 
 
 def check_fit(belief: Belief, x: Array, y: Array, baseline: Array) -> None:
-    """Warn if `belief` is far worse on its training rows than `baseline`, and raise if unusable."""
+    """Refuse a `belief` that is unusable, or far worse on its training rows than `baseline`."""
     ops = backend_of(x)
-    xp, (errors, ratios) = ops.xp, ops.speculate(_relative_errors, belief, x, y, baseline)
-    if ops.to_host(ratios).max() <= _WARNING_RATIO:
-        return
-    finding = (
-        f"on its own training rows, the RMSE of output {int(xp.argmax(ratios))} is at least "
-        f"{float(xp.max(ratios)):.3g} times that of predicting the mean. Look for outliers and "
-        "long tails in x and y, and remove or transform them."
-    )
-    diverged_rows = float(xp.max(xp.sum(xp.astype(errors > _DIVERGED_RATIO, x.dtype), axis=0)))
-    if diverged_rows > x.shape[0] / 2 and diverged_rows >= _FEWEST_ROWS:
-        raise InvalidValueError(f"Training diverged, and the model is left as it was: {finding}")
-    warn(f"Training may have gone wrong: {finding}")
+    ratios = ops.to_host(ops.speculate(_relative_errors, belief, x, y, baseline))
+    if ratios.max() > _DIVERGED_RATIO:
+        raise InvalidValueError(
+            "Training diverged, and the model is left as it was: on its own training rows, the "
+            f"RMSE of output {ratios.argmax()} is at least {ratios.max():.3g} times that of "
+            "predicting the mean. Look for outliers and long tails in x and y, and remove or "
+            "transform them, or try another seed."
+        )
