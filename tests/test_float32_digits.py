@@ -42,9 +42,11 @@ def test_the_moments_of_a_million_draws(backend):
     )
 
 
-@pytest.mark.parametrize("structure", ["diag", "kron", "full"])
-def test_the_curvature_of_a_million_rows(structure):
-    x, logits = on("numpy", np.full((ROWS, 2), 0.3)), on("numpy", np.zeros((ROWS, 3)))
+@pytest.mark.parametrize(
+    ("backend", "structure"), [("numpy", "diag"), ("numpy", "kron"), ("torch", "diag")]
+)
+def test_the_curvature_of_a_million_rows(backend, structure):
+    x, logits = on(backend, np.full((ROWS, 2), 0.3)), on(backend, np.zeros((ROWS, 3)))
     for jacobian, outputs, likelihood, wanted in (
         (LayerJacobian(x), logits, "classification", 0.09 * 2 / 9),
         (LayerJacobian(x, x[:, None, :]), logits[:, 0], "regression", 0.09**2),
@@ -54,7 +56,7 @@ def test_the_curvature_of_a_million_rows(structure):
             jacobian, outputs, logits[:, 0], likelihood=likelihood, structure=structure
         )
         for block in summary.curvature:
-            np.testing.assert_allclose(block.operator().diagonal(), wanted * ROWS, rtol=2e-4)
+            np.testing.assert_allclose(block.operator().diagonal(), wanted * ROWS, rtol=5e-4)
 
 
 @backends

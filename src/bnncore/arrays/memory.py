@@ -103,3 +103,8 @@ def chunks(count: int, width: int, entries: int = CHUNK) -> Iterator[slice]:
     step = max(1, -(-count // pieces))
     for start in range(0, max(1, count), step):
         yield slice(start, min(start + step, count))
+
+
+def short_runs(count: int, like: Array) -> list[slice]:
+    """Slices of rows for a sum. A narrow matrix product adds one by one, and loses a long sum."""
+    return list(chunks(count, 1, 2**15 if like.dtype == backend_of(like).xp.float32 else 2**44))

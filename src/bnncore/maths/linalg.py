@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from bnncore.arrays.inputs import accept, check_axes
+from bnncore.arrays.memory import short_runs
 from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
 from bnncore.typing import A, Array, ArrayLike
@@ -196,4 +197,5 @@ def kfac_factors(
             "of rows, and at least one row and column."
         )
     a, g = call.finite("activations", a), call.finite("gradients", g)
-    return call.result(call.ops.gram(a) / rows), call.result(call.ops.gram(g) / rows)
+    a, g = (add_up(call.ops.gram(x[some, :]) for some in short_runs(rows, x)) for x in (a, g))
+    return call.result(a / rows), call.result(g / rows)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bnncore.arrays.inputs import Call
+from bnncore.arrays.memory import short_runs
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.jacobians.joined import by_block
 from bnncore.jacobians.root import Root
@@ -59,7 +60,10 @@ def _gather(
     """The `blocks`, with these rows added to those that are `active` in this pass."""
     parts, blocks = by_block(plan.layout, jacobians), list(blocks)
     for k in active:
-        blocks[k] = plan.structures[k].accumulate(blocks[k], parts[k], root, earlier[k])
+        runs = short_runs(parts[k].shape[0], parts[k].like)
+        for rows in runs:
+            some = (parts[k].rows(rows), root.rows(rows)) if len(runs) > 1 else (parts[k], root)
+            blocks[k] = plan.structures[k].accumulate(blocks[k], *some, earlier[k])
     return blocks
 
 

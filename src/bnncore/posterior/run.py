@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from bnncore.arrays.memory import short_runs
 from bnncore.backend import backend_of
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.classes import class_shares
-from bnncore.maths.linalg import concat
+from bnncore.maths.linalg import add_up, concat
 from bnncore.typing import Array
 
 Jacobians: TypeAlias = Mapping[str, Jacobian]
@@ -90,7 +91,13 @@ class KnownRun(Run):
 
     def gradient(self, slopes: Array) -> Array:
         """``J' slopes`` summed over the rows, ``(d,)``."""
-        parts = [own.transpose_times(slopes[..., None]) for own in self.by_layer.values()]
+        runs = short_runs(slopes.shape[0], slopes)
+        parts = [
+            add_up(own.rows(rows).transpose_times(slopes[rows, :, None]) for rows in runs)
+            if len(runs) > 1
+            else own.transpose_times(slopes[..., None])
+            for own in self.by_layer.values()
+        ]
         return concat(parts, axis=0)[:, 0]
 
 
