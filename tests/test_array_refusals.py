@@ -205,3 +205,19 @@ def test_a_density_with_equal_curvatures_has_a_gradient():
         return LaplaceApproximation.from_summary(f[0, :1], summary).precision.log_det()
 
     assert float(torch.func.grad(log_det)(torch.tensor(1.0).double())) == pytest.approx(120 / 121)
+
+
+@pytest.mark.parametrize("scale", [1e-10, 1e-4, 1.0, 1e4, 1e10])
+def test_a_correlation_that_rounding_hides_is_refused(scale):
+    def predict(dtype):
+        jacobian = (np.stack([X, X + X[::-1]], axis=1)[:4] * [[scale], [1]]).astype(dtype)
+        outputs = np.tile([0, np.log(scale)], (4, 1)).astype(dtype)
+        summary = Summary.of(jacobian, outputs, outputs[:, 0], likelihood="heteroscedastic")
+        return LaplaceApproximation.from_summary(ZEROS, summary).predict(jacobian, outputs)
+
+    if 1e-5 < scale < 1e5:
+        found, wanted = (predict(dtype).quantile(0.9) for dtype in ("float32", "float64"))
+        np.testing.assert_allclose(found, wanted, rtol=0.01)
+    else:
+        with pytest.raises(InvalidValueError, match="scale the targets"):
+            predict("float32")

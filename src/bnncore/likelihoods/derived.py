@@ -4,7 +4,7 @@ import copy
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Generic, Self, cast
+from typing import Any, ClassVar, Generic, Self, cast
 
 from bnncore.arrays.inputs import Call, check_integer
 from bnncore.arrays.memory import chunks, reserve
@@ -136,7 +136,7 @@ class DerivedLikelihood(Likelihood, Generic[A]):
         runs = chunks(self.samples, math.prod(outputs.shape))
         return add_up(map(outer_products, runs)) / self.samples
 
-    def _kinked(self, outputs: Array, targets: Array, flat: Array) -> Array:
+    def _kinked(self, outputs: Array, targets: Array, flat: Array) -> Any:
         """The rows in which the slope jumps, which no Hessian sees.
 
         Each row is bisected on a line, towards the greater change of slope. The line leads to the
@@ -204,4 +204,4 @@ class DerivedLikelihood(Likelihood, Generic[A]):
                 "log-concave, check that the function is no loss, and use float64."
             )
         root = unit[:, None] * symmetric_root(scaled)
-        return cast("A", nan_unless((sound & smooth)[..., None, None], root))
+        return nan_unless((sound & smooth)[..., None, None], root)

@@ -7,12 +7,16 @@ units ``z`` of its own posterior deviation.
 import math
 from typing import ClassVar, NamedTuple, final
 
+from bnncore.arrays.inputs import Call
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
+from bnncore.likelihoods.base import Moments
+from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.maths.gaussian import mean_distance
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
+from bnncore.maths.linalg import epsilon
 from bnncore.maths.special import normal_cdf, safe_log, safe_sqrt
 from bnncore.typing import A, Array
 
@@ -62,6 +66,18 @@ class _Slices(NamedTuple):
         return [*knees, meeting, meeting - width, meeting + width]
 
 
+def _unless_blurred(call: Call[A], moments: Moments[A]) -> A:
+    """The centred variances, unless their rounding hides a correlation that matters."""
+    xp, first, second = call.xp, moments.variance[..., :1], moments.variance[..., 1:]
+    blur = xp.minimum(epsilon(first) * (first + second), xp.sqrt(first) * xp.sqrt(second))
+    lost = blur > 0.01 * xp.maximum(
+        xp.sqrt(first), xp.exp(xp.clip(moments.mean[..., 1:], max=80.0))
+    )
+    rule = "closer in size for the mean and the log deviation (scale the targets, or use float64)"
+    sharp = xp.broadcast_to(xp.logical_not(lost), moments.variance.shape)
+    return call.require("The variances", moments.centred_variance, sharp, rule)
+
+
 @final
 @record()
 class Heteroscedastic(ScalarLikelihood):
@@ -91,6 +107,11 @@ class Heteroscedastic(ScalarLikelihood):
         inverse = xp.exp(-outputs[..., 1])
         z = (targets - outputs[..., 0]) * inverse
         return xp.stack([z * inverse, z * z - 1], axis=-1)
+
+    def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
+        self._target_shape(moments.mean.shape)
+        centred = call.ops.speculate(_unless_blurred, call, moments)
+        return super().predict(call, moments._replace(centred_variance=centred), noise)
 
     def target_distance(self, outputs: Array, y: Array) -> Array:
         return mean_distance(y - outputs[..., 0], backend_of(y).xp.exp(outputs[..., 1]))

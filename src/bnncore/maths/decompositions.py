@@ -13,7 +13,7 @@ precise functions here find them in float64.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from bnncore.arrays.transfer import float64_beside, move_like
 from bnncore.backend import backend_of, get_backend
@@ -113,16 +113,16 @@ def are_null(squares: A, vectors: A, along: A, level: float) -> A:
     return null
 
 
-def ties(values: A, null: A, width: float = 0.0) -> A:
+def ties(values: Array, null: Array, width: float = 0.0) -> Any:
     """The pairs of eigenvalues, not both `null`, that agree to rounding or within this `width`."""
     width = max(width, 8 * epsilon(values), 1e-12)
-    close = backend_of(values).xp.abs(values[:, None] - values) <= width * (
-        values[:, None] + values
-    )
-    return close & ~(null[:, None] & null) & (identity(values.shape[0], values) < 1)
+    gaps = backend_of(values).xp.abs(values[:, None] - values)
+    close = gaps <= width * (values[:, None] + values)
+    both_null = backend_of(values).xp.logical_and(null[:, None], null)
+    return close & ~both_null & (identity(values.shape[0], values) < 1)
 
 
-def follow(values: A, null: A, tied: A, moved: A) -> tuple[A, A]:
+def follow(values: A, null: Any, tied: Any, moved: A) -> tuple[A, A]:
     """The eigenpairs of ``diag(values) + moved``, by perturbation theory to second order.
 
     `moved` is the `change` of a Gram matrix, written in the basis of its eigenvectors. Vectors do
@@ -258,7 +258,9 @@ def _smooth_root_eigh(rows: A) -> tuple[A, A]:
     values, rotation = follow(values, null, tied, bent)
     # A null vector becomes 0, which leaves its direction with all the others outside the span.
     lengths = xp.sqrt(xp.where(null, xp.ones_like(values), values))
-    vectors = ops.matmul(transpose(rotated), rotation) * (xp.astype(~null, rows.dtype) / lengths)
+    vectors = ops.matmul(transpose(rotated), rotation) * (
+        xp.astype(xp.logical_not(null), rows.dtype) / lengths
+    )
     unknown = undefined(2, null[:, None], moved)
     return values + unknown, vectors + unknown + undefined(1, tied, bent)
 
@@ -292,7 +294,7 @@ def _smooth_root(a: A) -> A:
     null = is_zero(sums)
     sums = xp.where(null, xp.full_like(sums, math.inf), sums)
     inside = (moved - ops.matmul(moved / sums, moved / sums)) / sums
-    unknown = undefined(2, null, moved) + undefined(3, ~null, moved)
+    unknown = undefined(2, null, moved) + undefined(3, xp.logical_not(null), moved)
     return root + ops.matmul(vectors, ops.matmul(inside, transpose(vectors))) + unknown
 
 

@@ -70,7 +70,7 @@ def log_softmax(x: A) -> A:
     xp, top = ops.xp, ops.xp.argmax(x, axis=-1, keepdims=True)
     # The largest term is exactly 1. Left in, it would round the others away, and their gradient.
     others = xp.astype(xp.arange(x.shape[-1], device=ops.device(x)) != top, x.dtype)
-    shifted = (x - xp.take_along_axis(x, top, axis=-1)) * others
+    shifted: A = (x - xp.take_along_axis(x, top, axis=-1)) * others
     return shifted - xp.log1p(xp.sum(xp.exp(shifted) * others, axis=-1, keepdims=True))
 
 

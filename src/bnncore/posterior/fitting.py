@@ -60,10 +60,13 @@ def _gather(
     """The `blocks`, with these rows added to those that are `active` in this pass."""
     parts, blocks = by_block(plan.layout, jacobians), list(blocks)
     for k in active:
-        runs = short_runs(parts[k].shape[0], parts[k].like)
+        own, accumulate = parts[k], plan.structures[k].accumulate
+        if len(runs := short_runs(own.shape[0], own.like)) == 1:
+            blocks[k] = accumulate(blocks[k], own, root, earlier[k])
+            continue
         for rows in runs:
-            some = (parts[k].rows(rows), root.rows(rows)) if len(runs) > 1 else (parts[k], root)
-            blocks[k] = plan.structures[k].accumulate(blocks[k], *some, earlier[k])
+            total, run = blocks[k], accumulate(None, own.rows(rows), root.rows(rows), earlier[k])
+            blocks[k] = run if total is None else total + run
     return blocks
 
 

@@ -54,9 +54,9 @@ def with_sound_totals(call: Call[Array], summary: Summary, tunes_noise: bool = F
         harmless = 0.0 if tunes_noise else summary.likelihood.curvature_scale(summary.totals)
         error = summary.rounding
         lost = lost | ((error > harmless) & (error > _SHARE * summary.totals[1]))
-    return summary._unless(
+    return summary._required(
         call,
-        lost,
+        ~lost,
         "The log-likelihood is not known: it is NaN, or at_mode came from so far away that the sum "
         "of squares was lost in rounding. Summarise the data again at the posterior's mean.",
     )

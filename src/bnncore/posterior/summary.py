@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from bnncore.arrays.inputs import Call, accept, check_axes, refuse_stack
-from bnncore.arrays.transfer import map_arrays
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.curvature.choice import (
@@ -147,21 +146,21 @@ class Summary:
         if self.weights is None:
             return replace(self, weights=weights, rounding=call.xp.zeros_like(self.totals[0]))
         same = call.xp.all(call.xp.abs(weights - self.weights) <= 0)
-        return self._unless(
+        return self._required(
             call,
-            ~same,
+            same,
             "The summary was taken at other weights, as happens after at_mode. Summarise the data "
             "again at the same weights, or make one posterior the prior of the other's fit.",
         )
 
-    def _unless(self, call: Call, wrong: Array, message: str) -> "Summary":
-        """Refuse the summary if it is `wrong`. Under a tracer, its sums are then NaN."""
-        if call.reads(wrong):
-            if not call.ops.all_true(~wrong):
+    def _required(self, call: Call, sound: Array, message: str) -> "Summary":
+        """Refuse the summary unless it is `sound`. Under a tracer, its sums are then NaN."""
+        if call.reads(sound):
+            if not call.ops.all_true(sound):
                 raise InvalidValueError(message)
             return self
-        gradient = None if self.gradient is None else nan_unless(~wrong, self.gradient)
-        return replace(self, totals=nan_unless(~wrong, self.totals), gradient=gradient)
+        gradient = None if self.gradient is None else nan_unless(sound, self.gradient)
+        return replace(self, totals=nan_unless(sound, self.totals), gradient=gradient)
 
     def add(
         self,
@@ -241,9 +240,9 @@ class Summary:
             return self
         if self.weights is not None:
             return self._placed(call, other.weights)
-        return self._placed(call, other.weights)._unless(
+        return self._placed(call, other.weights)._required(
             call,
-            other.rounding > 0,
+            ~(other.rounding > 0),
             "at_mode has moved one summary, and the other may be from before or after that step. "
             "Add rows at the new mean with summary.add, or say where the other was taken: "
             "LaplaceApproximation.from_summary(weights, other).summary.",
@@ -259,12 +258,9 @@ class Summary:
         check_axes("The factor of a summary", number)
         number = call.non_negative("The factor of a summary", number)
         curvature = tuple(block.scaled(number) for block in self.curvature)
-        totals, gradient, rounding = map_arrays(
-            lambda x: x * number, (self.totals, self.gradient, self.rounding)
-        )
-        return replace(
-            self, curvature=curvature, totals=totals, gradient=gradient, rounding=rounding
-        )
+        sums = {name: getattr(self, name) for name in ("totals", "gradient", "rounding")}
+        scaled = {name: x * number for name, x in sums.items() if x is not None}
+        return replace(self, curvature=curvature, **scaled)
 
     __rmul__ = __mul__
 
