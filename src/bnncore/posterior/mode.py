@@ -56,7 +56,7 @@ def with_sound_totals(call: Call[Array], summary: Summary, tunes_noise: bool = F
         lost = lost | ((error > harmless) & (error > _SHARE * summary.totals[1]))
     return summary._required(
         call,
-        ~lost,
+        call.xp.logical_not(lost),
         "The log-likelihood is not known: it is NaN, or at_mode came from so far away that the sum "
         "of squares was lost in rounding. Summarise the data again at the posterior's mean.",
     )
