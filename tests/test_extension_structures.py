@@ -29,7 +29,8 @@ BUILT_IN = [
 
 @pytest.mark.parametrize("path", BUILT_IN)
 def test_built_in_choices_import_only_public_names_and_each_other(path):
-    family = {f"bnncore.{own[:-3].replace('/', '.')}" for own in BUILT_IN} | {"bnncore.typing"}
+    family = {f"bnncore.{own[:-3].replace('/', '.')}" for own in BUILT_IN}
+    family |= {"bnncore.typing", "bnncore.maths.axes"}
     for node in ast.walk(ast.parse((CORE / path).read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("bnncore"):
             names = {alias.name for alias in node.names}

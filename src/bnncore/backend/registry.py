@@ -267,7 +267,8 @@ def backend_of(x: ArrayLike[A]) -> Primitives[A]:
 
 
 def _loaded_names() -> tuple[str, ...]:
-    return tuple(_loaded)
+    # NumPy has no tracer, and may be loaded in the middle of a trace, which would then miss it.
+    return tuple(name for name in _loaded if name != "numpy")
 
 
 # Without the mark, torch would compile again whenever another backend has been loaded.

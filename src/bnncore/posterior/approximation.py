@@ -302,7 +302,8 @@ class LaplaceApproximation(Generic[A]):
 
     def _smooth_factors(self) -> list[tuple[Factor, ...]]:
         refuse_stack(self.mean, 1)
-        has_sides = any(block.structure == "kron" for block in self.summary.curvature)
+        forms = (factor.diagonal_form() for factor in self.factors)
+        has_sides = any(form and form[0].kronecker_vectors() for form in forms)
         return self.precision._smooth_factors() if has_sides else [self.factors]
 
     def covariance(self) -> A:

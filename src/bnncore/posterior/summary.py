@@ -16,7 +16,6 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
-from bnncore.likelihoods.gaussian import Gaussian
 from bnncore.maths.linalg import nan_unless
 from bnncore.operators.layout import Layers, Layout
 from bnncore.posterior.batch import Batch, JacobianLike, read_batch
@@ -348,5 +347,5 @@ def summarize(
     plan = Plan(likelihood, layout, structures)
     sums, gradient = _fit_batch(batch, plan, name, targets, weight, None)
     summary = Summary(layers, sums.curvature, likelihood, sums.totals, structures, gradient)
-    direct = isinstance(likelihood, Gaussian) and _is_direct(batch) and not summary._is_exact(False)
-    return replace(summary, direct=direct)
+    direct = likelihood.observation_noise() is not None and _is_direct(batch)
+    return replace(summary, direct=direct and not summary._is_exact(False))
