@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from bnncore.arrays.inputs import accept, check_axes
+from bnncore.arrays.memory import short_runs
 from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
 from bnncore.typing import A, Array, ArrayLike
@@ -49,6 +50,11 @@ def transpose(x: A) -> A:
 def add_up(terms: Iterable[A]) -> A:
     """The sum of one or more arrays."""
     return functools.reduce(operator.add, terms)
+
+
+def average(terms: Sequence[A]) -> A:
+    """The mean of one or more arrays. A single one is not copied."""
+    return terms[0] if len(terms) == 1 else add_up(terms) / len(terms)
 
 
 def diagonal(x: A) -> A:
@@ -148,7 +154,9 @@ def semidefinite(values: A) -> A:
     An eigenvalue that is too negative to be a rounding error becomes NaN, so that its use fails.
     """
     xp = backend_of(values).xp
-    floor = -math.sqrt(epsilon(values)) * xp.max(values, axis=-1, keepdims=True)
+    # Where products have underflowed, the error is absolute, however small the matrix is.
+    underflow = 2.0**-970 if values.dtype == xp.float64 else 2.0**-103  # least normal / epsilon
+    floor = -math.sqrt(epsilon(values)) * xp.max(values, axis=-1, keepdims=True) - underflow
     return nan_unless(values >= floor, xp.where(values < 0, xp.zeros_like(values), values))
 
 
@@ -189,4 +197,5 @@ def kfac_factors(
             "of rows, and at least one row and column."
         )
     a, g = call.finite("activations", a), call.finite("gradients", g)
-    return call.result(call.ops.gram(a) / rows), call.result(call.ops.gram(g) / rows)
+    a, g = (add_up(call.ops.gram(x[some, :]) for some in short_runs(rows, x)) for x in (a, g))
+    return call.result(a / rows), call.result(g / rows)

@@ -10,7 +10,7 @@ from bnncore.errors import InvalidValueError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.joined import by_block
 from bnncore.likelihoods.base import ONLY_CLASSES, Likelihood, Moments
-from bnncore.likelihoods.prediction import covariance_root
+from bnncore.maths.decompositions import covariance_root
 from bnncore.maths.linalg import add_up, as_matrix, concat, transpose
 from bnncore.operators.factor import Factor
 from bnncore.operators.layout import Layout
@@ -109,6 +109,7 @@ def _monte_carlo(
     ]
     if any(width >= c for width in widths):
         reserve("One row's covariance of the logits", (c, c), mean, "Leave samples out", 0)
+    reserve("One row's draws of the logits", (samples, c), mean, "Use fewer samples")
     # Draws take many elementwise passes, which are quicker on arrays that stay in the cache.
     widths = [min(width, max(c, 2**16)) for width in widths]
     slices, results = list(chunks(n, c * max([4 * samples, *widths]))), []
