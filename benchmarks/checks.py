@@ -9,6 +9,9 @@ from common import extra_memory, isolated, once, race, show
 from torch import nn
 
 from bnn_adapters.torch import fit_laplace
+from bnncore.networks import fitting
+
+OF_THE_CORE = [(fitting, name) for name in ("examine", "ask_model", "suited")]
 
 
 def share_of(methods, fit):
@@ -60,7 +63,7 @@ def in_torch(case, subset):
     if case == "transformer":
         loader = [(torch.randn(32, length, 128), y[:32]) for length in range(24, 56)]
     fit = functools.partial(fit_laplace, model, loader, likelihood=likelihood, subset=subset)
-    methods = [(TorchTap, "_examine"), (TorchTap, "_require_independent")]
+    methods = [(TorchTap, "_examine"), (TorchTap, "_require_independent"), *OF_THE_CORE]
     return share_of(methods, functools.partial(fit, progress=False))
 
 
@@ -81,7 +84,9 @@ def in_jax(subset):
         )
         jax.block_until_ready(laplace.posterior)
 
-    return share_of([(tap, "unexplained"), (tap.JaxTap, "_require_independent")], fit)
+    return share_of(
+        [(tap.JaxTap, "_unexplained"), (tap.JaxTap, "_require_independent"), *OF_THE_CORE], fit
+    )
 
 
 def recurrent(steps):

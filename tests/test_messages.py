@@ -9,7 +9,6 @@ from torch import nn
 
 import bnn_adapters.torch as bnn
 import bnncore
-from bnncore.errors import BnnWarning
 
 pytestmark = pytest.mark.filterwarnings("error::bnncore.errors.BnnWarning")
 JACOBIAN, OUTPUTS = np.arange(12.0).reshape(2, 2, 3), np.zeros((2, 2))

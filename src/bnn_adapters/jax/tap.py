@@ -348,6 +348,13 @@ class JaxTap(Tap):
         if require_independent(self, inputs, outputs, numbers, alone, epsilon) or count == 1:
             traced.independent.add(count)
 
+    def _unexplained(
+        self, inputs: object, directions: jax.Array, jacobians: Mapping[str, Jacobian]
+    ) -> set[str]:
+        rows = [min(row, len(directions) - 1) for row in range(CHECKED_ROWS)]
+        function = self._function(self.take(inputs, rows))
+        return set(unexplained(function({}), self.parts, directions, jacobians) if function else ())
+
     def _pullback(self, run: _Pass, directions: jax.Array) -> dict[str, Jacobian]:
         """The Jacobians along `directions`. A part that fails a check takes the slow way."""
         traced, inputs, leaves = run.traced, run.inputs, self._floats
@@ -362,9 +369,7 @@ class JaxTap(Tap):
             return jacobians
         failed = set(wrong_rules(own, leaves, inputs, directions, jacobians))
         if not (failed or traced.explained):
-            some = self.take(inputs, [min(row, len(directions) - 1) for row in range(CHECKED_ROWS)])
-            if function := self._function(some):
-                failed = set(unexplained(function({}), self.parts, directions, jacobians))
+            failed = self._unexplained(inputs, directions, jacobians)
         if failed & traced.slow:
             raise InvalidValueError(
                 f"The gradient of a batch in {sorted(failed & traced.slow)} is not the sum of "

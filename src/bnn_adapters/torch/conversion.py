@@ -104,9 +104,9 @@ def _copied(model: nn.Module) -> nn.Module:
             holder.update({k: _rebound(x, copies) for k, x in holder.items() if callable(x)})
     for old, own in zip(model.parameters(), new.parameters(), strict=True):
         for hook in (old._backward_hooks or {}).values():
-            own.register_hook(_rebound(hook, copies))  # type: ignore[no-untyped-call]
+            own.register_hook(_rebound(hook, copies))
         for hook in (old._post_accumulate_grad_hooks or {}).values():
-            own.register_post_accumulate_grad_hook(_rebound(hook, copies))  # type: ignore[no-untyped-call]
+            own.register_post_accumulate_grad_hook(_rebound(hook, copies))
     return new
 
 

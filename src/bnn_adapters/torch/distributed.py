@@ -160,7 +160,8 @@ def _total(tap: Tap, group: Group, summarize: Callable[[], Summary | None]) -> S
     shifts = set(_from_all(tap.readout.shift_labels, group)) - {None}  # a rank may have no labels
     if len(shifts) == 1:
         tap.readout = replace(tap.readout, shift_labels=shifts.pop())
-    own, what = summary and vars(tap.readout), "class_weight or another argument about the outputs"
+    own = None if summary is None else vars(tap.readout)
+    what = "class_weight or another argument about the outputs"
     tap.readout = Readout(**_agreed(own, what, group))
     tap.parts = _agreed(tap.parts or None, "how the model uses its parameters", group)
     return all_reduce(summary, group=group, device=cast("torch.Tensor", tap.weights()).device)

@@ -39,7 +39,7 @@ def add_distributions(
     for module in model.modules():
         if module not in parts and not owners.isdisjoint(module.modules()):
             parts[module] = DrawnParameters(module, prior_sigma, turns)
-            module.register_load_state_dict_pre_hook(follow_checkpoint)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(follow_checkpoint)
     for module, name, p in plain:
         module.register_parameter(f"{name}_rho", rhos[p])
         parts[module].fixed_rows[name], parts[module].prior_sigma = padding[p], prior_sigma

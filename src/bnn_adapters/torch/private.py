@@ -196,7 +196,8 @@ class PrivateCopy:
 
     def _rebuilt(self, x: Any, depth: int) -> Any:
         """`_mapped`, for a container or for an object with attributes."""
-        is_plain = type(x).__new__ is object.__new__ and not hasattr(type(x), "__del__")
+        kind: Any = type(x)
+        is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
         pairs = _entries(x) if is_plain or isinstance(x, dict | list | tuple) else ()
         changes = {k: new for k, old in pairs if (new := self._mapped(old, depth)) is not old}
         if not changes:

@@ -234,7 +234,7 @@ class TorchTap(Choosing):
         parts = found()
         if self._direct(run, parts) is None:
             directions = torch.ones_like(widened(run.outputs))[:, None].cumsum(-1).sin()
-            singly = [Part.other(name, run.trail.parameters[name]) for name in names]
+            singly = [Part.other(name, run.trail.parameters[name].data) for name in names]
             gradients = run.output_gradients(directions)
             orders, _ = self._examine(run, directions, gradients, singly)
             if orders is not None:  # a wrong rule shows now, before any part counts on its factors

@@ -77,7 +77,7 @@ def reparameterised_draw(mean: A, deviation: A, rng: Rng, noise: ArrayLike[A] | 
     return backend_of(deviation).multiply_add(deviation, noise, mean)
 
 
-def has_positions(x: Array, weight: Array) -> bool:
+def has_positions(x: A, weight: A) -> bool:
     """Whether a row of `x` meets the weight several times, so that only `weight_draw` is right."""
     return max(x.ndim, weight.ndim) > 2
 

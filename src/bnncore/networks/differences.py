@@ -48,7 +48,7 @@ class _Probe:
         self.grid = numpy().ix_(*(own[:size] for own, size in zip(picks, shape, strict=True)))
         self.outputs = self.found.outputs[self.grid].astype(float)
         sizes = abs(self.outputs)
-        self.scale = sizes + (numpy().median(sizes[sizes > 0]) if sizes.any() else 1)
+        self.scale = sizes + (numpy().median(sizes[sizes > 0]) if (sizes > 0).any() else 1)
 
 
 class _Line:
@@ -99,8 +99,10 @@ def _contradict(differences: Mapping[float, _Difference], epsilon: float) -> boo
     for h, larger in itertools.pairwise(sorted(differences)):
         gap, slopes, bends = differences[h]
         errors = slopes - differences[larger].slopes, bends
-        noise = sum(abs(x.sum()) + numpy().linalg.norm(x) for x in errors) + epsilon / h
-        least, most = max(least, gap - 3 * noise), min(most, gap + 3 * noise)
+        noise = sum(abs(x.sum()) + numpy().linalg.norm(x) for x in errors)
+        if noise <= abs(slopes).sum() / 2:  # otherwise the steps are too long to say anything
+            least = max(least, gap - 3 * (noise + epsilon / h))
+        most = min(most, gap + 3 * (noise + epsilon / h))
     return bool(0 < least <= most)
 
 
@@ -108,7 +110,11 @@ def _suspects(probe: _Probe, seed: int) -> list[str]:
     """The weights to blame, if differences of ``sum(u * outputs)`` contradict its gradient."""
     np, names, first = numpy(), probe.tap.parameter_names, probe.step
     probe = _Probe(probe.tap, probe.function, _Line(probe, names, seed).values(_ASIDE))
-    line, norm, differences = _Line(probe, names, seed + 2), np.linalg.norm, {}
+    line, norm, differences = (
+        _Line(probe, names, seed + 2),
+        np.linalg.norm,
+        dict[float, _Difference](),
+    )
     for h in (first, first / 4, *(h for k in range(1, 20) if (h := first * 4**k) < _FAR)):
         ahead, behind = line.change(h) / (2 * h), line.change(-h) / (2 * h)
         if h == first:  # along the change itself, a missing gradient cannot cancel by chance
@@ -128,8 +134,10 @@ def _suspects(probe: _Probe, seed: int) -> list[str]:
     # Weights with no gradient at all can be tested alone, even in half precision. If they only
     # make a choice, as a router does, a small step changes nothing.
     line = _Line(probe, stopped, seed)
-    moves = stopped and abs(line.change(_FAR)).max() > probe.epsilon**0.5
-    return stopped if moves and abs(line.change(first)).max() > 0 else []
+    if not (stopped and (far := abs(line.change(_FAR)).max()) > probe.epsilon**0.75):
+        return []
+    near = _FAR * min(8 * probe.epsilon / far, 0.25)  # a smooth change is then just above rounding
+    return stopped if abs(line.change(max(near, first))).max() > 0 else []
 
 
 def _require_gradient(probe: _Probe) -> None:

@@ -1,6 +1,7 @@
 """Small batches joined into larger ones, since every batch has a cost that no row of it causes."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
 
 from bnncore.errors import BnnError
 from bnncore.maths.linalg import concat
@@ -40,7 +41,7 @@ def in_groups(
         if not most or (not group and 2 * count > most):
             yield [batch]
         else:
-            group.append(Batch(*arrays))
+            group.append(Batch(*cast(Any, arrays)))
             form, rows = own, rows + count
     if group:
         yield group

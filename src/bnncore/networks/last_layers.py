@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
@@ -62,7 +62,7 @@ def _shared(tap: Tap, inputs: object, parts: Sequence[Part]) -> list[Part]:
         own = jacobians[part.name]
         if isinstance(own, TiedJacobian):  # a table that is also the head has an output a position
             continue
-        g = getattr(getattr(own, "mean", own), "g", None)
+        g: Any = getattr(getattr(own, "mean", own), "g", None)
         # Scores of positions, one for each, may be the classes of one softmax.
         apart = g is not None and math.prod(g.shape[2:]) == math.prod(shape[1:])
         apart = apart and (g.shape[-1] > 1 or shape[-1] == 1)

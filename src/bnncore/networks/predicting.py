@@ -70,7 +70,7 @@ def _from_draws(
     factor, layout = SpectralFactor(Axes(1 / shares), shares), Layout((((_DRAWS, count),),))
     likelihood = posterior.summary.likelihood
     return predictive.moments(
-        likelihood, layout, [factor], _pushed(found, offsets), joint, samples, rng
+        likelihood, layout, [[factor]], _pushed(found, offsets), joint, samples, rng
     )
 
 
@@ -100,7 +100,7 @@ def predict(
             moments = predictive.moments(
                 summary.likelihood,
                 summary.layout,
-                posterior.factors,
+                posterior._smooth_factors(samples),
                 found(OUTPUTS_AT_ONCE),
                 joint,
                 samples,

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from bnncore.backend import backend_of
 from bnncore.errors import BnnError, InvalidValueError, ShapeError
@@ -59,7 +59,7 @@ def read_batch(tap: Tap, given: object) -> Batch:
     """A batch in the tap's arrays."""
     if isinstance(given, Batch):
         return given
-    batch, weight = Batch.of(given), None
+    batch, weight = Batch.of(given), cast(Any, None)
     if batch.weight is not None:
         try:
             weight = tap.convert(batch.weight, _WEIGHT)
@@ -130,7 +130,7 @@ class Stream:
         """
         if not self.repeats:
             self.source = [
-                Batch(*(None if x is None else tap.copy(x) for x in own[:3]), own.aligned)
+                Batch._make([*(x if x is None else tap.copy(x) for x in own[:3]), own.aligned])
                 for own in (read_batch(tap, batch) for batch in self)
             ]
             self.repeats = True

@@ -14,6 +14,10 @@ from bnncore.errors import InvalidValueError
 from bnncore.typing import HostArray
 
 _KEPT_OUTPUTS = 256
+_CHANGED = (
+    "The model has changed since the fit: its weights are the same, but its outputs are not. Look "
+    "for another activation, setting or hook, or fit again."
+)
 
 
 class Evaluation(NamedTuple):
@@ -94,25 +98,19 @@ class Witness(NamedTuple):
 
     def confirmed(self, model: Model, moved: bool = False) -> "Witness | None":
         """The witness taken anew, if the `model` still agrees. A `moved` one rounds otherwise."""
-        np, refusal = (
-            numpy(),
-            InvalidValueError(
-                "The model has changed since the fit: its weights are the same, but its outputs are "
-                "not. Look for another activation, setting or hook, or fit again."
-            ),
-        )
         try:
             now = self.taken(model, self.inputs)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise refusal from error
+            raise InvalidValueError(_CHANGED) from error
         if now is not None:
+            np = numpy()
             before, after = np.array(self.outputs), np.array(now.outputs)
             power = 0.3 if moved or now.epsilon != self.epsilon else 0.6
             slack = max(now.epsilon, self.epsilon) ** power
             if before.shape != after.shape or not np.allclose(
                 after, before, slack, slack * np.median(abs(before))
             ):
-                raise refusal
+                raise InvalidValueError(_CHANGED)
         return now
 
     def for_file(self, model: Model) -> tuple[Any, ...] | None:

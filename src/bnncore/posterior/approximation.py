@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import replace
-from typing import Any, Generic, Self, cast
+from typing import Generic, Self, cast
 
 from bnncore.arrays.inputs import Call, accept, check_integer, refuse_stack
 from bnncore.arrays.memory import reserve
@@ -300,11 +300,12 @@ class LaplaceApproximation(Generic[A]):
         layers, outputs = self.summary.layers, next(iter(named))
         return read_batch(jacobian, outputs, layers=layers, like=self.mean, check=check, **named)
 
-    def _smooth_factors(self) -> list[tuple[Factor, ...]]:
+    def _smooth_factors(self, samples: int | None = None) -> list[tuple[Factor, ...]]:
+        """As for `Precision`. Draws are not linear in the covariance, so `samples` get one set."""
         refuse_stack(self.mean, 1)
         forms = (factor.diagonal_form() for factor in self.factors)
         has_sides = any(form and form[0].kronecker_vectors() for form in forms)
-        return self.precision._smooth_factors() if has_sides else [self.factors]
+        return self.precision._smooth_factors() if has_sides and samples is None else [self.factors]
 
     def covariance(self) -> A:
         """Form the dense covariance.
@@ -554,14 +555,8 @@ def _moments(
     batch, arrays = posterior._read(jacobian, check, mean=mean, noise_variance=noise)
     batch.require_finite()
     likelihood, layout = posterior.summary.likelihood, posterior.summary.layout
-    # Draws are not linear in the covariance, so they cannot be averaged over sets of factors.
-    sets = posterior._smooth_factors() if samples is None else [posterior.factors]
-    moments, *others = (
-        predictive.moments(likelihood, layout, own, [batch], joint, samples, rng) for own in sets
-    )
-    for other in others:
-        pairs: Iterable[tuple[Any, Any]] = zip(moments, other, strict=True)
-        moments = Moments._make(None if a is None else (a + b) / 2 for a, b in pairs)
+    sets = posterior._smooth_factors(samples)
+    moments = predictive.moments(likelihood, layout, sets, [batch], joint, samples, rng)
     return cast("Call[A]", batch.call), moments, cast("A | None", arrays["noise_variance"])
 
 

@@ -11,7 +11,7 @@ from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.joined import by_block
 from bnncore.likelihoods.base import ONLY_CLASSES, Likelihood, Moments
 from bnncore.maths.decompositions import covariance_root
-from bnncore.maths.linalg import add_up, as_matrix, concat, transpose
+from bnncore.maths.linalg import add_up, as_matrix, average, concat, transpose
 from bnncore.operators.factor import Factor
 from bnncore.operators.layout import Layout
 from bnncore.posterior.run import Jacobians, Outputs, Run
@@ -23,18 +23,21 @@ Pairs = Sequence[tuple[Factor, Jacobian]]
 def moments(
     likelihood: Likelihood,
     layout: Layout,
-    factors: Sequence[Factor],
+    sets: Sequence[Sequence[Factor]],
     runs: Iterable[Run],
     joint: bool = False,
     samples: int | None = None,
     rng: Rng = None,
 ) -> Moments:
-    """The moments of all runs' outputs. With `joint`, there must be only one run."""
+    """The moments of all runs' outputs, under the mean covariance of some `sets` of factors.
+
+    With `joint`, there must be only one run, and with `samples` only one set.
+    """
     covariance = None
     if samples is not None:
         _check_samples(likelihood, samples, rng)
 
-    def paired(jacobians: Jacobians) -> Pairs:
+    def paired(factors: Sequence[Factor], jacobians: Jacobians) -> Pairs:
         return list(zip(factors, by_block(layout, jacobians), strict=True))
 
     means, spreads, averages = [], [], []
@@ -46,23 +49,25 @@ def moments(
         classes = likelihood.centred_classes(run.outputs.shape) if samples is None else None
         whole = run.whole(classes) if joint or samples is not None else None
         parts = [whole] if whole else run.in_parts(classes)
-        found = [ops.speculate(_variances, factors, some, layout=layout) for some in parts]
+        found = [ops.speculate(_variances, sets, some, layout=layout) for some in parts]
         spreads.append([ops.xp.reshape(x, run.shape) for x in _concat_columns(found, axis=1)])
         if whole and joint:
-            covariance = _joint_covariance(paired(whole.jacobians))
+            covariance = average([_joint_covariance(paired(own, whole.jacobians)) for own in sets])
         if whole and samples is not None:
             rng, stream = ops.streams(rng, 2, run.outputs)
-            averages.append(_monte_carlo(likelihood, paired(whole.jacobians), run, samples, stream))
+            pairs = paired(sets[0], whole.jacobians)
+            averages.append(_monte_carlo(likelihood, pairs, run, samples, stream))
     joined = _concat_columns(spreads)
     # This concat copies, so that the caller may go on to change their outputs.
     mean = ops.xp.concat(means, axis=0)
     return Moments(mean, joined[0], joined[-1], covariance, _concat_columns(averages) or None)
 
 
-def _variances(factors: Sequence[Factor], outputs: Outputs, layout: Layout) -> list[Array]:
+def _variances(sets: Sequence[Sequence[Factor]], outputs: Outputs, layout: Layout) -> list[Array]:
     """The variances ``(n, c)`` of the outputs and, if they have a centre, of the centred ones."""
-    pairs = zip(factors, by_block(layout, outputs.jacobians), strict=True)
-    total = add_up([own.variances(factor, outputs.centre) for factor, own in pairs])
+    blocks = by_block(layout, outputs.jacobians)
+    pairs = (zip(factors, blocks, strict=True) for factors in sets)
+    total = average([add_up([x.variances(f, outputs.centre) for f, x in own]) for own in pairs])
     return [total[:, : outputs.size, k] for k in range(total.shape[-1])]
 
 
@@ -70,12 +75,13 @@ def _concat_columns(rows: Sequence[Sequence[Array]], axis: int = 0) -> tuple[Arr
     return tuple(concat(column, axis) for column in zip(*rows, strict=True))
 
 
-def _joint_covariance(pairs: Pairs) -> Array | None:
+def _joint_covariance(pairs: Pairs) -> Array:
     """The covariance between all outputs of all rows, ``(n c, n c)``."""
     total = None
     for factor, jacobian in pairs:
         for root in jacobian.roots(factor, joint=True):
             total = backend_of(root).gram(transpose(as_matrix(root)), total)
+    assert total is not None
     return total
 
 
