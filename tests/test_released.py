@@ -23,10 +23,7 @@ FIRST, SECOND = ROOT / "tests/released/0.1.0", ROOT / "tests/released/16ade6e"
 VERSION_1 = ROOT / "tests/saved/version-1"
 OBJECTS = {FIRST: first, SECOND: second}
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:make_bayesian replaces only"),
-    pytest.mark.usefixtures("jax"),  # which then keeps float64
-]
+pytestmark = pytest.mark.usefixtures("jax")  # which then keeps float64
 
 
 def each(table):

@@ -48,7 +48,7 @@ def fit_laplace(
 ) -> NetworkLaplace[Tensor]:
     """Fit a Laplace posterior, with the Gauss-Newton matrix summed over the examples.
 
-    The model is evaluated in eval mode, and is left as it was.
+    A private copy of the model is evaluated in eval mode. The model itself is never touched.
 
     Parameters
     ----------
@@ -63,10 +63,11 @@ def fit_laplace(
     structure
         ``"kron"``, ``"ekfac"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"``, or a
         `~bnncore.extend.Structure`. A mapping gives one for each name of a module or a parameter,
-        and for the rest under ``"*"``.
+        and for the rest under ``"*"``. The default is ``"kron"``, but ``"full"`` or ``"ekfac"``
+        for a last layer whose positions or calls make one output together.
     subset
-        ``"last_layer"`` (the last one that runs), ``"all"``, or names of modules or parameters.
-        Frozen parameters are left out.
+        ``"last_layer"`` (each that is the last to touch some output), ``"all"``, or names of
+        modules or parameters. Frozen parameters are left out.
     prior_precision
         One number, a dict with one number per layer, or an earlier posterior's ``precision``.
     prior_mean
@@ -89,14 +90,14 @@ def fit_laplace(
         Further `~bnncore.extend.LayerRule` objects, which are tried before the built-in ones.
     class_axis
         The axis of the outputs that holds the classes, such as 1 for a segmentation. Results keep
-        the model's layout.
+        the model's layout. The default is the last axis, unless the labels also fit another.
     ignore_index
         The label of padding, which adds nothing. With None, every label must be a class.
     class_weight
         One weight per class, as in ``torch.nn.CrossEntropyLoss``. For ``"binary"``, two.
     shift_labels
-        Whether each position predicts the next position's label. By default it does if the labels
-        equal the input tokens, and the model is causal.
+        Whether each position predicts the next position's label. By default the model's own loss
+        decides. If it has none, labels that equal the input tokens need this argument.
     output_position, output_classes
         Keep only one position of outputs ``(n, t, c)``, and only some classes. ``"last"`` is each
         row's last token by its ``attention_mask``. Labels are then indices into `output_classes`.

@@ -32,19 +32,6 @@ from bnncore.typing import ArrayLike, Rng
 M = TypeVar("M", bound=nn.Module)
 
 
-@contextlib.contextmanager
-def switched(objects: Iterable[object], attribute: str, value: bool) -> Iterator[None]:
-    """Set a flag on each object, and restore its own value afterwards, even after an error."""
-    changed = [obj for obj in objects if getattr(obj, attribute) != value]
-    try:
-        for obj in changed:
-            setattr(obj, attribute, value)
-        yield
-    finally:
-        for obj in changed:
-            setattr(obj, attribute, not value)
-
-
 def _bayesian_parts(model: nn.Module) -> tuple[list[BayesianModule], list[DrawnParameters]]:
     """A model's Bayesian layers, and the distributions on the parameters of its other modules."""
     layers = [m for m in require_module(model).modules() if isinstance(m, BayesianModule)]

@@ -55,14 +55,14 @@ def fit_tap(
         Show a progress bar once the fit has taken two seconds.
     class_axis
         The axis of the outputs that holds the classes, such as 1 for a segmentation. Results keep
-        the model's layout.
+        the model's layout. The default is the last axis, unless the labels also fit another.
     ignore_index
         The label of padding, which adds nothing. With None, every label must be a class.
     class_weight
         One weight per class, as in ``torch.nn.CrossEntropyLoss``. For ``"binary"``, two.
     shift_labels
-        Whether each position predicts the next position's label. By default it does if the labels
-        equal the input tokens, and the model is causal.
+        Whether each position predicts the next position's label. By default the model's own loss
+        decides. If it has none, labels that equal the input tokens need this argument.
     output_position, output_classes
         Keep only one position of outputs ``(n, t, c)``, and only some classes. ``"last"`` is each
         row's last token by its ``attention_mask``. Labels are then indices into `output_classes`.
