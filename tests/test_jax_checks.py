@@ -233,7 +233,7 @@ def test_a_long_program_has_its_gradient_checked_on_a_few_rows(jax):
 
     with pytest.raises(bnncore.InvalidValueError, match="gradient"):
         fit(apply, {"w": W}, subset="all")
-    assert sizes[-1] == 4
+    assert sizes[-1] == 5
 
 
 def test_batches_and_models_as_people_have_them(jax):

@@ -504,3 +504,36 @@ def test_threads_share_a_model_in_training_mode():
         found = list(pool.map(lambda _: laplace.predict(x).variance, range(60)))
     torch.testing.assert_close(found, [laplace.predict(x).variance] * 60)
     assert model[1].training
+
+
+class Windows(nn.Module):
+    """It puts windows of 8 positions first, so that only one window keeps its rows in order."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.head = nn.Linear(2, 3), nn.Linear(3, 1)
+
+    def forward(self, x):
+        x = nn.functional.pad(x, (0, 0, 0, -x.shape[1] % 8))
+        h = self.inner(x.unflatten(1, (-1, 8)).transpose(0, 1).reshape(-1, 2)).tanh()
+        return self.head(h.view(-1, len(x), 8, 3).sum((0, 2)))
+
+
+@pytest.mark.parametrize("lengths", [(5, 6, 7, 12, 20), (8, 16, 24, 5), (7, 8, 9, 10, 11)])
+def test_lengths_that_agreed_do_not_vouch_for_one_that_moves_the_rows(lengths):
+    torch.manual_seed(0)
+    model = Windows().double()
+    batches = [(torch.randn(3, t, 2).double(), torch.randn(3, 1).double()) for t in lengths]
+    laplace = fit_laplace(
+        model,
+        batches,
+        likelihood="regression",
+        subset="all",
+        structure="diag",
+        noise_variance=1.0,
+        prior_precision=1.0,
+    )
+    rows = [row[None] for x, _ in batches for row in x]
+    gradients = [torch.autograd.grad(model(row).sum(), list(model.parameters())) for row in rows]
+    wanted = sum(torch.cat([g.flatten() for g in own]) ** 2 for own in gradients)
+    torch.testing.assert_close(laplace.curvature.diagonal(), wanted)

@@ -46,7 +46,7 @@ from bnncore.extend import (
     with_row_axis,
 )
 from bnncore.networks.tap import LeftOutError
-from bnncore.networks.witness import Function
+from bnncore.networks.witness import Function, few_rows
 
 
 def _as_array(value: object, name: str) -> jax.Array:
@@ -72,6 +72,7 @@ class _Traced:
 
     graph: Graph
     key: Hashable | None
+    few: ClosedJaxpr | None = None  # the model on `telltale_rows`, which serves all the checks
     may_mix: bool | None = None
     programs: dict[frozenset[str], Program] = field(default_factory=dict)
     slow: set[str] = field(default_factory=set)
@@ -219,12 +220,19 @@ class JaxTap(Tap):
     def outputs(self, inputs: object) -> jax.Array:
         return run_traced(evaluate, self._whole(inputs), self._floats, inputs, with_gradient=False)
 
-    def _function(self, inputs: object) -> Function | None:
+    def _few_of(self, inputs: object) -> object:
+        count = telltale_rows(self._trace(inputs).graph)
+        return self.take(inputs, few_rows(self.count_rows(inputs), count))
+
+    def _function(self, inputs: object, model: ClosedJaxpr | None = None) -> Function | None:
         if not _concrete(inputs, self._floats, jax.device_put(0)):  # the last is traced under jit
             return None
-        if not _concrete((model := self._whole(inputs)).consts):
+        if not _concrete((model := model or self._whole(inputs)).consts):
             return None
-        epsilon = self._program(self._trace(inputs)).epsilon
+        traced = self._trace(inputs)
+        if self.count_rows(inputs) == telltale_rows(traced.graph):
+            traced.few = model
+        epsilon = self._program(traced).epsilon
         return as_function(model, self._floats, self.parameter_names, inputs, epsilon)
 
     def _jaxpr(self, inputs: object, rows: int) -> ClosedJaxpr:
@@ -252,7 +260,7 @@ class JaxTap(Tap):
         if traced.may_mix is None:
             jaxpr, rows = None, telltale_rows(traced.graph)
             with contextlib.suppress(TypeError, ValueError):  # it may not take that many rows
-                jaxpr = self._jaxpr(inputs, rows)
+                jaxpr = traced.few or self._jaxpr(inputs, rows)
             traced.may_mix = jaxpr is None or may_mix(Graph(jaxpr, self._rules), rows)
         return traced.may_mix
 
@@ -351,8 +359,9 @@ class JaxTap(Tap):
     def _unexplained(
         self, inputs: object, directions: jax.Array, jacobians: Mapping[str, Jacobian]
     ) -> set[str]:
-        rows = [min(row, len(directions) - 1) for row in range(CHECKED_ROWS)]
-        function = self._function(self.take(inputs, rows))
+        traced = self._trace(inputs)
+        rows = [min(row, len(directions) - 1) for row in range(telltale_rows(traced.graph))]
+        function = self._function(self.take(inputs, rows), traced.few)
         return set(unexplained(function({}), self.parts, directions, jacobians) if function else ())
 
     def _pullback(self, run: _Pass, directions: jax.Array) -> dict[str, Jacobian]:

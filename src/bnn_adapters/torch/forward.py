@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bnn_adapters.torch.graph import gradients
 from bnn_adapters.torch.layering import Layering
+from bnn_adapters.torch.orders import RowOrders
 from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.uses import Use
@@ -24,10 +25,6 @@ from bnncore.extend import (
     with_row_axis,
 )
 
-RowOrders = tuple[bool, ...]
-"""For each use, whether its rows are interleaved, as in ``(time, batch)``, or follow each other."""
-
-
 _PROJECTIONS = 4
 SMALL_PASS = 2**23
 """Up to so many entries, a pass may take more rows or directions at once than it was asked to."""
@@ -38,6 +35,14 @@ def _split_rows(x: Tensor, rows: int, interleaved: bool) -> Tensor:
     if interleaved:
         return torch.unflatten(x, 1, (x.shape[1] // rows, rows)).permute(2, 0, 1, 3)
     return torch.unflatten(x, 1, (rows, x.shape[1] // rows)).transpose(0, 1)
+
+
+def _few_features(x: Tensor) -> Tensor:
+    """A few random mixes of the last axis of `x` ``(k, positions, features)``, for a test."""
+    if x.shape[-1] <= 4 * _PROJECTIONS:
+        return x
+    mix = fixed_draws(_PROJECTIONS, x.shape[-1]).to(x)
+    return project(mix, x.flatten(0, 1).T).T.unflatten(0, x.shape[:2])  # quicker than x @ mix.T
 
 
 def _packed(parts: Collection[Part], names: list[str], found: list[Tensor]) -> dict[str, Tensor]:
@@ -76,6 +81,7 @@ class Forward:
         self.uses, self.differentiable = self.layers.uses, differentiable
         self.merges_rows, self.transformed = recorder.merges_rows, recorder.transformed
         self.calls, self.trail = hash(tuple(recorder.calls)), recorder.trail
+        self.lengths = recorder.lengths
         self._recorder, self._chosen, self._graph = recorder, chosen, self.layers.graph
         self._untrusted = [use for use in self.layers.every if not use.match.trusted]
         self.elsewhere = self._graph.reached(chosen)
@@ -262,7 +268,8 @@ class Forward:
         mixed = [use.by_position(x) for use, x in zip(self.uses, found, strict=False)]
         wanted = _packed(parts, [name for name, _ in leaves], found[len(mixed) :])
         with torch.no_grad():
-            triples = zip(self.uses, gradients, mixed, strict=True)
+            mixes = [_few_features(x) for x in mixed]
+            triples = zip(self.uses, map(_few_features, gradients), mixes, strict=True)
             orders = [self._row_order(*triple, check) for triple in triples]
             # With the whole batch as one row, the uses are tested even if the orders are unknown.
             in_turn, zeros = (False,) * len(mixed), directions.new_zeros(1, 1)
@@ -277,7 +284,7 @@ class Forward:
         idle = ~check.weights.any(1)
         thorough = not idle.all() and all(
             (_split_rows(x, self.rows, bool(order)).any((1, 2, 3)) | idle).all()
-            for x, order in zip(mixed, orders, strict=True)
+            for x, order in zip(mixes, orders, strict=True)
             if x.numel()
         )
         return tuple(map(bool, orders)), unseen, thorough
@@ -291,9 +298,6 @@ class Forward:
         if use.positions % self.rows:
             return None
         both = gradients, mixed
-        if use.features > 4 * _PROJECTIONS:  # a few random mixes of many features show as much
-            mix = fixed_draws(use.features, _PROJECTIONS).to(gradients)
-            both = project(gradients, mix), project(mixed, mix)
         by_shape = use.term.ndim > 2 and len(use.term) != self.rows == use.term.shape[1]
         for interleaved in (by_shape, not by_shape):
             by_row, mixed_by_row = (_split_rows(x, self.rows, interleaved) for x in both)

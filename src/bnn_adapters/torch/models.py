@@ -1,7 +1,7 @@
 """Whole models with variational layers in them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch

@@ -87,8 +87,8 @@ class Recorder(TorchFunctionMode):
 
     Attributes
     ----------
-    calls, dtypes
-        The name of each call, and the dtypes of their results.
+    calls, dtypes, lengths
+        The name of each call, the dtypes of their results, and the lengths of all their axes.
     entries
         How many numbers those results hold. It is None unless all calls were of the common, simple
         kinds, which keep no large array out of sight and put no hook in the graph.
@@ -126,7 +126,7 @@ class Recorder(TorchFunctionMode):
             data = [x for x in given if x.shape[:1] == (rows,)]
             self._matcher = Matcher(chosen, self.stand_ins, data, rows, rules)
         self.uses: list[Use] = self._matcher.uses if self._matcher else []
-        self.calls: list[str] = []
+        self.calls, self.lengths = list[str](), list[int]()
         self.dtypes: set[torch.dtype] = set()
         self.entries: int | None = 0 if self._matcher and not trail.is_scripted else None
         self.reads_data = self.merges_rows = False
@@ -168,6 +168,7 @@ class Recorder(TorchFunctionMode):
         self.dtypes.add(result.dtype)
         if result.is_nested:
             return result
+        self.lengths += result.shape
         if result.shape[:1] != (self._rows,) and result.is_floating_point() and self._rows > 1:
             x = (
                 args[0]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bnn_adapters.torch.choosing import Choosing
 from bnn_adapters.torch.derivatives import Derivatives
-from bnn_adapters.torch.forward import SMALL_PASS, Forward, RowOrders
+from bnn_adapters.torch.forward import SMALL_PASS, Forward
 from bnn_adapters.torch.guard import Guard
 from bnn_adapters.torch.inputs import (
     as_tensors,
@@ -20,6 +20,7 @@ from bnn_adapters.torch.inputs import (
     require_module,
     takes_labels,
 )
+from bnn_adapters.torch.orders import KnownOrders, RowOrders
 from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.runner import Runner, detached
 from bnn_adapters.torch.survey import by_any_name
@@ -102,11 +103,11 @@ class TorchTap(Choosing):
         # What the checks have shown so far.
         self._explained: set[int] = set()
         self._independent: set[tuple[int, int]] = set()
-        self._orders: dict[object, RowOrders] = {}
+        self._known = KnownOrders()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """In a pickle of format 2, the guard holds the witness."""
-        vars(self).update(state)
+        vars(self).update(state, _known=KnownOrders())
         if probe := vars(self._guard).pop("_probe", None):
             inputs, outputs = probe[:2]
             self._witness = Witness.of(inputs, _host(outputs), torch.finfo(outputs.dtype).eps)
@@ -298,10 +299,12 @@ class TorchTap(Choosing):
             self._confirm(hash((run.calls, run.trail.signature())))
         self._require_chosen(run)
         self._require_independent(run)
-        shapes = tuple(x.shape for x in named_tensors(inputs).values())
-        key = run.calls, shapes, tuple(use.term.shape for use in run.uses)
+        given = [length for x in named_tensors(inputs).values() for length in x.shape]
+        key = run.calls, run.rows, given.count(run.rows), len(run.uses)
+        lengths = *given, *run.lengths, *(length for use in run.uses for length in use.term.shape)
         # Only the verdicts on earlier runs count, so that all outputs of this one are tested.
-        known = None if key not in self._orders or run.looks_at_data else self._orders[key]
+        known = self._known.find(key, lengths)
+        known = None if known is None or run.looks_at_data else known
         failed = False
 
         def pullback(directions: Tensor) -> dict[str, Jacobian]:
@@ -312,10 +315,11 @@ class TorchTap(Choosing):
                 if known is None:
                     orders, thorough = self._examine(run, directions, gradients, self.parts)
                 if orders is not None:
-                    self._orders |= {key: orders} if thorough else {}
+                    if thorough:
+                        self._known.add(key, lengths, orders)
                     return self._jacobians(run, directions, gradients, orders)
             failed = True
-            self._orders.pop(key, None)
+            self._known.add(key, lengths, None)
             return self._row_by_row(run, self.parts, directions, True)
 
         outputs = run.outputs if differentiable else run.outputs.detach()
