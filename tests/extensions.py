@@ -4,12 +4,12 @@ import math
 
 import array_api_compat
 
+from bnncore.curvature.full import FullCurvature
 from bnncore.extend import (
     Array,
     Curvature,
     DiagonalCurvature,
     DiagonalOperator,
-    FullCurvature,
     Likelihood,
     Operator,
     Structure,

@@ -10,7 +10,10 @@ import bnncore
 from bnn_adapters.torch import attach, fit_laplace
 from bnn_adapters.torch.tap import TorchTap
 from bnncore import extend
-from bnncore.extend import FactoredJacobian, IndexedJacobian
+from bnncore.extend import FactoredJacobian
+from bnncore.jacobians.indexed import IndexedJacobian
+from bnncore.jacobians.stacking import stack_rows
+from bnncore.jacobians.tied import add_jacobians
 
 ENTRIES, WIDTH = 11, 3
 close = np.testing.assert_allclose
@@ -184,7 +187,7 @@ def tied_terms(transposed):
     )
     products = np.einsum("ncto,nti->nctio" if transposed else "ncto,nti->nctoi", dense.g, dense.a)
     products = np.concat([np.einsum("ncto,nti->nctoi", g, one_hot), products], axis=2)
-    return extend.add_jacobians([(table, False), (dense, transposed)], (4, 7)), products
+    return add_jacobians([(table, False), (dense, transposed)], (4, 7)), products
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -195,7 +198,7 @@ def test_a_tied_jacobian_is_the_sum_even_in_bands(transposed):
     close(own.dense(), dense)
     close(own.times(v), dense @ v)
     close(own.transpose_times(z), np.einsum("ncd,ncr->dr", dense, z))
-    close(extend.stack_rows([own.rows(slice(k, k + 1)) for k in range(3)]).dense(), dense)
+    close(stack_rows([own.rows(slice(k, k + 1)) for k in range(3)]).dense(), dense)
     previous = bnncore.set_memory_limit(8 * 30)  # less than one row
     try:
         close(own.squares(extend.Root()), (dense**2).sum((0, 1)))

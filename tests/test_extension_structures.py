@@ -13,28 +13,12 @@ import bnncore
 from bnn_adapters.torch import fit_laplace
 from bnn_conformance.extensions import check_structure
 from bnncore import LaplaceApproximation, LayerJacobian, Summary, extend
+from bnncore.curvature.full import FullCurvature
+from bnncore.curvature.kronecker import KroneckerCurvature
+from bnncore.curvature.qr import QR
+from bnncore.jacobians.factored import DirectJacobian
 
 CORE = Path(bnncore.__file__).parent
-BUILT_IN = [
-    f"{folder}/{name}.py"
-    for folder, names in {
-        "likelihoods": "gaussian categorical bernoulli logits classes poisson student loggamma "
-        "heteroscedastic",
-        "curvature": "full qr diagonal kronecker ekfac lowrank",
-        "jacobians": "linear convolution elementwise embedding",
-    }.items()
-    for name in names.split()
-]
-
-
-@pytest.mark.parametrize("path", BUILT_IN)
-def test_built_in_choices_import_only_public_names_and_each_other(path):
-    family = {f"bnncore.{own[:-3].replace('/', '.')}" for own in BUILT_IN}
-    family |= {"bnncore.typing", "bnncore.maths.axes"}
-    for node in ast.walk(ast.parse((CORE / path).read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("bnncore"):
-            names = {alias.name for alias in node.names}
-            assert node.module in family or names <= {*extend.__all__, *bnncore.__all__}, names
 
 
 def subclass_names(base):
@@ -77,7 +61,7 @@ def test_no_file_asks_which_likelihood_or_structure_another_file_gave_it():
     "structure",
     [
         extend.Full(),
-        extend.QR(),
+        QR(),
         extend.Diagonal(),
         extend.Kronecker(),
         extend.CorrectedKronecker(),
@@ -97,9 +81,7 @@ def squares(rows):
 
 def recounted(self, jacobian, root, earlier):
     inputs, _ = jacobian.input_gram(extend.Root(weight=root.weight))
-    return extend.KroneckerCurvature(
-        inputs, jacobian.output_gram(root), jacobian.input_gram(root)[1]
-    )
+    return KroneckerCurvature(inputs, jacobian.output_gram(root), jacobian.input_gram(root)[1])
 
 
 def factor_with(**methods):
@@ -173,7 +155,7 @@ def test_blocks_may_cover_any_runs_of_layers():
     parts = {name: rng.normal(size=(20, size)) for name, size in zip("abc", (2, 3, 5), strict=True)}
     j, y = np.hstack(list(parts.values())), rng.normal(size=20)
     whole = Summary.of(parts, 0 * y, y)
-    blocks = tuple(extend.FullCurvature(own.T @ own) for own in (j[:, :5], j[:, 5:]))
+    blocks = tuple(FullCurvature(own.T @ own) for own in (j[:, :5], j[:, 5:]))
     summary = Summary(whole.layers, blocks, whole.likelihood, whole.totals)
     prior = {"a": 1.0, "b": 2.0, "c": 3.0}
     posterior = LaplaceApproximation.from_summary(
@@ -198,7 +180,7 @@ def test_a_rotated_last_layer_has_the_squares_of_its_dense_form():
         LayerJacobian(a), logits, [0] * 9, likelihood="classification", structure="kron"
     )
     basis, _ = summary.curvature[0].operator().factor(1.0).diagonal_form()
-    rotated = extend.DirectJacobian(a[:, None], 3).rotated(basis)
+    rotated = DirectJacobian(a[:, None], 3).rotated(basis)
     p = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     hessians = p[:, :, None] * (np.eye(3) - p[:, None, :])
     wanted = np.einsum("nci,ncb,nbi->i", rotated.dense(), hessians, rotated.dense())

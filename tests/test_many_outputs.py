@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import bnncore
 from bnncore import BnnWarning, InvalidValueError, metrics
 from bnncore.arrays import forecast
+from bnncore.arrays.inputs import accept
 from bnncore.networks import passes
 
 pytestmark = pytest.mark.filterwarnings("error::bnncore.BnnWarning")
@@ -98,7 +99,7 @@ def test_a_slow_search_over_a_large_last_layer_warns(monkeypatch):
 
 
 def test_labels_stay_indices():
-    call, (labels,) = bnncore.extend.accept(labels=np.array([[49_999, 0]]))
+    call, (labels,) = accept(labels=np.array([[49_999, 0]]))
     checked = bnncore.likelihoods.Categorical().check_targets(call, "y", labels, (1, 2, 50_000))
     assert checked.tolist() == [[49_999, 0]]
 

@@ -18,17 +18,11 @@ from torch_models import make
 from bnn_adapters.jax.tap import JaxTap
 from bnn_adapters.torch.tap import TorchTap
 from bnn_conformance.extensions import check_layer_rule, check_tap, taps
-from bnncore.extend import (
-    DenseJacobian,
-    DirectJacobian,
-    FactoredJacobian,
-    Linearization,
-    Tap,
-    fit_tap,
-)
+from bnncore.extend import DenseJacobian, FactoredJacobian, Linearization, Tap, fit_tap
 from bnncore.jacobians.convolution import ConvolutionRule
 from bnncore.jacobians.elementwise import NormalisationRule
 from bnncore.jacobians.embedding import EmbeddingRule
+from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.linear import LinearRule
 
 EXAMPLE = runpy.run_path(EXAMPLES / "tap.py")

@@ -7,7 +7,7 @@ from scipy import integrate, special, stats
 
 import bnncore
 from bnncore import LaplaceApproximation, MixturePrediction, Prediction, Summary, metrics
-from bnncore.extend import accept
+from bnncore.arrays.inputs import accept
 from bnncore.likelihoods import Heteroscedastic, Poisson, StudentT
 
 Z = np.linspace(-8, 8, 161)

@@ -8,7 +8,9 @@ import numpy as np
 
 import bnncore
 from bnn_conformance.extensions.common import Host, beside, host, reloaded, require, require_close
-from bnncore.extend import Array, Likelihood, Root, accept, epsilon
+from bnncore.arrays.inputs import accept
+from bnncore.extend import Array, Likelihood, Root
+from bnncore.maths.linalg import epsilon
 
 Draw: TypeAlias = Callable[[Host, np.random.Generator], Host]
 _DRAWS = 20_000

@@ -9,7 +9,8 @@ import numpy as np
 import bnncore
 from bnn_conformance.extensions.common import Host, beside, host, reloaded, require, require_close
 from bnncore import LaplaceApproximation, LayerJacobian, Summary
-from bnncore.extend import Array, FactoredJacobian, Operator, Root, Structure, epsilon
+from bnncore.extend import Array, FactoredJacobian, Operator, Root, Structure
+from bnncore.maths.linalg import epsilon
 
 Rows: TypeAlias = slice | list[int]
 _ROWS, _CLASSES, _INPUTS, _UNITS = 14, 3, 4, 2

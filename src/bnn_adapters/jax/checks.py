@@ -11,9 +11,11 @@ from jax.extend.core import ClosedJaxpr
 from bnn_adapters.jax.compiling import evaluate, run_traced
 from bnn_adapters.jax.program import Named, Program
 from bnncore import BnnError, InvalidValueError
-from bnncore.extend import Array, GradientCheck, Jacobian, Part
+from bnncore.jacobians.base import Jacobian
+from bnncore.networks.checks import GradientCheck
+from bnncore.networks.part import Part
 from bnncore.networks.witness import Evaluation, Function
-from bnncore.typing import HostArray
+from bnncore.typing import Array, HostArray
 
 CHECKED_ROWS = 4
 

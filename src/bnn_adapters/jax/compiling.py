@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from bnncore.extend import warn
+from bnncore.errors import warn
 
 T = TypeVar("T")
 

@@ -12,7 +12,8 @@ from bnn_adapters.jax.graph import Graph, Node, Value
 from bnn_adapters.jax.operations import as_product
 from bnn_adapters.jax.products import Product, Weight, as_call, product_output
 from bnn_adapters.jax.views import SUMS, View, moved, onward
-from bnncore.extend import RuleMatch, WeightLayout
+from bnncore.jacobians.rulebook import RuleMatch
+from bnncore.jacobians.rules import WeightLayout
 from bnncore.networks.last_layers import Lineage
 
 _PICKS = ("gather", "dynamic_slice", "select_n")

@@ -5,7 +5,7 @@ from typing import ClassVar, TypeAlias
 
 import jax
 
-from bnncore.extend import DerivedLikelihood
+from bnncore.likelihoods.derived import DerivedLikelihood
 
 Density: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 

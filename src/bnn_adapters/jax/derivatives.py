@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from bnn_adapters.jax.graph import Graph
 from bnn_adapters.jax.products import widened
 from bnn_adapters.jax.program import Named
-from bnncore.extend import ParameterOrder
+from bnncore.networks.order import ParameterOrder
 
 
 class Derivatives:

@@ -12,7 +12,7 @@ import jax
 from jax.extend import core
 
 from bnn_adapters.jax.compiling import frozen, opened
-from bnncore.extend import RuleBook, RuleMatch
+from bnncore.jacobians.rulebook import RuleBook, RuleMatch
 
 _CALLS = ("jit", "remat2", core.primitives.closed_call_p.name)
 

@@ -8,16 +8,12 @@ import jax
 from bnn_adapters.jax.density import Density, LogDensity
 from bnn_adapters.jax.tap import JaxTap
 from bnncore import DetachedLaplace, NetworkLaplace
-from bnncore.extend import (
-    Array,
-    LikelihoodLike,
-    PriorLike,
-    Rules,
-    StructureLike,
-    WeightsLike,
-    fit_tap,
-    require_detached,
-)
+from bnncore.curvature.choice import StructureLike
+from bnncore.extend import Array, fit_tap
+from bnncore.jacobians.rulebook import Rules
+from bnncore.likelihoods.choice import LikelihoodLike
+from bnncore.networks.laplace import require_detached
+from bnncore.posterior.prior import PriorLike, WeightsLike
 
 
 def fit_laplace(

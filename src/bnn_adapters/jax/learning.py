@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import bnncore
 from bnn_adapters.jax.trees import named_leaves, trained
-from bnncore.extend import record
+from bnncore.backend.records import record
 
 
 @record(tag="bnn_adapters.jax.LearntPrior")

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from bnn_adapters.jax.graph import Node, Read, Value
 from bnn_adapters.jax.products import Product, Weight, other_axes, product_output
 from bnn_adapters.jax.views import View
-from bnncore.extend import RuleBook, RuleMatch, WeightKind
+from bnncore.jacobians.rulebook import RuleBook, RuleMatch
+from bnncore.jacobians.rules import WeightKind
 
 
 def as_product(node: Node, value: Value, weight: Weight, rules: RuleBook) -> Product | None:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from bnn_adapters.jax.graph import Node, Read, Value
 from bnn_adapters.jax.views import View
-from bnncore.extend import RuleMatch, WeightLayout
+from bnncore.jacobians.rulebook import RuleMatch
+from bnncore.jacobians.rules import WeightLayout
 
 
 def widened(x: jax.Array) -> jax.Array:

@@ -10,7 +10,11 @@ import jax.numpy as jnp
 from bnn_adapters.jax.dense import Layer, Survey
 from bnn_adapters.jax.graph import ById, Graph
 from bnn_adapters.jax.products import Product, widened
-from bnncore.extend import DenseJacobian, DirectJacobian, Jacobian, Part, RuleMatch, add_jacobians
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.factored import DirectJacobian
+from bnncore.jacobians.rulebook import RuleMatch
+from bnncore.jacobians.tied import add_jacobians
+from bnncore.networks.part import Part
 
 Named = dict[str, jax.Array]
 ByWay = dict[str, list[jax.Array]]

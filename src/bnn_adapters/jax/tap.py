@@ -36,15 +36,15 @@ from bnncore.extend import (
     ParameterOrder,
     Part,
     RuleBook,
-    Rules,
     Tap,
     backend_of,
-    nan_unless,
     require_arguments,
     require_independent,
     select,
     with_row_axis,
 )
+from bnncore.jacobians.rulebook import Rules
+from bnncore.maths.linalg import nan_unless
 from bnncore.networks.tap import LeftOutError
 from bnncore.networks.witness import Function
 

@@ -11,9 +11,8 @@ from bnn_adapters.torch.parameters import drawn_parameters, require_no_pass, rho
 from bnn_adapters.torch.runner import Runner
 from bnn_adapters.torch.survey import Survey, by_any_name
 from bnncore import InvalidValueError
-from bnncore.extend import Tap
 from bnncore.networks.calling import select
-from bnncore.networks.tap import LeftOutError
+from bnncore.networks.tap import LeftOutError, Tap
 
 _ROUTED_ROWS = 256
 

@@ -6,7 +6,7 @@ from typing import ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from bnncore.extend import DerivedLikelihood
+from bnncore.likelihoods.derived import DerivedLikelihood
 
 Density: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 

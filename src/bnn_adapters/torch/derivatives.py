@@ -18,7 +18,9 @@ from bnn_adapters.torch.primitives import FORWARD_MODE, fixed_draws, widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.runner import Runner
 from bnn_adapters.torch.trail import Substitution
-from bnncore.extend import ParameterOrder, Part, warn
+from bnncore.errors import warn
+from bnncore.networks.order import ParameterOrder
+from bnncore.networks.part import Part
 
 _MANY_OUTPUTS = 1000
 

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 from bnncore import InvalidValueError, NetworkLaplace, ShapeError, Summary
+from bnncore.arrays.inputs import accept
 from bnncore.arrays.transfer import map_arrays
-from bnncore.extend import Array, Tap, accept
+from bnncore.extend import Array, Tap
 from bnncore.maths.decompositions import change, undefined
 from bnncore.networks.fitting import Settings, first_inputs, suited
 from bnncore.networks.laplace import fingerprint

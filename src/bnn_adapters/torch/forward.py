@@ -12,17 +12,13 @@ from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.uses import Use
 from bnncore import InvalidValueError
-from bnncore.extend import (
-    DenseJacobian,
-    DirectJacobian,
-    GradientCheck,
-    Jacobian,
-    Part,
-    RuleMatch,
-    project,
-    with_ones,
-    with_row_axis,
-)
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.factored import DirectJacobian
+from bnncore.jacobians.rulebook import RuleMatch
+from bnncore.maths.linalg import project, with_ones
+from bnncore.networks.calling import with_row_axis
+from bnncore.networks.checks import GradientCheck
+from bnncore.networks.part import Part
 
 RowOrders = tuple[bool, ...]
 """For each use, whether its rows are interleaved, as in ``(time, batch)``, or follow each other."""

@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from bnn_adapters.torch.primitives import fixed_draws, untransformed, widened
-from bnncore.extend import GradientCheck
+from bnncore.networks.checks import GradientCheck
 
 # Nodes that may move values by an index, or whose insides cannot be seen.
 _MAY_REORDER = re.compile(

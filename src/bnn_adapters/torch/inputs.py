@@ -10,8 +10,10 @@ from torch.utils import _pytree as pytree
 from torch.utils import data
 
 from bnncore import InvalidValueError
-from bnncore.extend import Array, backend_of, require_arguments
+from bnncore.backend import backend_of
+from bnncore.networks.calling import require_arguments
 from bnncore.networks.stream import POSITIONAL
+from bnncore.typing import Array
 
 Tree = TypeVar("Tree")
 _WITHOUT_FLOAT64 = ("mps",)

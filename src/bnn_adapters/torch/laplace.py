@@ -9,18 +9,15 @@ from bnn_adapters.torch.density import Density, LogDensity
 from bnn_adapters.torch.distributed import fit_shards
 from bnn_adapters.torch.tap import TorchTap
 from bnncore import DetachedLaplace, NetworkLaplace
-from bnncore.extend import (
-    Array,
-    LikelihoodLike,
-    PriorLike,
-    Rules,
-    StructureLike,
-    WeightsLike,
-)
+from bnncore.curvature.choice import StructureLike
+from bnncore.extend import Array
+from bnncore.jacobians.rulebook import Rules
+from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.networks.fitting import Settings
 from bnncore.networks.interface import fit_with
 from bnncore.networks.laplace import require_detached
 from bnncore.networks.readout import Readout
+from bnncore.posterior.prior import PriorLike, WeightsLike
 
 
 def fit_laplace(

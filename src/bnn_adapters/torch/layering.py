@@ -18,7 +18,9 @@ from bnn_adapters.torch.graph import Graph, stacked_gradients
 from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.uses import Source, Use
 from bnn_adapters.torch.views import View, runs
-from bnncore.extend import DenseJacobian, Jacobian, LayerUses, Part
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.networks.part import Part
+from bnncore.networks.uses import LayerUses
 
 ByIndex = Callable[[int], Tensor]
 

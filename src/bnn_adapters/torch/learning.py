@@ -7,7 +7,7 @@ from torch import Tensor
 import bnncore
 from bnn_adapters.torch.inputs import require_module
 from bnn_adapters.torch.parameters import rho_ids
-from bnncore.extend import record
+from bnncore.backend.records import record
 
 
 @record(tag="bnn_adapters.torch.LearntPrior")

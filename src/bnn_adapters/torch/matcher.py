@@ -22,7 +22,7 @@ from bnn_adapters.torch.products import PRODUCTS, Product, product_of
 from bnn_adapters.torch.rewrites import REWRITES
 from bnn_adapters.torch.uses import Source, Use, run_with, with_term
 from bnn_adapters.torch.views import View, factor_of
-from bnncore.extend import RuleBook, RuleMatch
+from bnncore.jacobians.rulebook import RuleBook, RuleMatch
 
 ELEMENTWISE = {"add", "sub", "rsub", "subtract", "mul", "multiply", "div", "rdiv", "divide"}
 ELEMENTWISE |= {"true_divide", "pow", "rpow", "addcmul", "addcdiv", "lerp", "where", "clamp"}

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bnn_adapters.torch.calls import Call
-from bnncore.extend import RuleBook, RuleMatch, WeightLayout
+from bnncore.jacobians.rulebook import RuleBook, RuleMatch
+from bnncore.jacobians.rules import WeightLayout
 
 _WITH_TERM = {"addmm", "addmv", "baddbmm"}
 PRODUCTS = {"matmul", "rmatmul", "linalg_matmul", "mm", "bmm", "mv", "dot", "inner"}

@@ -23,7 +23,7 @@ from bnn_adapters.torch.primitives import untransformed, widened
 from bnn_adapters.torch.trail import Trail
 from bnn_adapters.torch.uses import Use
 from bnn_adapters.torch.views import View
-from bnncore.extend import RuleBook
+from bnncore.jacobians.rulebook import RuleBook
 
 _READS_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"} | {
     f"__{name}__" for name in ("bool", "int", "float", "index", "array", "contains")

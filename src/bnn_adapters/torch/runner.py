@@ -21,7 +21,8 @@ from bnn_adapters.torch.primitives import untransformed
 from bnn_adapters.torch.private import PrivateCopy
 from bnn_adapters.torch.recorder import InnerDerivative, Recorder
 from bnn_adapters.torch.trail import Substitution, Trail
-from bnncore.extend import RuleBook, count_rows
+from bnncore.jacobians.rulebook import RuleBook
+from bnncore.networks.calling import count_rows
 
 
 def detached(x: Tensor) -> Tensor:

@@ -24,21 +24,21 @@ from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.runner import Runner, detached
 from bnn_adapters.torch.survey import by_any_name
 from bnncore import InvalidValueError, ShapeError
+from bnncore.arrays.memory import capacity
 from bnncore.extend import (
     Array,
-    DirectJacobian,
     Jacobian,
     Linearization,
     ParameterOrder,
     Part,
     RuleBook,
-    Rules,
     backend_of,
-    capacity,
     require_independent,
     require_repeatable,
-    stack_rows,
 )
+from bnncore.jacobians.factored import DirectJacobian
+from bnncore.jacobians.rulebook import Rules
+from bnncore.jacobians.stacking import stack_rows
 from bnncore.networks.witness import Evaluation, Function, Witness
 from bnncore.typing import HostArray
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.views import View, runs
-from bnncore.extend import Part, RuleMatch
+from bnncore.jacobians.rulebook import RuleMatch
+from bnncore.networks.part import Part
 
 
 class Source(NamedTuple):
