@@ -61,8 +61,8 @@ def fit_tap(
     class_weight
         One weight per class, as in ``torch.nn.CrossEntropyLoss``. For ``"binary"``, two.
     shift_labels
-        Whether each position predicts the next position's label. By default it does if the labels
-        equal the input tokens, and the model is causal.
+        Whether each position predicts the next position's label. It must be given if the labels
+        equal the input tokens, unless a built-in tap can tell from the model's own loss.
     output_position, output_classes
         Keep only one position of outputs ``(n, t, c)``, and only some classes. ``"last"`` is each
         row's last token by its ``attention_mask``. Labels are then indices into `output_classes`.
