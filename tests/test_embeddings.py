@@ -190,6 +190,17 @@ def tied_terms(transposed):
     return add_jacobians([(table, False), (dense, transposed)], (4, 7)), products
 
 
+def test_an_index_outside_the_table_uses_no_entry():
+    own = IndexedJacobian.of(np.array([[2, -1, 2]]), np.ones((1, 1, 3, 1)), 3)
+    assert own.dense().tolist() == [[[0.0, 0.0, 2.0]]]
+
+
+def test_a_use_and_its_transpose_add_up():
+    use = FactoredJacobian(np.array([[[1.0, 2.0]]]), np.array([[[[1.0, 0.0]]]]))
+    both = add_jacobians([(use, False), (use, True)], (2, 2))
+    assert both.dense().tolist() == [[[2.0, 2.0, 2.0, 0.0]]]
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_tied_jacobian_is_the_sum_even_in_bands(transposed):
     own, products = tied_terms(transposed)

@@ -70,13 +70,7 @@ class BnnWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Issue a `BnnWarning` that points at the line which called into the library.
-
-    Parameters
-    ----------
-    message
-        What happened, which parameters or layers it concerns, and what to do about it.
-    """
+    """Issue a `BnnWarning` that points at the line which called into the library."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("bnncore.", "bnn_adapters.")):
         frame, level = frame.f_back, level + 1

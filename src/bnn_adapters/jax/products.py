@@ -39,35 +39,19 @@ class Weight(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Product:
-    """One use of a weight, with the `match` that gives its Jacobian.
-
-    Attributes
-    ----------
-    arguments
-        Gives the arrays of the match's call while the graph runs.
-    stored
-        How the leaf holds the matrix.
-    position_axes, feature_axes
-        The output's axes, in the order in which the match counts them.
-    rows, columns
-        The feature axes as a view of the matrix's rows, and a group's inputs as one of its columns.
-    scans
-        The scans around it, the outermost first.
-    bias
-        The bias, and the value in the inputs' column for it.
-    """
+    """One use of a weight, with the `match` that gives its Jacobian."""
 
     weight: Weight
     match: RuleMatch
-    arguments: Callable[[Read], dict[str, jax.Array]]
-    stored: WeightLayout
+    arguments: Callable[[Read], dict[str, jax.Array]]  # the match's arrays, while the graph runs
+    stored: WeightLayout  # how the leaf holds the matrix
     output: Value
-    position_axes: tuple[int, ...]
+    position_axes: tuple[int, ...]  # the output's axes, in the order in which the match counts them
     feature_axes: tuple[int, ...]
-    rows: View
-    columns: View
-    scans: tuple[Node, ...] = ()
-    bias: tuple[Weight, float] | None = None
+    rows: View  # the feature axes, as a view of the matrix's rows
+    columns: View  # a group's inputs, as a view of its columns
+    scans: tuple[Node, ...] = ()  # those around it, the outermost first
+    bias: tuple[Weight, float] | None = None  # with the value in the inputs' column for it
 
     @property
     def features(self) -> int:

@@ -45,17 +45,7 @@ def _packed(parts: Collection[Part], names: list[str], found: list[Tensor]) -> d
 
 
 class Forward:
-    """A model's `outputs` for some `inputs`, with what the recorder saw on the way.
-
-    Attributes
-    ----------
-    uses, layers
-        The recorded calls whose outputs have rows, and all of them as they combine into parts.
-    elsewhere
-        The chosen parameters that reach the outputs by another way than the recorded uses.
-    epsilon, smallest
-        The precision of the narrowest dtype on the way, and a size that is safe from underflow.
-    """
+    """A model's `outputs` for some `inputs`, with what the recorder saw on the way."""
 
     def __init__(
         self,
@@ -74,10 +64,10 @@ class Forward:
         self.calls, self.trail = hash(tuple(recorder.calls)), recorder.trail
         self._recorder, self._chosen, self._graph = recorder, chosen, self.layers.graph
         self._untrusted = [use for use in self.layers.every if not use.match.trusted]
-        self.elsewhere = self._graph.reached(chosen)
+        self.elsewhere = self._graph.reached(chosen)  # by another way than the recorded uses
         kinds = [torch.finfo(d) for d in {outputs.dtype, *recorder.dtypes} if d.is_floating_point]
-        self.epsilon = max(kind.eps for kind in kinds)
-        self.smallest = max(kind.tiny for kind in kinds) ** 0.5
+        self.epsilon = max(kind.eps for kind in kinds)  # of the narrowest dtype on the way
+        self.smallest = max(kind.tiny for kind in kinds) ** 0.5  # safe from underflow
         if outputs.is_cuda and torch.float32 in recorder.dtypes:
             self.epsilon = max(self.epsilon, 2.0**-10)  # products there may be in TF32
         if lost := recorder.inside_functions - self._graph.given_to_functions(chosen):
@@ -243,15 +233,12 @@ class Forward:
     ) -> tuple[RowOrders | None, list[str], bool]:
         """Test the `output_gradients` of some directions with one more backward pass.
 
-        Its direction mixes the others with weights that differ by row. So a position's gradient
-        is the same mix of `gradients` only under the weights of the row that it belongs to.
-        Summed against the layers' inputs, those gradients must give autograd's own in `parts`.
-
-        Returns
-        -------
-        The orders of the rows (None if the rows cannot be told apart), the parameters that have a
-        use which was not seen, and whether every row put every use to the test.
+        Gives the orders of the rows (None if they cannot be told apart), the parameters with a use
+        that was not seen, and whether every row put every use to the test.
         """
+        # The pass's direction mixes the others with weights that differ by row. So a position's
+        # gradient is the same mix of `gradients` only under the weights of its own row. Summed
+        # against the layers' inputs, those gradients must give autograd's own in `parts`.
         check = self._check(directions)
         leaves = self._leaves(parts, self.layers.computed)
         found = self._gradients([leaf for _, leaf in leaves], check.mix(directions), False, True)

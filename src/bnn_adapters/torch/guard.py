@@ -101,12 +101,10 @@ class Guard:
         return {k: x for k, x in self._model.state_dict(keep_vars=True).items() if _readable(x)}
 
     def check(self, in_full: Collection[str] | None) -> None:
-        """Raise if the model has changed.
+        """Raise if the model has changed. Arrays named `in_full` (None: all) are read whole.
 
-        This reads every entry of the arrays that `in_full` names (None names them all), and of
-        those that torch says were written. A fused optimiser or a write through ``.data`` leaves
-        torch's own counter as it was, so the other arrays are read too; in a large model, only a
-        sample of each.
+        So are those that torch says were written. A fused optimiser or a write through ``.data``
+        escapes torch's counter, so the others are read too; in a large model, a sample of each.
         """
         for name, x in self._same_names().items():
             if x.dtype != self._digests[name][1]:

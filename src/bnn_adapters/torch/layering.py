@@ -28,14 +28,8 @@ ByIndex = Callable[[int], Tensor]
 class Layering:
     """The `recorded` uses, as they bear on a model's `outputs`.
 
-    Attributes
-    ----------
-    uses, shared, every
-        The uses whose outputs have rows, those whose outputs all rows share, and both in turn.
-    graph
-        The graph from the outputs back to the computed tensors that uses take.
-    computed
-        The chosen parameters that reach them by another way than a use.
+    The outputs of `uses` have rows, and all rows share those of `shared`. `graph` leads back to the
+    computed tensors that uses take, and the `computed` parameters reach those outside any use.
     """
 
     def __init__(

@@ -51,13 +51,7 @@ def _may_get_axes(x: Tensor, operands: Sequence[Operand]) -> bool:
 
 
 class Matcher:
-    """The `uses` of the parameters that have `stand_ins`, in a pass over some `inputs`.
-
-    Attributes
-    ----------
-    origins
-        What is known of the pass's tensors.
-    """
+    """The `uses` of the parameters that have `stand_ins`, in a pass over some `inputs`."""
 
     def __init__(
         self,

@@ -58,25 +58,15 @@ class _Means(dict[str, Any]):
 class DrawnParameters:
     """The distributions of one module's own parameters, and the stand-in for its ``forward``.
 
-    Attributes
-    ----------
-    fixed_rows
-        For the name of each parameter with a distribution, the row that has none, or None.
-    apart
-        The names whose mean is tied but whose distribution is not, as in an earlier release.
-    is_root
-        Whether the module is the whole model. What follows a call of a part is unknown.
-    in_pass
-        Whether a pass that includes the module has begun.
-    local
-        Whether that pass has left it to this linear layer to draw.
+    It `is_root` if the module is the whole model: what follows a call of a part is unknown. It is
+    `in_pass` once a pass has begun, and `local` if that has left it to this linear layer to draw.
     """
 
-    apart: tuple[str, ...] = ()
+    apart: tuple[str, ...] = ()  # tied means whose distributions are not, as in an earlier release
 
     def __init__(self, module: nn.Module, prior_sigma: float, turns: Turns) -> None:
         self.module, self.prior_sigma, self.turns, self.is_root = module, prior_sigma, turns, False
-        self.fixed_rows: dict[str, int | None] = {}
+        self.fixed_rows: dict[str, int | None] = {}  # each parameter's row with no distribution
         self.in_pass = self.local = False
         self.own_forward: Callable[..., object] | None = vars(module).get("forward")
         means = _Means(module._parameters)

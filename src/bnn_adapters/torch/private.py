@@ -82,22 +82,13 @@ class PrivateCopy:
     The modules have their own containers, configurations and buffers. Any other object is shared,
     unless it is called and refers to the tree, as a hook or a closure may. `values` stand in for
     the parameters of those names.
-
-    Attributes
-    ----------
-    model
-        The copy. Its wrappers for parallel training and for compilation only pass calls on.
-    tensors
-        The copy's tensors, by the identities of the user's.
-    saved_buffers, is_scripted
-        Those of them that are buffers in a ``state_dict``, and whether any module is TorchScript.
     """
 
     def __init__(self, model: nn.Module, values: Mapping[str, Tensor] | None = None) -> None:
         named = dict(model.named_parameters()) if values else {}
         self._given = {id(named[name]): x for name, x in (values or {}).items()}
         self._seen: dict[int, tuple[object, Any]] = {}  # an original keeps its identity taken
-        self.tensors: dict[int, Tensor] = {}
+        self.tensors: dict[int, Tensor] = {}  # the copy's, by the identities of the user's
         modules = list(model.modules())
         plain = (m for m in modules if not isinstance(m, torch.jit.ScriptModule))
         shells = [self._note(module, _shell(module)) for module in plain]
@@ -109,7 +100,7 @@ class PrivateCopy:
             _write(holder, {key: self._mapped(value, _DEEPEST)})
         for shell in shells:
             vars(shell).pop("_compiled_call_impl", None)
-            if (inner := unwrapped(shell)) is not shell:
+            if (inner := unwrapped(shell)) is not shell:  # parallel or compiled: only pass calls on
                 vars(shell)["forward"] = inner
             if isinstance(shell, nn.Embedding | nn.EmbeddingBag) and shell.max_norm is not None:
                 for table in shell.parameters():  # a lookup renormalises it in place

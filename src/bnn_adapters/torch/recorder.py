@@ -84,23 +84,6 @@ class Recorder(TorchFunctionMode):
 
     A call counts only if one of the `rules` accepts it. The `trail` is that of the model, which
     gets these `arguments`. `differentiates` says that it is known to take derivatives itself.
-
-    Attributes
-    ----------
-    calls, dtypes
-        The name of each call, and the dtypes of their results.
-    entries
-        How many numbers those results hold. It is None unless all calls were of the common, simple
-        kinds, which keep no large array out of sight and put no hook in the graph.
-    reads_data
-        Whether the model's Python code read values, or it built a table of rows against rows.
-        Other data may then take other ways through it.
-    merges_rows
-        Whether a call reduced all rows to fewer numbers, as a mean over the batch does.
-    transformed
-        Whether the whole pass is inside ``torch.func`` or ``vmap``, where no leaf can be made.
-    inside_functions
-        The chosen parameters that were used inside an ``autograd.Function``.
     """
 
     def __init__(
@@ -116,7 +99,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self._differentiates, self._watched = differentiates, {n: chosen[n] for n in watched}
         self._names, self._rows = {id(p): name for name, p in chosen.items()}, rows
-        self.transformed = not untransformed()
+        self.transformed = not untransformed()  # inside torch.func or vmap, no leaf can be made
         self.stand_ins = {name: chosen[name].detach() for name in watched}
         for stand_in in () if self.transformed else self.stand_ins.values():
             stand_in.requires_grad_()
@@ -126,11 +109,15 @@ class Recorder(TorchFunctionMode):
             data = [x for x in given if x.shape[:1] == (rows,)]
             self._matcher = Matcher(chosen, self.stand_ins, data, rows, rules)
         self.uses: list[Use] = self._matcher.uses if self._matcher else []
-        self.calls: list[str] = []
-        self.dtypes: set[torch.dtype] = set()
+        self.calls: list[str] = []  # their names
+        self.dtypes: set[torch.dtype] = set()  # those of their results
+        # How many numbers the results hold. It is None unless all calls were of the common, simple
+        # kinds, which keep no large array out of sight and put no hook in the graph.
         self.entries: int | None = 0 if self._matcher and not trail.is_scripted else None
+        # Whether the model's Python code read values or built a table of rows against rows, so that
+        # other data may take other ways; and whether a call reduced all rows, as a mean does.
         self.reads_data = self.merges_rows = False
-        self.inside_functions = set[str]()
+        self.inside_functions = set[str]()  # the chosen parameters used in an autograd.Function
 
     def __torch_function__(
         self,

@@ -33,23 +33,15 @@ def detached(x: Tensor) -> Tensor:
 class Runner:
     """A model, and what has been learnt about how to call it.
 
-    Attributes
-    ----------
-    chosen
-        The names of the parameters that a graph is built for.
-    unwatched
-        Those of them that have a use which the recorder cannot see, or whose rule was wrong.
-    indirect
-        Those of them whose uses the recorder cannot follow inside ``torch.func``.
-    narrows
-        Whether floating inputs must be narrowed to the model's half precision.
+    Of the `chosen` parameters, the `unwatched` have a use that the recorder cannot see or whose
+    rule was wrong, and the `indirect` have uses that it cannot follow inside ``torch.func``.
     """
 
     def __init__(self, model: nn.Module, rules: RuleBook) -> None:
         self.model, self._rules = model, rules
         self.chosen: Collection[str] = ()
         self.unwatched, self.indirect, self._shared = set[str](), set[str](), set[str]()
-        self.narrows = self._differentiates = False
+        self.narrows = self._differentiates = False  # narrows: floating inputs to half precision
 
     def anew(self) -> "Runner":
         """A runner of the same model and rules that has learnt nothing yet."""

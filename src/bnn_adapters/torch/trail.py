@@ -17,12 +17,7 @@ from bnn_adapters.torch.private import PrivateCopy
 class Trail:
     """The arguments of the calls in one pass through a private copy of a `model`.
 
-    Attributes
-    ----------
-    parameters, own
-        The copy's parameters by name, and all its tensors by the identities of the user's.
-    touched
-        The names of those that a call has taken.
+    `touched` names the `parameters` that a call has taken. `own` is `PrivateCopy.tensors`.
     """
 
     def __init__(self, copy: PrivateCopy) -> None:

@@ -14,23 +14,15 @@ from bnncore.networks.part import Part
 
 
 class Source(NamedTuple):
-    """What a use takes as its weight or its bias.
+    """A use's weight or bias: `scale` times the parameter `name`, or its rows from `start` on.
 
-    It is `scale` times the parameter `name`, or times the slice of its first axis from `start` on.
     If it `is_computed` from parameters in another way, `name` is only a label.
-
-    Attributes
-    ----------
-    shape, places
-        The shape of that parameter or slice, and `View.places` in it (None if nothing has moved).
-    tensor
-        What the call gets.
     """
 
     name: str
-    shape: tuple[int, ...]
-    tensor: Tensor
-    places: Tensor | None = None
+    shape: tuple[int, ...]  # of that parameter or slice
+    tensor: Tensor  # what the call gets
+    places: Tensor | None = None  # View.places in that shape, or None if nothing has moved
     start: int | None = None
     scale: float = 1.0
     is_computed: bool = False
@@ -89,32 +81,18 @@ def with_term(output: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(eq=False)
 class Use:
-    """One call, with its `weight` and `bias` where they come from chosen parameters.
-
-    Attributes
-    ----------
-    arguments
-        The call's tensors, safe from what the model does to them later.
-    term
-        A tensor whose gradient is the output's, whatever is done to the output in place later.
-    is_plain
-        Whether the call itself has a rule, and got the parameters themselves.
-    reads_data
-        Whether the model's inputs went into the call.
-    follows
-        If the call is a broadcast for a sum, the view of another use's output that it is added to.
-    """
+    """One call, with its `weight` and `bias` where they come from chosen parameters."""
 
     match: RuleMatch
     weight: Source | None
     bias: Source | None
-    arguments: Mapping[str, Tensor]
-    term: Tensor
+    arguments: Mapping[str, Tensor]  # safe from what the model does to them later
+    term: Tensor  # its gradient is the output's, whatever is done to that in place later
     positions: int
     features: int
-    is_plain: bool = False
-    reads_data: bool = False
-    follows: View | None = None
+    is_plain: bool = False  # the call itself has a rule, and got the parameters themselves
+    reads_data: bool = False  # the model's inputs went into the call
+    follows: View | None = None  # for a broadcast, the other use's output that it is added to
 
     @classmethod
     def of(

@@ -19,27 +19,15 @@ Step = Callable[[Tensor], Tensor]
 
 
 class View(NamedTuple):
-    """A tensor whose entries are `scale` times some of a source's.
+    """A tensor whose entries are `scale` times some of those of a `source` of this `shape`."""
 
-    Attributes
-    ----------
-    source, shape
-        A parameter's name or the index of the use whose output it is, and that tensor's shape.
-    steps
-        The calls that lead from the source to the tensor. The `moves` are those that move entries.
-    nodes
-        Autograd's node for each tensor on the way.
-    summed
-        Whether other terms were added on the way, which is followed only for a use's output.
-    """
-
-    source: str | int
+    source: str | int  # a parameter's name, or the index of the use whose output it is
     shape: tuple[int, ...]
     scale: float = 1.0
-    steps: tuple[Step, ...] = ()
-    moves: tuple[Step, ...] = ()
-    nodes: tuple[Node | None, ...] = ()
-    summed: bool = False
+    steps: tuple[Step, ...] = ()  # the calls that lead from the source to the tensor
+    moves: tuple[Step, ...] = ()  # those of them that move entries
+    nodes: tuple[Node | None, ...] = ()  # autograd's, for each tensor on the way
+    summed: bool = False  # other terms were added, which is followed only for a use's output
 
     def replay(self, source: Tensor) -> Tensor:
         """The same view of another source."""

@@ -80,17 +80,7 @@ class Call(Generic[A]):
 
 
 def copy(x: A) -> A:
-    """Copy an array, so that later writes to the original cannot change it.
-
-    Parameters
-    ----------
-    x
-        An array of numbers, of any shape.
-
-    Returns
-    -------
-    A new array with the same values. Gradients flow through it to `x`.
-    """
+    """A copy of `x` that later writes to it cannot change, and through which gradients flow."""
     return x * 1  # unlike asarray(copy=True), this keeps gradients, and works under every tracer
 
 
@@ -136,24 +126,10 @@ def _float_bits(xp: Namespace, x: Array, name: str) -> int:
 def accept(
     *, check: bool = True, like: A | None = None, **named: ArrayLike[A] | None
 ) -> tuple[Call[A], list[A]]:
-    """Turn named arguments into float32 or float64 arrays of one backend and device.
+    """The `Call`, and the `named` arguments as float32 or float64 arrays of one backend and device.
 
-    The widest floating dtype wins, unless `like` (a fitted array) fixes the backend, the device and
-    the dtype. Python numbers follow the arrays. None stays None, although the type of the result
-    does not show it.
-
-    Parameters
-    ----------
-    check
-        Whether the `Call` may read values.
-    like
-        An array that fixes the backend, the device and the dtype.
-    **named
-        Arrays, numbers, lists or data frames, under the names that errors should use.
-
-    Returns
-    -------
-    The `Call`, and the arrays in the order given.
+    The widest floating dtype wins, unless `like` (a fitted array) fixes all three. Python numbers
+    follow the arrays. None stays None, although the type of the result does not show it.
     """
     ops: Primitives[A] | None = None
     device = None
@@ -216,21 +192,7 @@ def accept(
 
 
 def same_shape(xp: Namespace[A], name: str, x: A, other: str, shape: tuple[int, ...]) -> A:
-    """Require `x` to have `shape`. A column is reshaped to a vector, and a vector to a column.
-
-    Parameters
-    ----------
-    xp
-        The namespace of `x`.
-    name, x
-        The argument, and what errors call it.
-    other, shape
-        What it must match, in words, and the shape of that.
-
-    Returns
-    -------
-    `x`, in that shape.
-    """
+    """`x` in the `shape` of what errors call `other`. Columns and vectors pass for each other."""
     own, shape = tuple(x.shape), tuple(shape)
     if own == shape:
         return x
@@ -267,19 +229,7 @@ def refuse_stack(x: Array, axes: int) -> None:
 
 
 def check_integer(name: str, value: object, least: int = 1) -> int:
-    """Require an integer of at least `least`.
-
-    Parameters
-    ----------
-    name, value
-        The argument, and what errors call it.
-    least
-        The lowest value that is allowed.
-
-    Returns
-    -------
-    The value, as an ``int``.
-    """
+    """Require an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InvalidValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)
@@ -288,19 +238,7 @@ def check_integer(name: str, value: object, least: int = 1) -> int:
 def check_number(
     name: str, value: object, above: float = -math.inf, below: float = math.inf
 ) -> float:
-    """Require a finite number that lies strictly between `above` and `below`.
-
-    Parameters
-    ----------
-    name, value
-        The argument, and what errors call it.
-    above, below
-        The limits, which are not allowed themselves.
-
-    Returns
-    -------
-    The value, as a ``float``.
-    """
+    """Require a finite number that lies strictly between `above` and `below`."""
     if not isinstance(value, numbers.Real) or not above < float(value) < below:
         raise InvalidValueError(
             f"{name} must be a number in ({above:g}, {below:g}), not {value!r}."
@@ -309,19 +247,7 @@ def check_number(
 
 
 def check_option(name: str, value: Option, allowed: Collection[str]) -> Option:
-    """Require one of the `allowed` names.
-
-    Parameters
-    ----------
-    name, value
-        The argument, and what errors call it.
-    allowed
-        The names that it may be.
-
-    Returns
-    -------
-    The value.
-    """
+    """Require one of the `allowed` names."""
     if not isinstance(value, str) or value not in allowed:
         raise InvalidValueError(f"{name} must be one of {tuple(allowed)}, not {value!r}.")
     return value

@@ -46,34 +46,15 @@ def _entry_bytes(like: Array) -> int:
 
 
 def capacity(like: Array) -> int:
-    """The largest number of entries that the limit allows in an array of `like`'s dtype.
-
-    Parameters
-    ----------
-    like
-        Any array.
-
-    Returns
-    -------
-    The number of entries.
-    """
+    """The largest number of entries that the limit allows in an array of `like`'s dtype."""
     return _limit // _entry_bytes(like)
 
 
 def reserve(what: str, shape: tuple[int, ...], like: Array, advice: str, least: int = 1) -> None:
-    """Refuse, before it is allocated, an array that would exceed the limit.
+    """Refuse, before it is allocated, an array of `like`'s dtype that would exceed the limit.
 
-    A user who follows the `advice` still needs `least` rows, so it is left out if fewer would fit.
-    A shape that a tracer has left open is never refused.
-
-    Parameters
-    ----------
-    what
-        The array, in words that can start a sentence.
-    shape, like
-        Its shape, and an array with its dtype.
-    advice, least
-        What the caller can do, as the start of a sentence, and the rows that this leaves.
+    `what` and `advice` each start a sentence. The advice still needs `least` rows, so it is left
+    out if fewer would fit. A shape that a tracer has left open is never refused.
     """
     entries, room = math.prod(shape), capacity(like)
     if is_symbolic(entries) or entries <= room:

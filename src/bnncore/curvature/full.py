@@ -16,13 +16,7 @@ from bnncore.typing import Array
 
 @record(gram="d d")
 class FullCurvature(Curvature):
-    """A matrix that is held whole.
-
-    Parameters
-    ----------
-    gram
-        ``(d, d)``.
-    """
+    """A matrix `gram` ``(d, d)`` that is held whole."""
 
     structure: ClassVar[str] = "full"
     gram: Array

@@ -33,28 +33,18 @@ def _add(first: Array, second: Array) -> Array:
 
 @record(inputs="i i?", outputs="o o?", count="")
 class KroneckerCurvature(Curvature):
-    """The sums ``A = sum a a'`` and ``G = sum g g'`` over ``N`` rows and positions.
+    """The sums ``A = sum a a'`` and ``G = sum g g'`` over ``N`` weighted rows and positions.
 
-    They stand for ``(A / N) kron G`` over a weight's stacked columns, which is
-    ``G kron (A / N)`` in the row-by-row order used here.
-
-    Parameters
-    ----------
-    inputs, outputs, count
-        ``A`` ``(in, in)``, ``G`` ``(out, out)`` and ``N``, in which a row counts by its weight.
-        A factor that is diagonal may be given as its diagonal.
-    reduced
-        Whether a factor was too large, so that only its diagonal was kept.
-    tied
-        Whether these are the partial traces and the trace that a `TiedJacobian` gives.
+    They stand for ``(A / N) kron G`` over a weight's stacked columns, which is ``G kron (A / N)``
+    in the row-by-row order used here.
     """
 
     structure: ClassVar[str] = "kron"
-    inputs: Array
-    outputs: Array
-    count: Array
-    reduced: bool = field(default=False, kw_only=True)
-    tied: bool = field(default=False, kw_only=True)
+    inputs: Array  # A, (in, in). A factor that is diagonal may be given as its diagonal
+    outputs: Array  # G, (out, out)
+    count: Array  # N
+    reduced: bool = field(default=False, kw_only=True)  # a factor too large kept only its diagonal
+    tied: bool = field(default=False, kw_only=True)  # the traces that a TiedJacobian gives
 
     def operator(self) -> KroneckerOperator:
         return KroneckerOperator(self.inputs, self.outputs, self.count)

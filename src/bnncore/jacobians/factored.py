@@ -126,18 +126,10 @@ class FactoredJacobian(BandedJacobian):
 
 @dataclass(frozen=True)
 class DirectJacobian(WeightJacobian):
-    """The Jacobian of a layer whose outputs are the model's, so that no gradients are needed.
+    """The Jacobian of a layer with inputs `a` ``(n, 1, in)``, whose ``c`` outputs are the model's.
 
-    Parameters
-    ----------
-    a
-        The layer's inputs, ``(n, 1, in)``.
-    outputs
-        The number of outputs, ``c``.
-    mixing
-        After a rotation, the gradients ``(c, c)`` that all rows share. None is the identity.
-    is_centred
-        Whether the outputs' plain mean is subtracted from them.
+    It needs no gradients but, after a rotation, the `mixing` ``(c, c)`` that all rows share. If it
+    `is_centred`, the outputs' plain mean is subtracted from them.
     """
 
     a: Array

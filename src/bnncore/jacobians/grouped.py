@@ -17,14 +17,9 @@ from bnncore.typing import Array
 
 @dataclass(frozen=True)
 class GroupedJacobian(WeightJacobian):
-    """The exact Jacobian of a grouped layer, with the Kronecker factors of its groups' `mean`.
+    """The exact Jacobian of a grouped layer with the `inputs` ``(n, t, groups, in)``.
 
-    Parameters
-    ----------
-    inputs
-        Each group's inputs, ``(n, t, groups, in)``.
-    mean
-        The Jacobian that the layer would have if every group read the mean of those inputs.
+    Its Kronecker factors are those of `mean`, in which every group reads the mean of those inputs.
     """
 
     inputs: Array

@@ -21,49 +21,21 @@ from bnncore.typing import Array
 
 @dataclass(frozen=True)
 class IndexedJacobian(WeightJacobian):
-    """The Jacobian of a table from which each position takes one entry.
+    """The Jacobian of a table from which each position takes the entry at its `indices`.
 
-    That is a dense layer on one-hot inputs, which are never formed. Its columns follow the table
-    as ``(out, entries)``, which is the transpose of how frameworks store it.
-
-    Parameters
-    ----------
-    indices
-        Integers ``(n, t)``.
-    g
-        The gradients of the ``c`` outputs at the layer's output, ``(n, c, t, out)``. They must be
-        0 at the positions that are not `used`.
-    entries
-        The number of entries in the table.
-    used
-        ``(n, t)`` in the dtype of `g`: 1 where a position takes its entry, and otherwise 0.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> IndexedJacobian.of(np.array([[2, -1, 2]]), np.ones((1, 1, 3, 1)), 3).dense().tolist()
-    [[[0.0, 0.0, 2.0]]]
+    That is a dense layer on one-hot inputs, which are never formed. Its columns follow the table as
+    ``(out, entries)``, which is the transpose of how frameworks store it.
     """
 
     diagonal_sides: ClassVar[tuple[bool, bool]] = (False, True)
-    indices: Array
-    g: Array
+    indices: Array  # (n, t)
+    g: Array  # (n, c, t, out): the gradients at the layer's output, 0 where not used
     entries: int
-    used: Array
+    used: Array  # (n, t) in the dtype of g: 1 where a position takes its entry, and otherwise 0
 
     @classmethod
     def of(cls, indices: Array, g: Array, entries: int) -> "IndexedJacobian":
-        """Make the Jacobian for any indices.
-
-        Parameters
-        ----------
-        indices, g, entries
-            As for the class. A position whose index is outside the table does not use it.
-
-        Returns
-        -------
-        The Jacobian ``(n, c, out * entries)``.
-        """
+        """The Jacobian ``(n, c, out * entries)``. An index outside the table uses no entry."""
         xp, inside = backend_of(g).xp, (indices >= 0) & (indices < entries)
         used = xp.astype(inside, g.dtype)
         indices = xp.where(inside, indices, xp.zeros_like(indices))

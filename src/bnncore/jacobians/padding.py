@@ -7,12 +7,11 @@ from bnncore.typing import Array
 
 
 def kept_positions(gradients: Array, masks: Sequence[Array]) -> Array | None:
-    """1 for each of a layer's positions ``(n, t)`` that counts, and 0 for padding.
+    """1 for each of a layer's positions ``(n, t)`` that counts, 0 for padding; None if unknown.
 
-    `masks` ``(n, length)`` are true where the data mark a position as padded or as ignored. An
-    ignored token may still be context for others, so a marked position is padding only if the
-    `gradients` ``(n, k, t, out)`` vanish there. A layer that is called several times repeats the
-    positions. The result is None if no mask fits the layer.
+    `masks` ``(n, length)`` mark padded or ignored positions, which repeat with each call of a
+    layer. An ignored token may still be context for others, so a marked position is padding only if
+    the `gradients` ``(n, k, t, out)`` vanish there.
     """
     xp, t, marked = backend_of(gradients).xp, gradients.shape[2], None
     for mask in masks:

@@ -16,16 +16,9 @@ _Use: TypeAlias = FactoredJacobian | IndexedJacobian
 
 
 def stack_rows(rows: Sequence[Jacobian]) -> Jacobian:
-    """Join the Jacobians of single rows.
+    """Join Jacobians ``(1, c, d)`` into one ``(n, c, d)``, which is factored if all of them are.
 
-    Parameters
-    ----------
-    rows
-        Jacobians of shape ``(1, c, d)``. They may differ in their number of positions.
-
-    Returns
-    -------
-    One Jacobian ``(n, c, d)``, which is factored if all of them are.
+    The rows may differ in their number of positions.
     """
     if grouped := _grouped(rows):
         means = stack_rows([row.mean for row in grouped])

@@ -60,29 +60,13 @@ class TiedJacobian(BandedJacobian):
     The uses differ in scale, and what one has as inputs another has as gradients. So the Kronecker
     factors are the two partial traces of ``sum (g g') kron (a a')`` over all uses and positions,
     and their count is its trace. Their product has the same partial traces as that sum.
-
-    Parameters
-    ----------
-    terms
-        Each use's Jacobian, and whether it is that of the weight's transpose. `add_jacobians`
-        makes them.
     """
 
     terms: Sequence[Term]
 
     @classmethod
     def of(cls, jacobian: Jacobian) -> Jacobian:
-        """Give one use's Jacobian the Kronecker factors that it would have as one of several.
-
-        Parameters
-        ----------
-        jacobian
-            Any Jacobian.
-
-        Returns
-        -------
-        The same matrix, as a `TiedJacobian` if it can be a term of one.
-        """
+        """The same matrix, if it can be a term, with the Kronecker factors of one of several."""
         return cls([Term(jacobian)]) if isinstance(jacobian, _FORMS) else jacobian
 
     @property
@@ -160,26 +144,10 @@ class TiedJacobian(BandedJacobian):
 
 
 def add_jacobians(uses: Sequence[tuple[Jacobian, bool]], shape: tuple[int, int]) -> Jacobian:
-    """Add up the Jacobians of the different uses of one weight.
+    """The sum ``(n, c, out * in)`` of the Jacobians of the uses of a weight ``(out, in)``.
 
-    Parameters
-    ----------
-    uses
-        For each kind of use, its Jacobian, and whether that is in the weight's transpose.
-    shape
-        The weight's ``(out, in)``.
-
-    Returns
-    -------
-    The Jacobian ``(n, c, out * in)``, which has Kronecker factors if the uses are dense layers and
-    embeddings.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> use = FactoredJacobian(np.array([[[1.0, 2.0]]]), np.array([[[[1.0, 0.0]]]]))
-    >>> add_jacobians([(use, False), (use, True)], (2, 2)).dense().tolist()
-    [[[2.0, 2.0, 2.0, 0.0]]]
+    Each comes with whether it is in the weight's transpose. The sum has Kronecker factors if the
+    uses are dense layers and embeddings.
     """
     if len(uses) == 1 and not uses[0][1]:
         return uses[0][0]

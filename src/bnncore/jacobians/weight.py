@@ -20,11 +20,7 @@ class WeightJacobian(Jacobian):
     """A Jacobian that has Kronecker factors. `a` ``(n, t, in)`` holds the layer's inputs.
 
     A subclass that holds them in another form overrides the methods that read them.
-
-    Attributes
-    ----------
-    diagonal_sides
-        Whether the factor of the outputs, and that of the inputs, is diagonal by its nature.
+    `diagonal_sides` says whether the outputs' factor, and the inputs', is diagonal by its nature.
     """
 
     diagonal_sides: ClassVar[tuple[bool, bool]] = (False, False)

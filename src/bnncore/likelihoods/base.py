@@ -48,19 +48,7 @@ class Moments(NamedTuple, Generic[A]):
 
 
 def weighted_sum(x: Array, weight: Array | None) -> Array:
-    """Sum an array over all its axes, with a weight for each row.
-
-    Parameters
-    ----------
-    x
-        ``(n, ...)``.
-    weight
-        ``(n,)``, or None for ones.
-
-    Returns
-    -------
-    The sum, of shape ``()``.
-    """
+    """The sum ``()`` of all of `x` ``(n, ...)``, with a `weight` ``(n,)`` for each row or None."""
     return backend_of(x).xp.sum(x if weight is None else weight * sum_by_row(x))
 
 

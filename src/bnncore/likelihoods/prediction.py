@@ -27,20 +27,9 @@ from bnncore.typing import A, ArrayLike, Rng
 
 
 def noise_for_rows(call: Call[A], noise: A, shape: tuple[int, ...]) -> A:
-    """Check the noise variance that a caller gave for a prediction.
+    """A caller's noise variance, checked and in a form that broadcasts to a prediction's `shape`.
 
-    Parameters
-    ----------
-    call
-        The backend, and its checks.
-    noise
-        One number, or one per output, per row or per element.
-    shape
-        The prediction's shape.
-
-    Returns
-    -------
-    The noise, in a shape that broadcasts to the prediction's.
+    It may be one number, or one per output, per row or per element.
     """
     noise = call.non_negative("noise_variance", noise)
     if len(shape) == 2 and tuple(noise.shape) == (shape[0],):

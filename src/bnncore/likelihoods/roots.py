@@ -12,13 +12,7 @@ from bnncore.typing import Array
 
 @dataclass(frozen=True, eq=False)
 class DenseRoot(Root):
-    """Any root. An array that ``fisher_root`` returns becomes this.
-
-    Parameters
-    ----------
-    matrices
-        ``(n, ..., c, k)``.
-    """
+    """Any root, as `matrices` ``(n, ..., c, k)``. An array from ``fisher_root`` becomes this."""
 
     matrices: Array
 

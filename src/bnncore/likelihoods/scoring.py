@@ -20,16 +20,9 @@ Shape = tuple[int, ...]
 
 
 class Outcome(NamedTuple):
-    """What scoring needs to know of a likelihood.
+    """What scoring needs to know of a likelihood. `check` is its `Likelihood.check_targets`.
 
-    Attributes
-    ----------
-    check
-        Checks targets against the outputs' shape, as `Likelihood.check_targets` does.
-    is_class
-        Whether the targets are labels of classes.
-    is_separable
-        Whether each output has a target of its own.
+    The flags say whether the targets are labels of classes, and whether each output has its own.
     """
 
     check: Callable[[Call[Array], str, Array, Shape], Array]

@@ -25,17 +25,7 @@ def with_axes(x: A, count: int) -> A:
 
 
 def sum_by_row(x: A) -> A:
-    """Sum over all axes but the first.
-
-    Parameters
-    ----------
-    x
-        ``(n, ...)``.
-
-    Returns
-    -------
-    ``(n,)``.
-    """
+    """Sum over all axes but the first: ``(n, ...)`` to ``(n,)``."""
     return x if x.ndim < 2 else backend_of(x).xp.sum(x, axis=tuple(range(1, x.ndim)))
 
 

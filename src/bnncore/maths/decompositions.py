@@ -215,17 +215,10 @@ def gram_eigh(a: A, precise: bool = False) -> tuple[A, A]:
 
 
 def graded_eigh(a: A) -> tuple[A, A]:
-    """Decompose a Gram matrix, in float64 if its columns differ too much in scale for its dtype.
+    """Eigenvalues ``(d,)``, none below 0, and eigenvectors in columns of a Gram matrix ``(d, d)``.
 
-    Parameters
-    ----------
-    a
-        ``(d, d)``, positive semidefinite, or the diagonal ``(d,)`` of a diagonal matrix.
-
-    Returns
-    -------
-    Its eigenvalues ``(d,)``, none below 0, and its eigenvectors in columns. If `a` is not finite,
-    they are NaN. For a diagonal, the eigenvectors are the identity's diagonal too.
+    It works in float64 if the columns differ too much in scale for their dtype, and gives NaN if
+    `a` is not finite. A diagonal comes as ``(d,)``, and its eigenvectors are a vector of ones.
     """
     if a.ndim == 1:
         return gram_eigh(a)
@@ -337,17 +330,7 @@ def _smooth_square_root(x: A) -> A:
 
 
 def triangular_root(x: A) -> A:
-    """A square ``R`` with ``R'R = x'x``, for a tall `x`. Only ``R'R`` has the right derivatives.
-
-    Parameters
-    ----------
-    x
-        ``(n, d)``, with ``n >= d``.
-
-    Returns
-    -------
-    ``(d, d)``.
-    """
+    """``R`` ``(d, d)`` with ``R'R = x'x``, for a tall `x`. Only ``R'R`` has true derivatives."""
     ops = backend_of(x)
     smooth: Callable[[A], A] = _smooth_square_root
     return ops.differentiable(ops.qr_triangle, smooth, x)
@@ -359,18 +342,9 @@ def _smooth_span(x: A) -> A:
 
 
 def orthonormal_basis(x: A) -> A:
-    """Orthonormal columns that span those of a tall `x`.
+    """Orthonormal columns ``(d, k)`` that span those of a tall `x` ``(d, k)``.
 
     If the columns of `x` are dependent, the result is held constant under differentiation.
-
-    Parameters
-    ----------
-    x
-        ``(d, k)``, with ``k <= d``.
-
-    Returns
-    -------
-    ``(d, k)``.
     """
     ops = backend_of(x)
     smooth: Callable[[A], A] = _smooth_span

@@ -50,34 +50,15 @@ def negative_log_kernel(residual: A, std: A, log_std: A) -> A:
 
 
 def log_density(residual: A, variance: A) -> A:
-    """``log N(residual; 0, variance)`` of each element.
-
-    Parameters
-    ----------
-    residual, variance
-        Arrays that broadcast together.
-
-    Returns
-    -------
-    An array in their common shape.
-    """
+    """``log N(residual; 0, variance)`` of each element, for arrays that broadcast together."""
     xp = backend_of(residual).xp
     return -0.5 * LOG_2PI - negative_log_kernel(residual, xp.sqrt(variance), 0.5 * xp.log(variance))
 
 
 def mean_distance(mean: A, deviation: A, *, added: bool = False) -> A:
-    """Compute ``E |X|`` for a Gaussian ``X``.
+    """``E |X|`` for a Gaussian ``X``, for arrays that broadcast together. `deviation` may be 0.
 
-    Parameters
-    ----------
-    mean, deviation
-        Arrays that broadcast together. A deviation may be 0.
-    added
-        Whether to give only what the mean adds, which stays small when the deviation is large.
-
-    Returns
-    -------
-    An array in their common shape.
+    With `added`, it is only what the mean adds, which stays small when the deviation is large.
     """
     xp, certain = backend_of(mean).xp, is_zero(deviation)
     z = mean / xp.where(certain, xp.ones_like(deviation), deviation)

@@ -14,17 +14,7 @@ _RULES: dict[int, tuple[tuple[float, ...], ...]] = {}
 
 
 def negligible_nats(like: Array) -> float:
-    """Find how far below its peak a log integrand can be ignored.
-
-    Parameters
-    ----------
-    like
-        An array in the dtype of the integral.
-
-    Returns
-    -------
-    A positive number of nats.
-    """
+    """How many nats below its peak a log integrand in the dtype of `like` can be ignored."""
     return 4 - math.log(epsilon(like))
 
 

@@ -13,17 +13,7 @@ from bnncore.typing import A, Array, ArrayLike
 
 
 def epsilon(x: Array) -> float:
-    """The machine epsilon of `x`'s working dtype, as a Python float so that it widens no array.
-
-    Parameters
-    ----------
-    x
-        Any array.
-
-    Returns
-    -------
-    ``2**-52`` for float64, and otherwise ``2**-23``.
-    """
+    """The machine epsilon of `x`'s working dtype, as a Python float so that it widens no array."""
     return 2.0**-52 if x.dtype == backend_of(x).xp.float64 else 2.0**-23
 
 
@@ -110,19 +100,7 @@ def stack(parts: Sequence[A]) -> A:
 
 
 def project(x: A, matrix: A) -> A:
-    """Compute ``x @ matrix`` as a single product, however many leading axes `x` has.
-
-    Parameters
-    ----------
-    x
-        An array of shape ``(..., d)``.
-    matrix
-        A matrix of shape ``(d, k)``.
-
-    Returns
-    -------
-    The product, of shape ``(..., k)``.
-    """
+    """``x @ matrix`` for ``(..., d)`` and ``(d, k)``, as one product whatever the leading axes."""
     ops = backend_of(x)
     if x.ndim == 2:
         return ops.matmul(x, matrix)
@@ -130,19 +108,7 @@ def project(x: A, matrix: A) -> A:
 
 
 def nan_unless(sound: Array, x: A) -> A:
-    """Replace invalid entries by NaN. This is how a failure shows when values cannot be read.
-
-    Parameters
-    ----------
-    sound
-        Booleans that broadcast against `x`, and are true where it is valid.
-    x
-        An array of any shape.
-
-    Returns
-    -------
-    `x` where `sound` is true, and NaN elsewhere.
-    """
+    """`x` where `sound` is true, else NaN: how a failure shows when values cannot be read."""
     xp = backend_of(x).xp
     one = xp.ones_like(sound, dtype=x.dtype)
     return x * xp.where(sound, one, one * math.nan)

@@ -79,21 +79,7 @@ def _principal_rows(rank: int, rows: Array) -> Array:
 
 
 def first_test_vectors(size: int, rank: int, like: Array, rng: Rng) -> Array:
-    """Draw the vectors that a randomised range finder starts from.
-
-    Parameters
-    ----------
-    size, rank
-        The matrix's side ``d``, and the number of eigenpairs that are wanted.
-    like
-        An array with the wanted dtype and device.
-    rng
-        An integer seed, or the backend's generator or key.
-
-    Returns
-    -------
-    Orthonormal columns ``(d, k)``, with up to ten more than `rank`.
-    """
+    """Random orthonormal columns ``(size, k)`` for a range finder, up to ten more than `rank`."""
     shape = (size, min(size, rank + _OVERSAMPLING))
     advice = f"Use a rank of at most {capacity(like) // size - _OVERSAMPLING}"
     reserve("The low-rank sketch", shape[::-1], like, advice, _OVERSAMPLING + 1)
@@ -101,21 +87,11 @@ def first_test_vectors(size: int, rank: int, like: Array, rng: Rng) -> Array:
 
 
 def nystrom(test: Array, image: Array, rank: int) -> tuple[Array, Array]:
-    """Approximate a positive-semidefinite matrix from one product with it.
+    """Approximate a semidefinite matrix from its `image` of orthonormal columns `test` ``(d, k)``.
 
-    The result is exact if the matrix has no higher rank, and otherwise never exceeds it.
-
-    Parameters
-    ----------
-    test, image
-        Orthonormal columns ``(d, k)``, and the matrix times them.
-    rank
-        The number of eigenpairs to keep.
-
-    Returns
-    -------
-    The eigenvectors times the roots of their eigenvalues, ``(rank, d)``, and the size of the
-    eigenvalues that may have been lost in rounding.
+    Gives the eigenvectors times the roots of their eigenvalues, ``(rank, d)``, and the size of the
+    eigenvalues that may have been lost in rounding. The result is exact if the matrix has no higher
+    rank, and otherwise never exceeds it.
     """
     ops, (size, count) = backend_of(image), image.shape
     xp, core = ops.xp, ops.matmul(transpose(test), image)

@@ -11,17 +11,7 @@ LOG_2PI = math.log(2 * math.pi)
 
 
 def normal_cdf(z: A) -> A:
-    """The standard normal distribution function, with relative accuracy in the lower tail.
-
-    Parameters
-    ----------
-    z
-        An array of any shape.
-
-    Returns
-    -------
-    The probabilities, in the same shape.
-    """
+    """The standard normal distribution function, with relative accuracy in the lower tail."""
     return 0.5 * backend_of(z).erfc(z * -math.sqrt(0.5))
 
 
@@ -40,32 +30,12 @@ def inverse_softplus(y: float) -> float:
 
 
 def log_sigmoid(x: A) -> A:
-    """``log(1 / (1 + exp(-x)))``.
-
-    Parameters
-    ----------
-    x
-        Logits of any shape.
-
-    Returns
-    -------
-    An array in the same shape.
-    """
+    """``log(1 / (1 + exp(-x)))`` of each element."""
     return -backend_of(x).softplus(-x)
 
 
 def log_softmax(x: A) -> A:
-    """Log-probabilities from logits on the last axis.
-
-    Parameters
-    ----------
-    x
-        ``(..., c)``.
-
-    Returns
-    -------
-    ``(..., c)``.
-    """
+    """Log-probabilities ``(..., c)`` from logits ``(..., c)``."""
     ops = backend_of(x)
     xp, top = ops.xp, ops.xp.argmax(x, axis=-1, keepdims=True)
     # The largest term is exactly 1. Left in, it would round the others away, and their gradient.
@@ -75,17 +45,7 @@ def log_softmax(x: A) -> A:
 
 
 def log_mean_exp(x: A) -> A:
-    """``log(mean(exp(x)))`` over the first axis.
-
-    Parameters
-    ----------
-    x
-        ``(s, ...)``.
-
-    Returns
-    -------
-    ``(...)``, with no overflow.
-    """
+    """``log(mean(exp(x)))`` over the first axis, with no overflow: ``(s, ...)`` to ``(...)``."""
     xp = backend_of(x).xp
     top = xp.max(x, axis=0)
     top = xp.where(xp.isfinite(top), top, xp.zeros_like(top))  # inf - inf would be NaN
@@ -93,16 +53,9 @@ def log_mean_exp(x: A) -> A:
 
 
 def safe_log(x: A) -> A:
-    """Take the logarithm, with no warning and a gradient of 0 where there is none.
+    """``log(x)``, but minus infinity at 0, with no warning and a gradient of 0 there.
 
-    Parameters
-    ----------
-    x
-        An array of any shape. An entry below 0 is taken for a 0 that rounding has moved.
-
-    Returns
-    -------
-    An array in the same shape, with minus infinity for 0.
+    An entry below 0 is taken for a 0 that rounding has moved.
     """
     xp, none = backend_of(x).xp, x <= 0
     return xp.where(none, xp.full_like(x, -math.inf), xp.log(xp.where(none, xp.ones_like(x), x)))
@@ -114,17 +67,7 @@ def is_zero(x: A) -> A:
 
 
 def safe_sqrt(x: A) -> A:
-    """The square root, with a finite gradient at 0.
-
-    Parameters
-    ----------
-    x
-        An array of any shape, with no negative entry.
-
-    Returns
-    -------
-    An array in the same shape.
-    """
+    """The square root of an array with no negative entry, with a finite gradient at 0."""
     xp = backend_of(x).xp
     zero = xp.astype(is_zero(x), x.dtype)
     return xp.sqrt(x + zero) - zero

@@ -26,14 +26,9 @@ class CorrectedBasis(ProductBasis):
 
 @record(input_vectors="i i?", output_vectors="o o?", values="o i")
 class EigenOperator(Operator):
-    """The matrix ``Q diag(values) Q'`` for ``Q = output_vectors kron input_vectors``.
+    """``Q diag(values) Q'`` for ``Q = output_vectors kron input_vectors`` and values ``(out, in)``.
 
-    Parameters
-    ----------
-    input_vectors, output_vectors
-        Orthonormal columns, ``(in, in)`` and ``(out, out)``. Ones stand for the identity.
-    values
-        The eigenvalues, ``(out, in)``.
+    The vectors are orthonormal columns ``(out, out)`` and ``(in, in)``, or ones for the identity.
     """
 
     input_vectors: Array

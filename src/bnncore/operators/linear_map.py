@@ -62,17 +62,7 @@ class LinearMap(ABC, Generic[A]):
         return numpy().dtype("float64" if wide else "float32")
 
     def matvec(self, vectors: HostArray) -> HostArray:
-        """Multiply for SciPy, which works in NumPy arrays.
-
-        Parameters
-        ----------
-        vectors
-            A NumPy array ``(d,)`` or ``(d, k)``.
-
-        Returns
-        -------
-        The product, as a NumPy array of the same shape.
-        """
+        """Multiply a NumPy array ``(d,)`` or ``(d, k)`` and give one back, as SciPy needs."""
         like = self._like
         return numpy().array(backend_of(like).to_host(self @ move_like(vectors, like)))
 

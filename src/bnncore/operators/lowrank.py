@@ -104,14 +104,9 @@ class RowOperator(Operator):
 
 @record()
 class LowRankOperator(RowOperator):
-    """The leading eigenpairs of a matrix.
+    """The leading eigenvectors, each times the root of its eigenvalue, as `rows` ``(rank, d)``.
 
-    Parameters
-    ----------
-    rows
-        The eigenvectors, each times the root of its eigenvalue, ``(rank, d)``.
-    rounding
-        Eigenvalues up to this size may be missing from them. None means that it is not known.
+    Eigenvalues up to `rounding` may be missing from them. None means that this is not known.
     """
 
     is_truncated: ClassVar[bool] = True

@@ -16,13 +16,7 @@ from bnncore.typing import Array
 
 @record()
 class QROperator(RowOperator):
-    """The Gram matrix of some rows, factored by QR or SVD, which keeps twice the digits.
-
-    Parameters
-    ----------
-    rows
-        ``(n, d)``.
-    """
+    """The Gram matrix of `rows` ``(n, d)``, factored by QR or SVD to keep twice the digits."""
 
     squares_condition: ClassVar[bool] = False
 

@@ -20,16 +20,9 @@ class Slopes(NamedTuple):
 
 
 class LayerTrace(NamedTuple):
-    """What the derivatives need to know of one layer's forward pass.
+    """The means and variances of a layer's weights (`m`, `v`) and inputs (`a`, `a_var`).
 
-    Attributes
-    ----------
-    m, v
-        The means and variances of the weights.
-    a, a_var
-        The means and variances of the inputs. The first layer's `a_var` is None.
-    slopes
-        The slopes of the ReLU that gave those inputs, or None for the first layer.
+    `slopes` are those of the ReLU that gave the inputs. The first layer has no `a_var` or `slopes`.
     """
 
     m: Array

@@ -20,15 +20,10 @@ _SHAPE, _RATE = 3, 4  # the positions of the last two in that tuple
 
 @record(shape="", rate="", site_precision="w", site_shape="w", site_rate="w")
 class WeightPrior:
-    """The state of expectation propagation on the prior.
+    """Expectation propagation on the prior: a Gamma (`shape`, `rate`) over the weights' precision.
 
-    Attributes
-    ----------
-    shape, rate
-        The Gamma distribution over the precision that all weights share.
-    site_precision, site_shape, site_rate
-        What each weight's prior factor (its site) contributes to the posterior: a precision about
-        zero for that weight, and a shape and a rate for the Gamma.
+    Each weight's prior factor, its site, contributes a precision about zero for that weight, and a
+    shape and a rate for the Gamma.
     """
 
     shape: Array

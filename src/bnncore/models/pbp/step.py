@@ -15,16 +15,10 @@ _LARGEST_MOVE = 2.0
 
 @record(noise_shape="c", noise_rate="c", skipped="")
 class Belief:
-    """The approximate posterior that training updates.
+    """The posterior in training: each layer's ``(m, v)``, the means and variances of its weights.
 
-    Attributes
-    ----------
-    layers
-        The means and variances ``(m, v)`` of each layer's weights.
-    noise_shape, noise_rate
-        The Gamma distribution over each output's noise precision.
-    skipped
-        The number of weight updates that were skipped because they were invalid.
+    `noise_shape` and `noise_rate` give the Gamma over each output's noise precision. `skipped`
+    counts the weight updates that were skipped because they were invalid.
     """
 
     layers: tuple[Moments[Array], ...]

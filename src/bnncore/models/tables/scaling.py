@@ -138,37 +138,23 @@ def _constant_target_scale(mean: A) -> A:
     y_scale="c",
 )
 class Scaling(Generic[A]):
-    """The standardisation of a table.
+    """The standardisation ``(x - x_mean) / x_scale`` of inputs ``(d,)``, and of targets ``(c,)``.
 
-    A model works on ``(x - x_mean) / x_scale`` and ``(y - y_mean) / y_scale``.
-
-    Attributes
-    ----------
-    x_mean, x_scale
-        The mean and the standard deviation of each input, of shape ``(d,)``.
-    y_mean, y_scale
-        The same for each target, of shape ``(c,)``.
-    flat
-        Whether ``y`` was a vector.
-    columns, y_columns
-        The names in a data frame ``x`` and ``y``, by which later frames are matched.
-    x_remainder, y_remainder
-        What the means lost in being narrowed to the model's dtype, if the data were wider.
-    x_constant, y_constant
-        Which columns were constant to within rounding, if any was. Such an input has the scale
-        1, and such a target has a scale that is small beside its value.
+    A column that was constant to within rounding has the scale 1 if it is an input, and one that is
+    small beside its value if it is a target.
     """
 
     x_mean: A
     x_scale: A
     y_mean: A
     y_scale: A
-    flat: bool = False
-    columns: tuple[str, ...] | None = None
+    flat: bool = False  # whether y was a vector
+    columns: tuple[str, ...] | None = None  # a data frame's, by which later frames are matched
     y_columns: tuple[str, ...] | None = None
+    # What the means lost in being narrowed to the model's dtype, if the data were wider.
     x_remainder: tuple[float, ...] | None = None
     y_remainder: tuple[float, ...] | None = None
-    x_constant: tuple[bool, ...] | None = None
+    x_constant: tuple[bool, ...] | None = None  # None if no column was constant
     y_constant: tuple[bool, ...] | None = None
 
     @classmethod
@@ -225,34 +211,15 @@ class Scaling(Generic[A]):
         return self._x.centred(inputs), self._y.centred(targets)
 
     def inputs(self, x: ArrayLike[A]) -> A:
-        """Check and standardise inputs.
-
-        Parameters
-        ----------
-        x
-            Raw inputs of shape ``(n, d)``, as an array or a data frame.
-
-        Returns
-        -------
-        The standardised inputs, of shape ``(n, d)`` and in the model's dtype.
-        """
+        """Check and standardise an array or a data frame ``(n, d)``, into the model's dtype."""
         call, (narrowed,) = accept(x=x, like=self.x_mean)
         table = Table.read(call, "x", x, narrowed, self.x_mean.shape[0], self.columns)
         return self._x.centred(table) / self.x_scale
 
     def data(self, x: ArrayLike[A], y: ArrayLike[A]) -> tuple[A, A]:
-        """Check and standardise inputs and targets.
+        """Check and standardise inputs ``(n, d)``, and targets ``(n,)`` or ``(n, c)``.
 
-        Parameters
-        ----------
-        x
-            Raw inputs of shape ``(n, d)``.
-        y
-            Raw targets of shape ``(n,)`` or ``(n, c)``.
-
-        Returns
-        -------
-        The standardised inputs ``(n, d)`` and targets ``(n, c)``.
+        The targets come back as ``(n, c)``.
         """
         return backend_of(self.x_mean).speculate(Scaling._data, self, x, y)
 
@@ -280,18 +247,9 @@ class Scaling(Generic[A]):
         return replace(self, y_scale=scale, y_constant=constant if any(constant) else None)
 
     def restore(self, mean: A, *variances: A) -> list[A]:
-        """Convert standardised predictions back to the units of the targets.
+        """A standardised `mean` and `variances` ``(..., c)``, in the units of the targets.
 
-        Parameters
-        ----------
-        mean
-            The standardised means, of shape ``(..., c)``.
-        variances
-            Any number of standardised variances, each of shape ``(..., c)``.
-
-        Returns
-        -------
-        The mean and then each variance. They lose their last axis if ``y`` was a vector.
+        They lose their last axis if ``y`` was a vector.
         """
         centred = self.y_scale * mean
         if self.y_remainder is not None:
