@@ -245,6 +245,13 @@ def _saved(name):
     )
 
 
+def _diagonal_step(posterior):
+    """The step that the release's at_mode took, from the gradient and curvature in the file."""
+    mean, slope = posterior.mean, posterior.summary.gradient
+    slope = slope / posterior.summary.likelihood.curvature_scale(mean) - posterior.prior @ mean
+    return [mean + slope / posterior.precision.diagonal()]
+
+
 SMALL = {"hidden_layer_sizes": 3, "n_chains": 2, "n_steps": 40, "n_draws": 4, "random_state": 0}
 START = np.cos(np.arange(42.0)).reshape(2, 21)
 # Each entry is a function that builds the object, and one that lists arrays which depend on it.
@@ -252,7 +259,7 @@ SAVED = {name: _saved(name) for name in saved_objects.OBJECTS} | {
     "factor": first.PICKLES["factor"],
     "precision_prior": (lambda: continued("full"), observe_posterior),
     "kronecker_prior": (lambda: continued("kron"), observe_posterior),
-    "at_mode": (lambda: first.posterior("diag").at_mode(), lambda obj: [obj.at_mode().mean]),
+    "at_mode": (lambda: first.posterior("diag").at_mode(), _diagonal_step),
     "poisson": _likelihood("poisson", COUNTS),
     "student_t": _likelihood(StudentT(3.0, 0.5), Y),
     "heteroscedastic": _likelihood("heteroscedastic", Y, 2),

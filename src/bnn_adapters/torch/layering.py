@@ -18,7 +18,9 @@ from bnn_adapters.torch.graph import Graph, stacked_gradients
 from bnn_adapters.torch.primitives import widened
 from bnn_adapters.torch.uses import Source, Use
 from bnn_adapters.torch.views import View, runs
-from bnncore.extend import DenseJacobian, Jacobian, LayerUses, Part
+from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.networks.part import Part
+from bnncore.networks.uses import LayerUses
 
 ByIndex = Callable[[int], Tensor]
 
@@ -26,14 +28,8 @@ ByIndex = Callable[[int], Tensor]
 class Layering:
     """The `recorded` uses, as they bear on a model's `outputs`.
 
-    Attributes
-    ----------
-    uses, shared, every
-        The uses whose outputs have rows, those whose outputs all rows share, and both in turn.
-    graph
-        The graph from the outputs back to the computed tensors that uses take.
-    computed
-        The chosen parameters that reach them by another way than a use.
+    The outputs of `uses` have rows, and all rows share those of `shared`. `graph` leads back to the
+    computed tensors that uses take, and the `computed` parameters reach those outside any use.
     """
 
     def __init__(
