@@ -104,7 +104,7 @@ def build(session: nox.Session) -> tuple[Path, Path]:
 def tests(session: nox.Session) -> None:
     """All that is not per backend. ``-- --cov`` measures branch coverage."""
     models = "equinox", "optax", "transformers", "peft"
-    install_all(session, *models, "blackjax", "pytest-cov", "pytest-xdist")
+    install_all(session, *models, "arviz-stats", "blackjax", "pytest-cov", "pytest-xdist")
     options = "-q", "--numprocesses=2", "--dist=loadfile"
     session.run("pytest", *options, *shorter("tests"), *session.posargs)
 

@@ -234,6 +234,13 @@ def _classifier(inputs, **options):
     return lambda: BayesianClassifier(**SMALL | options).fit(inputs, NAMES), observe
 
 
+def _plain_r_hat(draws):
+    """The split R-hat of the draws' own values, which the release stored as ``chains.r_hat``."""
+    halves = np.concatenate(np.split(draws, 2), axis=1)
+    between, within = halves.mean(axis=0).var(axis=0, ddof=1), halves.var(axis=0, ddof=1)
+    return np.sqrt(1 - 1 / len(halves) + between / within.mean(axis=0))
+
+
 def _sampler():
     return bnncore.MCLMC(bnncore.NetworkDensity.of(first.network(), X, np.eye(3)[LABELS]))
 
@@ -272,7 +279,7 @@ SAVED = {name: _saved(name) for name in saved_objects.OBJECTS} | {
     "sklearn_laplace_classifier": _classifier(X, method="laplace"),
     "chains": (
         lambda: _sampler().sample(START, 6, rng=0, warm_up=20, check=False),
-        lambda chains: [chains.draws, chains.r_hat],
+        lambda chains: [chains.draws, _plain_r_hat(chains.draws)],
     ),
     "chain_state": (lambda: _sampler().init(START, rng=0), lambda state: [state.position]),
     "gaussian_prediction": _predicted("regression", Y),

@@ -1,33 +1,132 @@
-"""Whether chains agree, and how many independent draws they are worth (Gelman et al., 2013)."""
+"""Whether chains agree, and how many independent draws they are worth (Vehtari et al., 2021).
+
+The private functions take ``(quantities, chains, draws)``, so that sorts run along memory.
+"""
 
 import math
+from collections.abc import Callable
+from statistics import NormalDist
 
 from bnncore.arrays.inputs import accept
+from bnncore.arrays.memory import chunks
 from bnncore.backend import backend_of
+from bnncore.backend.registry import numpy
 from bnncore.errors import ShapeError
+from bnncore.maths.linalg import concat
 from bnncore.typing import A, ArrayLike
 
 LEAST_DRAWS = 4
+_TAILS = 0.05, 0.95
+_ENTRIES = 2**20  # ranked at once, which takes some ten arrays of that size
 
 
-def _halves(draws: ArrayLike[A]) -> tuple[A, A, A]:
-    """Each half of each chain less its mean, their mean variance, and the variance over all."""
+def _each_quantity(statistic: Callable[[A, A], A], draws: ArrayLike[A], unmoved: float) -> A:
+    """Apply ``statistic(chains, scores)``, where `scores` has those of the ranks 1, 1.5, 2, ..."""
     call, (x,) = accept(draws=draws)
-    if x.ndim < 2 or x.shape[0] < LEAST_DRAWS or x.shape[1] == 0:
+    if x.ndim < 2 or x.shape[0] < LEAST_DRAWS or 0 in x.shape:
         raise ShapeError(
             f"draws must have shape (draws, chains, ...) with at least {LEAST_DRAWS} draws, but "
             f"has {tuple(x.shape)}. For one chain, pass draws[:, None]."
         )
-    xp, x, half = call.xp, call.finite("draws", x), x.shape[0] // 2
-    x = xp.concat([x[:half, ...], x[x.shape[0] - half :, ...]], axis=1) - x[:1, :1, ...]
-    means = xp.mean(x, axis=0)
-    centred = x - means
-    within = xp.mean(centred * centred, axis=(0, 1))
-    return centred, within * (half / (half - 1)), within + xp.var(means, axis=0, correction=1)
+    xp, (length, chains, *shape) = call.xp, x.shape
+    x = xp.permute_dims(xp.reshape(call.finite("draws", x), (length, chains, -1)), (2, 1, 0))
+    count, quantile = length // 2 * 2 * chains, NormalDist().inv_cdf
+    table = [quantile((twice / 2 - 3 / 8) / (count + 1 / 4)) for twice in range(2, 2 * count + 1)]
+    scores = call.ops.from_host(numpy().asarray(table), x.dtype, call.ops.device(x))
+    spans = chunks(x.shape[0], count, _ENTRIES)
+    parts = [call.ops.fused(statistic, x[some, ...], scores) for some in spans]
+    found, moved = concat(parts, axis=0), xp.any(x != x[..., :1], axis=(1, 2))
+    return xp.reshape(xp.where(moved, found, xp.full_like(found, unmoved)), tuple(shape))
+
+
+def _halves(x: A) -> A:
+    """Each half of each chain as a chain of its own. An odd middle draw is left out."""
+    half = x.shape[2] // 2
+    return backend_of(x).xp.concat([x[..., :half], x[..., -half:]], axis=1)
+
+
+def _in_order(x: A) -> A:
+    """Each quantity's draws from all chains, sorted, ``(quantities, 1, all)``."""
+    xp = backend_of(x).xp
+    ordered: A = xp.sort(xp.reshape(x, (x.shape[0], 1, -1)), axis=-1, stable=False)
+    return ordered
+
+
+def _rank_normalised(x: A, scores: A) -> A:
+    """Replace each draw by the normal score of its rank in all chains. Ties get their mean rank."""
+    xp, count = backend_of(x).xp, x.shape[1] * x.shape[2]
+    pooled = xp.reshape(x, (-1, count))
+    order = xp.argsort(pooled, stable=False)
+    ordered = xp.take_along_axis(pooled, order, axis=1)
+    # Number the runs of equal draws through all quantities, so that one search finds their ends.
+    rises = xp.astype(ordered[:, 1:] != ordered[:, :-1], order.dtype)
+    starts = xp.concat([xp.ones_like(order[:, :1]), rises], axis=1)
+    runs = xp.cumulative_sum(xp.reshape(starts, (-1,)))
+    first, last = xp.searchsorted(runs, runs), xp.searchsorted(runs, runs, side="right") - 1
+    found = xp.reshape(xp.take(scores, first % count + last % count, axis=0), pooled.shape)
+    return xp.reshape(xp.take_along_axis(found, xp.argsort(order, stable=False), axis=1), x.shape)
+
+
+def _variances(x: A) -> tuple[A, A]:
+    """The paper's ``W`` and ``var+``: the variance within a chain, and that over all chains."""
+    xp, length = backend_of(x).xp, x.shape[2]
+    # Less their first, equal numbers have a variance of exactly 0.
+    within, means = xp.mean(xp.var(x - x[..., :1], axis=2), axis=1), xp.mean(x, axis=2)
+    between = xp.var(means - means[:, :1], axis=1, correction=1)
+    return within * (length / (length - 1)), within + between
+
+
+def _r_hat(x: A, scores: A) -> A:
+    """The larger R-hat of the draws' ranks, and of the ranks of their distances from the median."""
+    xp, x, squares = backend_of(x).xp, _halves(x), []
+    ordered, middle = _in_order(x), x.shape[1] * x.shape[2] // 2
+    median = xp.mean(ordered[..., middle - 1 : middle + 1], axis=2, keepdims=True)
+    for values in (x, xp.abs(x - median)):
+        within, pooled = _variances(_rank_normalised(values, scores))
+        ratio = pooled / xp.where(within > 0, within, xp.ones_like(within))
+        squares.append(xp.where((within <= 0) & (pooled > 0), xp.full_like(ratio, math.inf), ratio))
+    return xp.sqrt(xp.maximum(*squares))
+
+
+def _size(x: A) -> A:
+    """The effective sample size for a mean, by Geyer's (1992) initial monotone sequence."""
+    xp, (_, chains, length), (within, pooled) = backend_of(x).xp, x.shape, _variances(x)
+    centred, varies = x - xp.mean(x, axis=2, keepdims=True), pooled > 0
+    power = xp.mean(xp.abs(xp.fft.rfft(centred, n=2 * length)) ** 2, axis=1)
+    spectrum = xp.astype(power, xp.result_type(power.dtype, xp.complex64))
+    covariance = xp.fft.irfft(spectrum, n=2 * length) / length
+    lost = (within[:, None] - covariance) / xp.where(varies, pooled, xp.ones_like(pooled))[:, None]
+    correlation = xp.concat([xp.ones_like(lost[:, :1]), 1 - lost[:, 1:]], axis=1)
+    count = max((length - 3) // 2, 1)  # the longest lags rest on too few draws
+    pairs = correlation[:, 0 : 2 * count : 2] + correlation[:, 1 : 2 * count : 2]
+    for shift in (2**level for level in range((count - 1).bit_length())):  # a running minimum
+        pairs = xp.minimum(pairs, xp.concat([pairs[:, :shift], pairs[:, :-shift]], axis=1))
+    kept = xp.sum(xp.astype(pairs > 0, xp.int32), axis=1, keepdims=True)
+    # The mean of the sums up to the last odd lag and up to the next is steadier than either.
+    following = xp.clip(xp.take_along_axis(correlation, 2 * kept, axis=1)[:, 0], min=0.0)
+    time = 2 * xp.sum(xp.clip(pairs, min=0.0), axis=1) - 1 + following
+    # Draws that alternate can take the sum to 0. Its noise sets the least that is believed.
+    time = xp.clip(time, min=min(1.0, 1 / math.log10(chains * length)))
+    return chains * length / xp.where(varies, time, xp.ones_like(time))
+
+
+def _bulk_size(x: A, scores: A) -> A:
+    """The effective sample size of the draws' ranks."""
+    return _size(_rank_normalised(_halves(x), scores))
+
+
+def _tail_size(x: A, _: A) -> A:
+    """The lesser effective sample size of being at or below each of two outer quantiles."""
+    xp, ordered = backend_of(x).xp, _in_order(x)
+    quantiles = (ordered[..., int(share * (ordered.shape[2] - 1)), None] for share in _TAILS)
+    return xp.minimum(*(_size(_halves(xp.astype(x <= q, x.dtype))) for q in quantiles))
 
 
 def split_r_hat(draws: ArrayLike[A]) -> A:
     """Compare the spread of all draws with the spread within each half of each chain.
+
+    This is the rank-normalised, folded split R-hat of Vehtari et al. (2021). It sees chains that
+    differ in location or in spread, however heavy their tails are.
 
     Parameters
     ----------
@@ -36,30 +135,32 @@ def split_r_hat(draws: ArrayLike[A]) -> A:
 
     Returns
     -------
-    A ratio of deviations for each quantity, ``(...)``. It is near 1 if the chains agree, and above
-    about 1.1 they clearly do not. It is infinite for a quantity that no chain has moved.
+    A ratio of deviations for each quantity, ``(...)``. It is below about 1.01 if long chains agree,
+    and above 1.1 they clearly do not. It is infinite for a quantity that no chain has moved.
 
     Examples
     --------
-    >>> round(float(split_r_hat([[0.0], [1.0], [10.0], [11.0]])), 2)
-    10.02
+    >>> import numpy as np
+    >>> draws = np.random.default_rng(0).standard_normal((1000, 4))
+    >>> [round(float(split_r_hat(x)), 1) for x in (draws, draws * [0.1, 1, 1, 1])]
+    [1.0, 1.3]
     """
-    _, within, pooled = _halves(draws)
-    xp, moved = backend_of(within).xp, within > 0
-    ratio = pooled / xp.where(moved, within, xp.ones_like(within))
-    return xp.where(moved, xp.sqrt(ratio), xp.full_like(ratio, math.inf))
+    return _each_quantity(_r_hat, draws, math.inf)
 
 
-def effective_sample_size(draws: ArrayLike[A]) -> A:
-    """Estimate how many independent draws would give a mean as exactly as these do.
+def effective_sample_size(draws: ArrayLike[A], *, tail: bool = False) -> A:
+    """Estimate how many independent draws would be as informative as these are.
 
-    The autocorrelations are summed in pairs, up to the first pair that is not positive (Geyer,
-    1992). Halves of chains that disagree count as correlated.
+    These are the bulk and tail sizes of Vehtari et al. (2021). Halves of chains that disagree count
+    as correlated.
 
     Parameters
     ----------
     draws
         ``(draws, chains, ...)``, in the order in which they were made.
+    tail
+        Whether the count is for the 5% and 95% quantiles, whichever has fewer. By default it is for
+        the centre of the distribution.
 
     Returns
     -------
@@ -72,16 +173,4 @@ def effective_sample_size(draws: ArrayLike[A]) -> A:
     >>> round(float(effective_sample_size(np.repeat(independent, 5, axis=0))), -3)
     4000.0
     """
-    centred, within, pooled = _halves(draws)
-    xp, (length, halves, *_), moved = backend_of(within).xp, centred.shape, within > 0
-    power = xp.mean(xp.abs(xp.fft.rfft(centred, n=2 * length, axis=0)) ** 2, axis=1)
-    spectrum = xp.astype(power, xp.result_type(power.dtype, xp.complex64))
-    covariance = xp.fft.irfft(spectrum, n=2 * length, axis=0) / (length - 1)
-    correlation = 1 - (within - covariance) / xp.where(moved, pooled, xp.ones_like(pooled))
-    pairs = correlation[0 : length - 1 : 2, ...] + correlation[1:length:2, ...]
-    ended = xp.cumulative_sum(xp.astype(pairs <= 0, pairs.dtype), axis=0) > 0
-    time = 2 * xp.sum(xp.where(ended, xp.zeros_like(pairs), pairs), axis=0) - 1
-    # Draws that alternate can take the sum to 0. Its noise sets the least that is believed.
-    count = length * halves
-    size = count / xp.clip(time, min=min(1.0, 1 / math.log10(count)))
-    return xp.where(moved, size, xp.zeros_like(size))
+    return _each_quantity(_tail_size if tail else _bulk_size, draws, 0.0)
