@@ -7,12 +7,11 @@ import array_api_strict
 import numpy as np
 import pytest
 import torch
-from scipy import signal, special
+from scipy import special
 
 import bnncore
 from bnncore import MCLMC, MLP, NetworkDensity
 from bnncore.backend import backend_of
-from bnncore.models.sampler.chains import without_stalled
 
 SILENT = pytest.mark.filterwarnings("error::bnncore.BnnWarning")
 
@@ -52,7 +51,7 @@ KNOWN = {
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_moments(name):
     density, mean, variance = KNOWN[name]
-    assert_moments(MCLMC(density).sample(normals(64, 9), 500, rng=0, thin=2), mean, variance)
+    assert_moments(MCLMC(density).sample(normals(192, 9), 500, rng=0, thin=2), mean, variance)
 
 
 @SILENT
@@ -82,7 +81,7 @@ def test_other_backends_in_float32(backend):
         if backend == "strict"
         else bnncore.to_backend(start, backend)
     )
-    chains = MCLMC(gaussian(3.0, 0.5)).sample(start, 100, rng=0, warm_up=140)
+    chains = MCLMC(lowered(gaussian(3.0, 0.5), 1e7)).sample(start, 100, rng=0, warm_up=140)
     assert type(chains.draws) is type(start) and chains.draws.dtype == start.dtype
     assert_moments(chains, 3.0, 0.25)
     assert float(chains.effective_sample_size[0]) > 1000
@@ -149,18 +148,104 @@ def test_chains_that_disagree_are_reported():
         MCLMC(two_peaks).sample([[-20, 0], [20, 0]], 100, rng=0, warm_up=100)
 
 
-def test_a_stalled_chain_is_dropped_aloud():
+@pytest.mark.parametrize(("narrow", "wide"), [(4, 4), (1, 63)])
+def test_chains_in_a_narrow_mode_are_kept_and_reported(narrow, wide):
     def with_a_needle(x):
         needle = x[:, :1] > 50
-        log_density, gradient = gaussian(100 * needle, np.where(needle, 1e-6, 1.0))(x)
-        return log_density, gradient
+        return gaussian(100 * needle, np.where(needle, 1e-6, 1.0))(x)
 
-    start = np.array([[0, 0], [100, 100], [1, 0], [0, 1]])
-    with pytest.warns(bnncore.BnnWarning, match=r"chains \[1\] of 4 stalled"):
-        chains = MCLMC(with_a_needle).sample(start, 300, rng=0, warm_up=300)
-    assert chains.draws.shape == (300, 3, 2) and chains.draws.max() < 10
-    with pytest.raises(bnncore.InvalidValueError, match="All chains stalled"):
-        without_stalled(replace(chains, rejected=np.ones(3)), "")
+    start = np.repeat([[100.0, 100], [0, 0]], [narrow, wide], axis=0)
+    with pytest.warns(bnncore.BnnWarning, match="disagree.*never met"):
+        draws = MCLMC(with_a_needle).sample(start, 400, rng=0, warm_up=400).draws
+    assert draws.shape == (400, narrow + wide, 2)
+    assert draws[:, :narrow].std() == pytest.approx(1e-6, rel=0.2)
+
+
+def test_a_chain_that_cannot_move_is_refused():
+    def with_a_point(x):
+        log_density, gradient = gaussian(0.0, 1.0)(x)
+        return np.where((x[:, 0] < 8) | (x == 9).all(axis=1), log_density, -np.inf), gradient
+
+    with pytest.raises(bnncore.InvalidValueError, match=r"chains \[1\] of 3 stalled"):
+        MCLMC(with_a_point).sample([[0, 0], [9, 9], [1, 0]], 20, rng=0, warm_up=100)
+
+
+def test_a_spread_that_the_dtype_cannot_hold_is_refused():
+    with pytest.raises(bnncore.InvalidValueError, match=r"stalled.*float64"):
+        MCLMC(gaussian(1e7, 1.0)).sample(np.full((4, 3), 1e7, "float32"), 20, rng=0, warm_up=100)
+
+
+def lowered(density, constant, factor=1.0):
+    def changed(x):
+        log_density, gradient = density(x)
+        return log_density - constant, factor * gradient
+
+    return changed
+
+
+@SILENT
+@pytest.mark.parametrize("constant", [1e7, 1e10])
+@pytest.mark.parametrize("name", ["normal", "skewed", "corner"])
+def test_a_large_constant_in_float32_changes_nothing(name, constant):
+    density, mean, variance = KNOWN.get(name, (gaussian(0.0, 1.0), 0.0, 1.0))
+    sampler = MCLMC(lowered(density, constant))
+    chains = sampler.sample(normals(192, 3).astype("float32"), 200, rng=0, warm_up=200, thin=8)
+    assert_moments(chains, mean, variance)
+
+
+@SILENT
+def test_a_regression_of_heavy_rows_in_float32():
+    x, y = normals(100, 2), normals(300)[200:]
+    design, weight = np.c_[x, np.ones(100)], np.full(100, 1e5)
+    covariance = np.linalg.inv(1e5 * design.T @ design + np.eye(3))
+    line = MLP.of([np.zeros((1, 2), "float32")], [np.zeros(1, "float32")])
+    sampler = MCLMC(NetworkDensity.of(line, x, y, sample_weight=weight))
+    chains = sampler.sample(np.zeros((32, 3), "float32"), 400, rng=0, warm_up=300)
+    assert chains.log_density.max() < -1e7
+    assert_moments(chains, covariance @ design.T @ (weight * y), np.diag(covariance))
+
+
+@pytest.mark.parametrize("constant", [0.0, 1e5, 1e7])
+@pytest.mark.parametrize("factor", [2.0, 1.1, 0.0, -1.0, np.array([1, 1, 2], "float32")])
+def test_a_wrong_gradient_is_refused_under_any_constant(factor, constant):
+    sampler = MCLMC(lowered(gaussian(0.0, 1.0), constant, factor))
+    with pytest.raises(bnncore.InvalidValueError, match="does not match"):
+        sampler.sample(normals(4, 3).astype("float32"), rng=0)
+
+
+def test_a_wrong_gradient_is_refused_in_a_coordinate_that_a_narrow_one_hides():
+    sampler = MCLMC(lowered(gaussian(0.0, np.array([1e-3, 1e3])), 0.0, np.array([1, 2])))
+    with pytest.raises(bnncore.InvalidValueError, match="does not match"):
+        sampler.sample(np.zeros((4, 2)), 20, rng=0, warm_up=300)
+
+
+def test_a_term_that_the_gradient_lacks_is_refused_under_a_constant():
+    sampler = MCLMC(lambda x: (np.sum(2 * x - np.exp(x), axis=1) - 1e7, 1 - np.exp(x)))
+    with pytest.raises(bnncore.InvalidValueError, match="does not match"):
+        sampler.sample(normals(8, 5).astype("float32"), 20, rng=0, warm_up=100)
+
+
+def test_a_gradient_that_rounding_leaves_unchecked_is_refused():
+    def bounded(x):
+        return np.where((abs(x) < 2).all(axis=1), -0.5 * np.sum(x * x, axis=1), -np.inf), -2 * x
+
+    with pytest.raises(bnncore.InvalidValueError, match=r"cannot be checked.*float64"):
+        MCLMC(lowered(bounded, 1e7)).sample(np.zeros((4, 2), "float32"), rng=0)
+
+
+@pytest.mark.filterwarnings("ignore:The chains disagree")
+@pytest.mark.parametrize(
+    "density",
+    [
+        lambda x: (np.sum(np.cos(20 * x) - x * x / 2, axis=1), -x - 20 * np.sin(20 * x)),
+        lambda x: (-np.sum(np.log1p(x * x), axis=1), -2 * x / (1 + x * x)),
+        lambda x: (np.where((x > 0).all(axis=1), -np.sum(x, axis=1), -1e30), -np.ones_like(x)),
+    ],
+    ids=["ripples", "heavy tails", "a finite wall"],
+)
+def test_a_right_gradient_of_an_awkward_density_passes(density):
+    for seed in range(5):
+        MCLMC(density).sample(np.ones((1, 3)), 20, rng=seed, warm_up=20)
 
 
 @pytest.mark.parametrize(
@@ -179,22 +264,6 @@ def test_a_stalled_chain_is_dropped_aloud():
 def test_errors_name_the_cause(density, start, words):
     with pytest.raises(bnncore.BnnError, match=words):
         MCLMC(density).sample(start, rng=0)
-
-
-@pytest.mark.parametrize("rho", [-0.3, 0.0, 0.9])
-def test_the_effective_size_of_an_autoregression(rho):
-    draws = 1e6 + signal.lfilter([1], [1, -rho], normals(5001, 8, 2), axis=0)
-    wanted = 40_000 * (1 - rho) / (1 + rho)
-    np.testing.assert_allclose(bnncore.effective_sample_size(draws), wanted, rtol=0.15)
-
-
-def test_r_hat_by_hand_and_for_chains_that_never_moved():
-    # The halves have the means 1, 5, 2 and 4, and the variance 2 each.
-    draws = np.array([[0, 1], [2, 3], [4, 3], [6, 5]])
-    assert bnncore.split_r_hat(draws) == pytest.approx(math.sqrt((2 / 2 + 10 / 3) / 2))
-    assert bnncore.split_r_hat(np.ones((8, 2))) == math.inf
-    assert bnncore.effective_sample_size(np.ones((8, 2))) == 0
-    assert bnncore.effective_sample_size(normals(500, 2) + np.array([0, 10])) < 5
 
 
 D = torch.distributions

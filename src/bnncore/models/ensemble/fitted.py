@@ -78,7 +78,7 @@ class Diagnostics:
     Attributes
     ----------
     step_size, rejected
-        For each chain that was kept: its last step size, and the share of steps that it rejected.
+        For each chain: its last step size, and the share of steps that it rejected.
     r_hat, effective_sample_size
         Those of the network's outputs at some training rows. The weights' own would say little,
         since many weights give the same function.

@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeAlias
 from bnncore.arrays.transfer import map_arrays, move_like
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
+from bnncore.errors import InvalidValueError, warn
 from bnncore.models.ensemble.ascent import climb
 from bnncore.models.ensemble.fitted import Diagnostics, Ensemble, Problem
 from bnncore.models.ensemble.prior import initial_positions
-from bnncore.models.sampler.chains import Chains, side_by_side, without_stalled
+from bnncore.models.sampler.chains import MOST_REJECTED, Chains, side_by_side
 from bnncore.models.sampler.density import stack_outputs
 from bnncore.models.sampler.diagnostics import LEAST_DRAWS, effective_sample_size, split_r_hat
 from bnncore.models.sampler.interface import MCLMC
@@ -95,7 +96,13 @@ def sample_ensemble(
         functools.partial(_sample_group, problem, plan, len(group), (seed, index), progress)
         for index, group in enumerate(groups)
     ]
-    chains = without_stalled(side_by_side(spread(runs)), problem.head.stall_advice)
+    chains = side_by_side(spread(runs))
+    # A chain that has stalled is still at a fitted network, so it stays, as in a deep ensemble.
+    if stalled := int((chains.rejected > MOST_REJECTED).sum()):
+        message = f"{stalled} of {plan.chains} chains stalled: most of their steps were rejected."
+        if stalled == plan.chains:
+            raise InvalidValueError(f"{message} {problem.head.stall_advice}")
+        warn(f"{message} {problem.head.stall_advice}")
     weights = chains.draws.reshape(-1, chains.draws.shape[-1])
     found = _diagnostics(problem, chains)
     return Ensemble(problem.scaling, problem.head, problem.network, weights, None, found)

@@ -1,17 +1,17 @@
-"""The draws of a run, and finding the chains that have stalled."""
+"""The draws of a run, and the checks on them."""
 
 from collections.abc import Sequence
 from typing import Generic
 
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError, warn
+from bnncore.maths.linalg import epsilon
 from bnncore.models.sampler.diagnostics import effective_sample_size, split_r_hat
-from bnncore.typing import A, HostArray
+from bnncore.typing import A
 
-# A chain has stalled if it rejects this share of its steps, or moves this slowly beside the rest.
-_MOST_REJECTED, _LEAST_SPEED = 0.5, 0.02
+MOST_REJECTED = 0.5  # a chain that rejects a larger share of its steps has stalled
+_MOST_R_HAT = 1.1
 
 
 @record(draws="s c d", log_density="s c", step_size="c", rejected="c")
@@ -40,8 +40,13 @@ class Chains(Generic[A]):
 
     @property
     def effective_sample_size(self) -> A:
-        """The `effective_sample_size` of each coordinate, ``(d,)``."""
+        """The bulk `effective_sample_size` of each coordinate, ``(d,)``."""
         return effective_sample_size(self.draws)
+
+    @property
+    def tail_effective_sample_size(self) -> A:
+        """The tail `effective_sample_size` of each coordinate, ``(d,)``."""
+        return effective_sample_size(self.draws, tail=True)
 
 
 def side_by_side(runs: Sequence[Chains[A]]) -> Chains[A]:
@@ -53,28 +58,34 @@ def side_by_side(runs: Sequence[Chains[A]]) -> Chains[A]:
     return Chains(xp.concat(draws, axis=1), *(xp.concat(parts, axis=-1) for parts in rest))
 
 
-def _stalled(chains: Chains[A]) -> HostArray:
-    ops, host, draws = backend_of(chains.draws), numpy(), chains.draws
-    moves = ops.to_host(ops.xp.mean(ops.xp.abs(draws[1:, ...] - draws[:-1, ...]), axis=0))
-    typical = host.quantile(moves, 0.5, axis=0, method="higher")
-    slow = host.mean(moves <= _LEAST_SPEED * typical, axis=1) > 0.5
-    return slow | (ops.to_host(chains.rejected) > _MOST_REJECTED)
+def require_moving(chains: Chains[A]) -> None:
+    """Refuse if a chain has stalled. Each is judged alone, as a narrow mode's steps are short."""
+    ops, draws = backend_of(chains.draws), chains.draws
+    moves = ops.xp.abs(draws[1:, ...] - draws[:-1, ...])
+    least = epsilon(draws) * ops.xp.mean(ops.xp.abs(draws), axis=0)
+    still = ops.xp.any(ops.xp.mean(moves, axis=0) <= least, axis=1)
+    stalled = ops.to_host(still | (chains.rejected > MOST_REJECTED))
+    if stalled.any():
+        raise InvalidValueError(
+            f"The chains {stalled.nonzero()[0].tolist()} of {len(stalled)} stalled: most of their "
+            "steps were rejected, or a coordinate moved by no more than its rounding. Raise "
+            "warm_up, start them elsewhere, and transform away any hard bounds. Centre a "
+            "coordinate that is far from 0 for its spread, or use float64."
+        )
 
 
-def without_stalled(chains: Chains[A], advice: str) -> Chains[A]:
-    """Drop the chains that have stalled, with a warning. It is an error if all have."""
-    ops, stalled = backend_of(chains.draws), _stalled(chains)
-    if not stalled.any():
-        return chains
-    cause = "they hardly moved, or had most of their steps rejected"
-    if stalled.all():
-        raise InvalidValueError(f"All chains stalled: {cause}. {advice}")
-    warn(
-        f"The chains {stalled.nonzero()[0].tolist()} of {len(stalled)} stalled, and were dropped: "
-        f"{cause}. {advice}"
+def report_disagreement(chains: Chains[A]) -> None:
+    """Warn if R-hat is large, or if two chains never met, which many others would hide from it."""
+    ops = backend_of(chains.draws)
+    xp, r_hat = ops.xp, ops.to_host(chains.r_hat)
+    apart = any(
+        bool(xp.any(xp.max(xp.min(x, axis=0), axis=0) > xp.min(xp.max(x, axis=0), axis=0)))
+        for x in (chains.draws, chains.log_density)
     )
-    kept = ops.xp.asarray((~stalled).nonzero()[0].tolist(), device=ops.device(chains.draws))
-    arrays = chains.log_density, chains.step_size, chains.rejected
-    return Chains(
-        ops.xp.take(chains.draws, kept, axis=1), *(ops.xp.take(x, kept, axis=-1) for x in arrays)
-    )
+    if apart or r_hat.max() > _MOST_R_HAT:
+        warn(
+            f"The chains disagree: split R-hat is {r_hat.max():.3g} in coordinate {r_hat.argmax()}"
+            f"{', and some chains never met' if apart else ''}. Raise warm_up and thin. If they "
+            "stay in separate modes, their numbers there do not show the modes' masses. For a "
+            "network's weights pass check=False, and apply split_r_hat to the predictions."
+        )

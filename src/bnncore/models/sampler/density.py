@@ -129,15 +129,16 @@ class NetworkDensity(Generic[A]):
             check_axes("weights", weights, "chains", "d")
             raise ShapeError(f"weights has shape {tuple(weights.shape)}, but d is {size}.")
         xp, count, gradient = ops.xp, weights.shape[0], -self.prior_precision * weights
-        total = 0.5 * xp.sum(gradient * weights, axis=1)
+        terms = [0.5 * xp.sum(gradient * weights, axis=1)[:, None]]
         for rows in _runs(self.network, count, self.rows):
             by_output, backward = run_stack(self.network, weights, self.columns[:, rows])
             own, weight = self.targets[rows, ...], self.sample_weight[rows]
             targets = xp.broadcast_to(own, (count, *own.shape))
             logs, slopes = self.likelihood.log_prob_and_gradient(ops.transpose(by_output), targets)
-            total = total + xp.sum(weight * logs, axis=1)
+            terms.append(xp.sum(weight * logs, axis=1)[:, None])
             gradient = gradient + backward(weight * ops.transpose(cast("A", slopes)))
-        return total, gradient
+        # A running total would gather a rounding error from each run of rows.
+        return xp.sum(concat(terms, axis=1), axis=1), gradient
 
     @property
     def rows(self) -> int:

@@ -22,6 +22,8 @@ _OUTER = 0.1931833275037836
 # In units of the allowed squared error: the most that counts in tuning, and the most that is kept.
 _LARGE_ERROR, _DIVERGENCE = 10.0, 1e5
 _HASTE = 0.1
+# How many times the energy's error can exceed what the gradients show of it, as at a kink.
+_UNSEEN = 10.0
 
 
 @record(position="c d", velocity="c d", gradient="c d", log_density="c", step_size="c")
@@ -71,6 +73,11 @@ def unit(vectors: A) -> A:
     return vectors / ops.xp.sqrt(ops.sum_squares(vectors))[:, None]
 
 
+def rounding(log_density: A) -> A:
+    """How far rounding may move the difference of two log densities of about this size."""
+    return 4 * epsilon(log_density) * backend_of(log_density).xp.abs(log_density)
+
+
 def _kick(velocity: A, force: A, time: A) -> tuple[A, A]:
     """Turn towards a constant force for so long. The second result is the kinetic energy gained."""
     ops, freedom = backend_of(force), force.shape[1] - 1
@@ -84,26 +91,32 @@ def _kick(velocity: A, force: A, time: A) -> tuple[A, A]:
     return unit(turned), freedom * (turn + xp.log1p((cosine - 1) * rise * (1 - rise / 2)))
 
 
-def _integrate(density: Density[A], state: ChainState[A]) -> tuple[ChainState[A], A]:
-    """The state after one step with no noise, and the change in its energy."""
+def _integrate(density: Density[A], state: ChainState[A]) -> tuple[ChainState[A], A, A]:
+    """The state after one step with no noise, the kinetic energy gained, and the force's work."""
     time, scale, position = state.step_size, state.scale, state.position
-    velocity, energy = _kick(state.velocity, scale * state.gradient, _OUTER * time)
+    forces, headings = [scale * state.gradient], []
+    velocity, energy = _kick(state.velocity, forces[0], _OUTER * time)
     stride = (0.5 * time)[:, None] * scale
     for share in (1 - 2 * _OUTER, _OUTER):
         position = position + stride * velocity
         log_density, gradient = density(position)
-        velocity, gain = _kick(velocity, scale * gradient, share * time)
+        forces.append(scale * gradient)
+        headings.append(velocity)
+        velocity, gain = _kick(velocity, forces[-1], share * time)
         energy = energy + gain
     moved = ChainState(position, log_density, gradient, velocity, time, scale, state.memory)
-    return moved, energy - (log_density - state.log_density)
+    # Simpson's rule along the parabola through the three positions. It is exact for a Gaussian.
+    (start, middle, end), (first, second) = forces, headings
+    work = (first + second) * (start + 4 * middle + end) + 2 * (second - first) * (end - start)
+    return moved, energy, time / 12 * backend_of(time).xp.sum(work, axis=1)
 
 
 def _unless(rejected: Array, old: ChainState[A], new: ChainState[A], noise: A) -> ChainState[A]:
-    """The `new` state, except in the `rejected` chains."""
+    """The `new` state, except in the `rejected` chains, whose velocities are left to be scaled."""
     xp, rows = backend_of(noise).xp, rejected[:, None]
     # Turning back from where there is no density keeps the distribution. After any other
     # divergence it would only retrace a long path, so the chain takes a new direction.
-    turned = xp.where(xp.isfinite(new.log_density)[:, None], unit(noise), -old.velocity)
+    turned = xp.where(xp.isfinite(new.log_density)[:, None], noise, -old.velocity)
     return replace(
         new,
         position=xp.where(rows, old.position, new.position),
@@ -122,15 +135,21 @@ def advance(
     `tolerance` for each dimension.
     """
     ops, size = backend_of(noise), noise.shape[1]
-    xp, (new, error) = ops.xp, _integrate(density, state)
-    # No step is short enough to get below the rounding of the log density itself. And a chain that
-    # gains more than it could in equilibrium is still on its way there, and may hurry.
-    rounding = 4 * epsilon(noise) * state.log_density
-    climb = xp.clip(new.log_density - state.log_density - 3 * size, min=0.0)
-    excess = error**2 / (tolerance * size + rounding**2 + (_HASTE * climb) ** 2)
-    rejected = ~(excess < _DIVERGENCE)
+    xp, (new, kinetic, work) = ops.xp, _integrate(density, state)
+    change, blur = new.log_density - state.log_density, rounding(state.log_density)
+    error = kinetic - change
+    # A chain that gains more than it could in equilibrium is still on its way there, and may hurry.
+    climb = xp.maximum(change - blur - 3 * size, xp.zeros_like(change))
+    allowed = xp.sqrt(tolerance * size + (_HASTE * climb) ** 2)
+    # No step is short enough to get below the rounding of the log density. The work is the same
+    # change as the gradients show it, which no constant blurs, so it bounds the error that counts.
+    measured = xp.abs(error)
+    excess = (xp.minimum(measured, _UNSEEN * xp.abs(kinetic - work)) / allowed) ** 2
+    rejected = ~((excess < _DIVERGENCE) & (measured - blur < math.sqrt(_DIVERGENCE) * allowed))
     new = _unless(rejected, state, new, noise)
-    excess = xp.where(excess < _LARGE_ERROR, excess, xp.full_like(excess, _LARGE_ERROR))
+    excess = xp.where(
+        rejected | (excess > _LARGE_ERROR), xp.full_like(excess, _LARGE_ERROR), excess
+    )
     strength = xp.sqrt(xp.expm1(2 / state.memory)) / math.sqrt(size)
     new = replace(
         new,

@@ -6,17 +6,15 @@ from typing import Generic
 
 from bnncore.arrays.inputs import accept, check_axes, check_integer, check_number
 from bnncore.backend import backend_of
-from bnncore.errors import InvalidValueError, ShapeError, warn
+from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.models.sampler import runs
-from bnncore.models.sampler.chains import Chains, without_stalled
+from bnncore.models.sampler.chains import Chains, report_disagreement, require_moving
 from bnncore.models.sampler.diagnostics import LEAST_DRAWS
 from bnncore.models.sampler.dynamics import ChainState, Density, StepInfo, advance, unit
 from bnncore.models.sampler.target import Target, require_true_gradient
 from bnncore.operators.blocks import BlockFactor
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.typing import A, ArrayLike, Rng
-
-_MOST_R_HAT = 1.1
 
 
 class MCLMC(Generic[A]):
@@ -148,8 +146,8 @@ class MCLMC(Generic[A]):
         chains
             The number of chains, if they start from a posterior.
         check
-            Whether to test the gradient against the density, to drop stalled chains with a
-            warning, and to warn if the rest disagree.
+            Whether to test the gradient against the density, to refuse if a chain has stalled,
+            and to warn if the chains disagree. No chain is ever dropped.
         progress
             Whether to show a progress bar on a terminal after two seconds.
 
@@ -169,19 +167,14 @@ class MCLMC(Generic[A]):
         state = self._start(target, like, second)
         if check:
             require_true_gradient(target, state)
-        found = runs.run(target, state, self._settings, warm_up, draws, thin, third, progress)
+        found, state = runs.run(
+            target, state, self._settings, warm_up, draws, thin, third, progress
+        )
         flat = target.located(ops.xp.reshape(found.draws, (-1, like.shape[1])))
         found = replace(found, draws=ops.xp.reshape(flat, (draws, like.shape[0], -1)))
-        return _examined(found) if check else found
-
-
-def _examined(chains: Chains[A]) -> Chains[A]:
-    chains = without_stalled(chains, "Start them elsewhere, and transform away any hard bounds.")
-    r_hat = backend_of(chains.draws).to_host(chains.r_hat)
-    if r_hat.max() > _MOST_R_HAT:
-        warn(
-            f"The chains disagree: split R-hat is {r_hat.max():.3g} in coordinate "
-            f"{r_hat.argmax()}. Raise warm_up and thin. A network's weights have many modes, so "
-            "for those pass check=False, and apply split_r_hat to the predictions."
-        )
-    return chains
+        if check:
+            # At the start, with no scales known, the narrowest coordinates hid the others.
+            require_true_gradient(target, state)
+            require_moving(found)
+            report_disagreement(found)
+        return found

@@ -34,25 +34,28 @@ class _Carry(NamedTuple, Generic[A]):
     tolerance: A
     rate: A
     state: ChainState[A]
-    moves: A  # the summed squares of the changes in position, in units of the scale
-    turns: A  # the same for the gradient
+    # For the warm-up: the summed squared changes in position and gradient, in the scale's units.
+    squares: tuple[A, ...]
     rejected: A
 
 
 def _step(carry: _Carry[A], inputs: tuple[A, ...]) -> tuple[_Carry[A], tuple[A, ...]]:
-    density, tolerance, rate, old, moves, turns, rejected = carry
+    density, tolerance, rate, old, squares, rejected = carry
     new, info = advance(density, old, inputs[0], tolerance, rate)
-    moves = moves + ((new.position - old.position) / old.scale) ** 2
-    turns = turns + ((new.gradient - old.gradient) * old.scale) ** 2
-    return _Carry(density, tolerance, rate, new, moves, turns, rejected + info.rejected), ()
+    if squares:
+        moves, turns = squares
+        squares = (
+            moves + ((new.position - old.position) / old.scale) ** 2,
+            turns + ((new.gradient - old.gradient) * old.scale) ** 2,
+        )
+    return _Carry(density, tolerance, rate, new, squares, rejected + info.rejected), ()
 
 
 def _walk(carry: _Carry[A], steps: int, rate: float, rng: Rng) -> _Carry[A]:
-    """So many more steps, with the sums of squares begun anew."""
-    like = carry.state.position
-    ops, zeros = backend_of(like), backend_of(like).xp.zeros_like(like)
+    """So many more steps."""
+    ops, like = backend_of(carry.rate), carry.state.position
     spans = list(chunks(steps, like.shape[0] * like.shape[1], _NOISE_ENTRIES))
-    carry = carry._replace(rate=ops.xp.full_like(carry.rate, rate), moves=zeros, turns=zeros)
+    carry = carry._replace(rate=ops.xp.full_like(carry.rate, rate))
     for span, stream in zip(spans, ops.streams(rng, len(spans), like), strict=True):
         noise = ops.normal(stream, (span.stop - span.start, *like.shape), like)
         with quiet(like):  # a step that overflows is rejected
@@ -84,13 +87,14 @@ def _crossing(state: ChainState[A], visited: list[A]) -> A:
 
 def _warm_up(carry: _Carry[A], settings: Settings, steps: int, streams: Iterator[Rng]) -> _Carry[A]:
     length, visited = -(-steps // _WINDOWS), list[A]()
+    zeros = backend_of(carry.rate).xp.zeros_like(carry.state.position)
     for window in range(_WINDOWS if steps else 0):
-        left = _WINDOWS - window
+        left, carry = _WINDOWS - window, carry._replace(squares=(zeros, zeros))
         carry = _walk(carry, length, FAST * min(1, left / (_SETTLING + 1)), next(streams))
-        state = carry.state
+        state, (moves, turns) = carry.state, carry.squares
         visited = [*visited[-7:], state.position]
         if left > _SETTLING:
-            state = _rescaled(state, carry.moves, carry.turns, min(1, 2 / max(window - _ROUGH, 1)))
+            state = _rescaled(state, moves, turns, min(1, 2 / max(window - _ROUGH, 1)))
         if settings.memory is None and len(visited) == 8:
             state = replace(state, memory=_crossing(state, visited))
         carry = carry._replace(state=state)
@@ -106,18 +110,20 @@ def run(
     thin: int,
     rng: Rng,
     progress: bool,
-) -> Chains[A]:
-    """Warm up, and then keep `count` draws that are `thin` steps apart."""
+) -> tuple[Chains[A], ChainState[A]]:
+    """Warm up, and then keep `count` draws that are `thin` steps apart, and the last state."""
     like = state.position
     ops, zeros = backend_of(like), backend_of(like).xp.zeros_like(state.step_size)
     reserve("The draws", (count, *like.shape), like, "Keep fewer draws")
     streams = iter(progress_bar(ops.streams(rng, _WINDOWS + count, like), "MCLMC", progress))
-    carry = _Carry(density, zeros + settings.tolerance, zeros, state, like, like, zeros)
+    carry = _Carry(density, zeros + settings.tolerance, zeros, state, (), zeros)
     carry = _warm_up(carry, settings, warm_up, streams)._replace(rejected=zeros)
+    if not ops.compiles_by_shape():  # a second program would cost more than the sums do
+        carry = carry._replace(squares=())
     positions, log_densities = [], []
     for _, stream in zip(range(count), streams, strict=False):
         carry = _walk(carry, thin, SLOW, stream)
         positions.append(carry.state.position)
         log_densities.append(carry.state.log_density)
     draws = stack(positions), stack(log_densities)
-    return Chains(*draws, carry.state.step_size, carry.rejected / (count * thin))
+    return Chains(*draws, carry.state.step_size, carry.rejected / (count * thin)), carry.state

@@ -8,12 +8,14 @@ from bnncore.backend import backend_of
 from bnncore.backend.records import RECORDS, Setting, record
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.marginals import quiet
-from bnncore.maths.linalg import epsilon
-from bnncore.models.sampler.dynamics import ChainState, Density
+from bnncore.models.sampler.dynamics import ChainState, Density, rounding
 from bnncore.operators.blocks import BlockFactor
 from bnncore.typing import A
 
-_PROBES = [10.0**-power for power in range(-1, 9)]
+# A gradient may miss the log density's change by so many nats, and by this share of it.
+_SLACK, _SHARE = 0.05, 0.01
+_REACH = 100  # a line ends where the change is this many times the least that can be judged
+_FIRST_LENGTH, _PIECES = 1e-6, 50
 
 
 @dataclass(frozen=True)
@@ -69,25 +71,54 @@ class Target(Generic[A]):
         return self(position)
 
 
+def _compare_on_lines(target: Target[A], state: ChainState[A], least: A) -> tuple[A, A]:
+    """Integrate the gradient along a line from each chain, by Simpson's rule in adaptive pieces.
+
+    The results are whether that ever missed the log density's change by more than `least` and the
+    rule's own error, and the largest change that was reached.
+    """
+    xp, near, near_gradient = backend_of(least).xp, state.position, state.gradient
+    integral = doubt = reached = xp.zeros_like(least)
+    length, wrong, reach = integral + _FIRST_LENGTH, integral > 0, _REACH * least
+    for _ in range(_PIECES):
+        far = near + length[:, None] * state.scale * state.velocity
+        (log_density, gradient), middle = target(far), target((near + far) / 2)[1]
+        trapezoid = xp.sum((near_gradient + gradient) * (far - near), axis=1) / 2
+        simpson = (trapezoid + 2 * xp.sum(middle * (far - near), axis=1)) / 3
+        change, error = log_density - state.log_density, xp.abs(simpson - trapezoid)
+        size = xp.abs(change)
+        # A piece that is too curved, or that crosses a bound, is tried again at half the length.
+        taken = (error < _SHARE * xp.abs(simpson) + least / 10) & (size < 4 * reach)
+        integral = xp.where(taken, integral + simpson, integral)
+        doubt = xp.where(taken, doubt + error + _SHARE * xp.abs(simpson), doubt)
+        reached = xp.where(taken, xp.maximum(reached, size), reached)
+        wrong = wrong | (taken & (xp.abs(integral - change) > least + doubt))
+        if bool(xp.all(wrong | (reached > reach))):
+            break
+        near = xp.where(taken[:, None], far, near)
+        near_gradient = xp.where(taken[:, None], gradient, near_gradient)
+        longer = xp.where(size + xp.abs(integral) < _SLACK / 10, 8 * length, 2 * length)
+        length = xp.where(taken, longer, length / 2)
+    return wrong, reached
+
+
 def require_true_gradient(target: Target[A], state: ChainState[A]) -> None:
     """Refuse a gradient that is not the density's, from which the chains would draw all the same.
 
-    Along each chain's velocity, the trapezoid rule must give the density's change for some length.
+    A quarter of the chains must find that the two differ: a line can pass over a fine feature.
     """
-    xp, tested, passed = backend_of(state.position).xp, [], []
+    xp, blur = backend_of(state.position).xp, rounding(state.log_density)
     with quiet(state.position):
-        for length in _PROBES:
-            moved = state.position + length * state.velocity
-            log_density, gradient = target(moved)
-            change = log_density - state.log_density
-            integral = 0.5 * xp.sum((gradient + state.gradient) * (moved - state.position), axis=1)
-            rounding = 1000 * epsilon(change) * (1 + xp.abs(state.log_density))
-            tested.append(xp.abs(change) > rounding)
-            passed.append(tested[-1] & (xp.abs(integral - change) < 0.1 * xp.abs(change)))
-    # Short lengths are needed too, since a long one can fail by the density's curvature alone.
-    resolved = xp.sum(xp.astype(xp.stack(tested), state.position.dtype), axis=0) >= 3
-    if bool(xp.all(resolved & xp.logical_not(xp.any(xp.stack(passed), axis=0)))):
+        wrong, reached = _compare_on_lines(target, state, _SLACK + blur)
+    precision = "Compute it in float64, or leave constant terms out before they are added up."
+    if float(xp.mean(xp.astype(wrong, blur.dtype))) >= 0.25:
         raise InvalidValueError(
             "The gradient that density returns does not match the changes in its log density. "
-            "Check its sign and factors, and that the function draws no random numbers."
+            "Check its sign and factors, and that the function has no jumps and draws no random "
+            f"numbers. If all that is right, the log density is too coarsely rounded. {precision}"
+        )
+    if bool(xp.all(blur > _SLACK + reached / 4)):
+        raise InvalidValueError(
+            f"The log density is about {float(state.log_density[0]):.3g}, and its rounding hides "
+            f"its changes, so the gradient cannot be checked against it. {precision}"
         )
