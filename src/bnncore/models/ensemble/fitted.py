@@ -73,15 +73,10 @@ class Problem(NamedTuple):
 
 @record(step_size="c", rejected="c", r_hat="m", effective_sample_size="m")
 class Diagnostics:
-    """How the chains of a fit went.
+    """Each chain's last `step_size` and share of `rejected` steps, and how the chains mixed.
 
-    Attributes
-    ----------
-    step_size, rejected
-        For each chain: its last step size, and the share of steps that it rejected.
-    r_hat, effective_sample_size
-        Those of the network's outputs at some training rows. The weights' own would say little,
-        since many weights give the same function.
+    `r_hat` and `effective_sample_size` are those of the network's outputs at some training rows.
+    The weights' own would say little, since many weights give the same function.
     """
 
     step_size: Array
