@@ -10,6 +10,7 @@ from bnncore.curvature.base import Curvature, Structure
 from bnncore.curvature.diagonal import Diagonal, DiagonalCurvature
 from bnncore.curvature.ekfac import CorrectedKronecker
 from bnncore.curvature.full import Full
+from bnncore.curvature.kernel import Kernel
 from bnncore.curvature.kronecker import Kronecker
 from bnncore.curvature.lowrank import LowRank
 from bnncore.jacobians.base import DenseJacobian, Jacobian
@@ -57,6 +58,7 @@ __all__ = [
     "Full",
     "GradientCheck",
     "Jacobian",
+    "Kernel",
     "Kronecker",
     "KroneckerOperator",
     "LayerCall",

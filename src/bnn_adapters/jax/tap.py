@@ -220,6 +220,11 @@ class JaxTap(Tap):
     def outputs(self, inputs: object) -> jax.Array:
         return run_traced(evaluate, self._whole(inputs), self._floats, inputs, with_gradient=False)
 
+    def _over_all(self) -> Tap:
+        tap = JaxTap(self._apply, jax.tree.unflatten(self._tree, self._all.values()), "all")
+        tap._rules, tap.readout = self._rules, self.readout
+        return tap
+
     def _few_of(self, inputs: object) -> object:
         count = telltale_rows(self._trace(inputs).graph)
         return self.take(inputs, few_rows(self.count_rows(inputs), count))

@@ -12,18 +12,22 @@ from torch import nn
 
 from bnncore import InvalidValueError, NetworkLaplace, ShapeError, Summary
 from bnncore.arrays.inputs import accept
-from bnncore.arrays.transfer import map_arrays
+from bnncore.arrays.transfer import map_arrays, to_backend
+from bnncore.curvature.kernel import Candidates
 from bnncore.extend import Array, Tap
 from bnncore.maths.decompositions import change, undefined
+from bnncore.networks.defaults import fit_with
 from bnncore.networks.fitting import Settings, first_inputs, suited
 from bnncore.networks.laplace import fingerprint
 from bnncore.networks.readout import Readout
 from bnncore.networks.shards import summarize_shared
 from bnncore.networks.stream import Stream
+from bnncore.posterior.level.estimate import Team
 from bnncore.storage.encoding import decode, encode
 
 T = TypeVar("T")
 Group: TypeAlias = "dist.ProcessGroup | None"
+_PRIOR = "whether prior_precision and noise_variance are given"
 _SUMMED = ("root.curvature", "root.totals", "root.gradient")
 
 
@@ -64,6 +68,17 @@ def _on_all(action: Callable[[], T], group: Group) -> T:
         if message:
             raise InvalidValueError(f"The fit failed on rank {rank}. {message}")
     return result
+
+
+class _Ranks(Team):
+    def __init__(self, group: Group) -> None:
+        self._group, self.rank = group, dist.get_rank(group)
+
+    def run(self, action: Callable[[], T]) -> T:
+        return _on_all(action, self._group)
+
+    def gather(self, action: Callable[[], T]) -> list[T]:
+        return _from_all(self.run(action), self._group)
 
 
 def _agreed(value: T | None, what: str, group: Group) -> T:
@@ -165,7 +180,17 @@ def _total(tap: Tap, group: Group, summarize: Callable[[], Summary | None]) -> S
     what = "class_weight or another argument about the outputs"
     tap.readout = Readout(**_agreed(own, what, group))
     tap.parts = _agreed(tap.parts or None, "how the model uses its parameters", group)
-    return all_reduce(summary, group=group, device=cast("torch.Tensor", tap.weights()).device)
+    device = cast("torch.Tensor", tap.weights()).device
+    if not any(_from_all(summary is not None and _picks_rows(summary), group)):
+        return all_reduce(summary, group=group, device=device)
+    shares = _from_all(summary and to_backend(summary, "torch", device="cpu"), group)
+    first, *others = (to_backend(own, "torch", device=device) for own in shares if own)
+    return sum(others, first)
+
+
+def _picks_rows(summary: Summary) -> bool:
+    """Whether it is a kernel's choice of a basis, which is merged by sorting and is no plain sum."""
+    return any(isinstance(block, Candidates) for block in summary.curvature)
 
 
 def fit_shards(
@@ -187,11 +212,14 @@ def fit_shards(
         _agreed({key: x.name for key, x in structures.items()}, "structure", group)
         dtypes = [x.dtype for x in tap.state().values() if x.dtype.is_floating_point]
         epsilon, add = max(torch.finfo(dtype).eps for dtype in dtypes), partial(_total, tap, group)
-        total = summarize_shared(tap, stream, replace(settings, structure=structures), add, epsilon)
-        given = _tracking(total, settings.noise_variance), settings.prior_precision
-        laplace = _on_all(
-            lambda: NetworkLaplace.from_summary(tap, *given, settings.prior_mean), group
-        )
+        _agreed((settings.prior_precision is None, settings.noise_variance is None), _PRIOR, group)
+
+        def summarize(tap: Tap, stream: Stream, settings: Settings) -> Summary:
+            total = summarize_shared(tap, stream, settings, add, epsilon)
+            return _tracking(total, settings.noise_variance)
+
+        settings = replace(settings, structure=structures)
+        laplace = fit_with(tap, settings, stream, summarize, _Ranks(group))
         _require_same_prior(laplace, [part.size for part in tap.parts], group)
     return laplace
 

@@ -38,7 +38,8 @@ def _few_features(x: Tensor) -> Tensor:
     if x.shape[-1] <= 4 * _PROJECTIONS:
         return x
     mix = fixed_draws(_PROJECTIONS, x.shape[-1]).to(x)
-    return project(mix, x.flatten(0, 1).T).T.unflatten(0, x.shape[:2])  # quicker than x @ mix.T
+    mixed = project(mix, x.flatten(0, 1).T).T  # quicker than x @ mix.T
+    return torch.unflatten(mixed, 0, x.shape[:2])
 
 
 def _packed(parts: Collection[Part], names: list[str], found: list[Tensor]) -> dict[str, Tensor]:

@@ -13,10 +13,11 @@ from bnncore.curvature.choice import StructureLike
 from bnncore.extend import Array
 from bnncore.jacobians.rulebook import Rules
 from bnncore.likelihoods.choice import LikelihoodLike
+from bnncore.networks.defaults import fit_with
 from bnncore.networks.fitting import Settings
-from bnncore.networks.interface import fit_with
 from bnncore.networks.laplace import require_detached
 from bnncore.networks.readout import Readout
+from bnncore.networks.stream import Stream
 from bnncore.posterior.prior import PriorLike, WeightsLike
 
 
@@ -27,9 +28,9 @@ def fit_laplace(
     likelihood: LikelihoodLike | Density,
     structure: StructureLike | None = None,
     subset: str | Sequence[str] = "last_layer",
-    prior_precision: PriorLike[Tensor] = 1.0,
+    prior_precision: PriorLike[Tensor] | None = None,
     prior_mean: WeightsLike[Tensor] = 0.0,
-    noise_variance: float | Sequence[float] | Array = 1.0,
+    noise_variance: float | Sequence[float] | Array | None = None,
     rank: int = 50,
     output_samples: int | None = None,
     rng: object = 0,
@@ -58,20 +59,22 @@ def fit_laplace(
         ``"regression"``, ``"classification"``, ``"binary"``, ``"poisson"``, ``"student_t"`` or
         ``"heteroscedastic"``; an object from `bnncore.likelihoods`; or a function for `LogDensity`.
     structure
-        ``"kron"``, ``"ekfac"``, ``"diag"``, ``"full"``, ``"qr"`` or ``"lowrank"``, or a
-        `~bnncore.extend.Structure`. A mapping gives one for each name of a module or a parameter,
-        and for the rest under ``"*"``. The default is ``"kron"``, but ``"full"`` or ``"ekfac"``
-        for a last layer whose positions or calls make one output together.
+        ``"kron"``, ``"ekfac"``, ``"diag"``, ``"full"``, ``"qr"``, ``"lowrank"`` or ``"kernel"``,
+        or a `~bnncore.extend.Structure`. A mapping gives one for each name of a module or a
+        parameter, and for the rest under ``"*"``. The default is ``"kron"``, but ``"full"`` or
+        ``"ekfac"`` for a last layer whose positions or calls make one output together.
     subset
         ``"last_layer"`` (each that is the last to touch some output), ``"all"``, or names of
         modules or parameters. Frozen parameters are left out.
     prior_precision
-        One number, a dict with one number per layer, or an earlier posterior's ``precision``.
+        One number, a dict with one number per layer, or an earlier posterior's ``precision``. By
+        default it is chosen, and for classes a temperature with it. ``print`` shows what was.
     prior_mean
         One number, a flat vector in the order of the posterior's ``mean``, or a mapping from
         parameter names to arrays, such as a ``state_dict``.
     noise_variance
-        For regression, one number or one per output, ``(c,)``.
+        For regression, one number or one per output, ``(c,)``. By default each output's is chosen,
+        from an estimate of the error on unseen rows.
     rank
         The rank of the structure ``"lowrank"``.
     output_samples
@@ -119,7 +122,9 @@ def fit_laplace(
         given = prior_precision, noise_variance, rank, output_samples, rng, progress, prior_mean
         return tap, Settings(LogDensity.wrap(likelihood), structure, *given)
 
-    return fit_with(*read(), loader) if group is None else fit_shards(model, read, loader, group)
+    if group is None:
+        return fit_with(*read(), Stream(loader))
+    return fit_shards(model, read, loader, group)
 
 
 def attach(

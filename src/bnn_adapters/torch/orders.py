@@ -36,3 +36,6 @@ class KnownOrders:
             return verdicts.get(lengths)
         *_, a, b = verdicts
         return verdicts[b] if _in_line(a, b, lengths) else None
+
+    def has_failures(self) -> bool:
+        return any(None in verdicts.values() for verdicts in self._verdicts.values())

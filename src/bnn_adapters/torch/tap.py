@@ -173,6 +173,18 @@ class TorchTap(Choosing):
     def _weight_names(self) -> list[str]:
         return [name for name, p in self._model.named_parameters() if p.is_floating_point()]
 
+    def _trainable_sizes(self) -> dict[str, int]:
+        return {name: p.numel() for name, p in self._model.named_parameters() if p.requires_grad}
+
+    def _over_all(self) -> "TorchTap":
+        tap = TorchTap(self._model, "all")
+        tap.readout = self.readout
+        tap._start(self._runner.anew())
+        return tap
+
+    def _goes_by_row(self) -> bool:
+        return bool(self._runner.unwatched) or self._known.has_failures()
+
     def _function(self, inputs: object) -> Function | None:
         self._runner.adapt(inputs)
         parameters = dict(self._model.named_parameters())

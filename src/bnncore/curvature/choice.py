@@ -9,13 +9,16 @@ from bnncore.curvature.base import Structure
 from bnncore.curvature.diagonal import Diagonal
 from bnncore.curvature.ekfac import CorrectedKronecker
 from bnncore.curvature.full import Full
+from bnncore.curvature.kernel import Kernel
 from bnncore.curvature.kronecker import Kronecker
 from bnncore.curvature.lowrank import LowRank
 from bnncore.curvature.qr import QR
 from bnncore.errors import BnnError, InvalidValueError
 from bnncore.operators.layout import Layers, Layout
 
-_One: TypeAlias = Literal["kron", "ekfac", "diag", "full", "qr", "lowrank"] | str | Structure
+_One: TypeAlias = (
+    Literal["kron", "ekfac", "diag", "full", "qr", "lowrank", "kernel"] | str | Structure
+)
 StructureLike: TypeAlias = _One | Mapping[str, _One]
 """A built-in name, a name that a plugin offers, an object, or a mapping of those by layer."""
 
@@ -24,7 +27,7 @@ REST = "*"
 
 _BUILT_IN: dict[str, Structure] = {
     own.name: own
-    for own in (Kronecker(), CorrectedKronecker(), Diagonal(), Full(), QR(), LowRank())
+    for own in (Kronecker(), CorrectedKronecker(), Diagonal(), Full(), QR(), LowRank(), Kernel())
 }
 
 

@@ -154,6 +154,9 @@ class Jacobian(ABC):
         if form := factor.diagonal_form():
             yield from self.rotated(form[0]).diagonal_roots(form[1], joint)
             return
+        if (own := factor._root(self, joint)) is not None:
+            yield own
+            return
         xp, (scale, parts) = backend_of(self.like).xp, factor.whiten(self.matrix())
         for part in parts:
             yield xp.sqrt(scale) * xp.reshape(part, (*self.shape[:2], part.shape[1]))
@@ -165,6 +168,8 @@ class Jacobian(ABC):
         """
         if form := factor.diagonal_form():
             return self.weigh_in(form[0], form[1][None, :], centre)
+        if (own := factor._variances(self, centre)) is not None:
+            return own
         ops, results = backend_of(self.like), []
         for rows, piece in self.pieces(factor.piece_entries()):
             if centre:

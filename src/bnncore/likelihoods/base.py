@@ -65,7 +65,7 @@ class Likelihood(Choice, ABC):
         What messages call it. The default is the name of the class.
     takes_logits
         Whether the outputs are logits of classes. A model that ends in a softmax is then refused,
-        ``samples=`` is allowed, and ``tune()`` warns of underconfidence.
+        and ``samples=`` is allowed.
     paired_outputs
         Whether each target takes two outputs whose covariance matters. It follows from their
         plain and centred variances, so validation then gets both.

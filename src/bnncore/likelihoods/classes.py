@@ -121,19 +121,7 @@ def class_shares(logits: Array) -> Array:
 
 
 def centred_probit_log_probs(mean: Array, variance: Array) -> Array:
-    """Apply the probit approximation to the logits less their mean.
-
-    Like softmax, it ignores any shift of all logits.
-
-    Parameters
-    ----------
-    mean, variance
-        The logits' means, and the variances of the centred logits, ``(..., c)``.
-
-    Returns
-    -------
-    The classes' log-probabilities, ``(..., c)``.
-    """
+    """The probit approximation for the logits less their mean, whose `variance` this is."""
     xp = backend_of(mean).xp
     mean = mean - xp.max(mean, axis=-1, keepdims=True)
     centre = xp.sum(class_shares(mean) * mean, axis=-1, keepdims=True)

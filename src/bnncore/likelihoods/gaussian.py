@@ -15,7 +15,7 @@ from bnncore.likelihoods.prediction import Prediction, noise_for_rows
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.maths.gaussian import log_density
-from bnncore.maths.linalg import epsilon, nan_unless
+from bnncore.maths.linalg import epsilon
 from bnncore.typing import A, Array, ArrayLike, HostArray
 
 _HAS_ITS_OWN = 'noise_variance is for "regression", not for a Gaussian that has its own.'
@@ -189,33 +189,6 @@ class Gaussian(Likelihood):
         losses, scales = _losses(sums, search.tunes_noise)
         ranked = sorted((loss, multipliers[k] / scales[k], scales[k]) for k, loss in losses.items())
         return [(multiplier, scale) for _, multiplier, scale in ranked]
-
-    def rank_left_out(self, search: Search) -> Ranking:
-        """Rank the candidates, for weights that are near the mode under the evidence's prior.
-
-        Without its row, a residual and its variance both grow by ``1 / (1 - h)``, for the leverage
-        ``h``. Approximate curvature does not hold the row's own direction, and can give leverages
-        above 1. It stands for the other rows, and the factor is then ``1 + h``.
-        """
-        trained = math.prod(search.by_evidence())
-        multipliers = [trained, *search.whole_range()]
-        sums: HostArray = 0.0
-        for rows in search.rows(multipliers):
-            precision = self._row_precision(rows)
-            leverage = precision * rows.variance
-            inflation = 1 + leverage
-            if rows.exact:  # a candidate that interpolates a row to rounding gets no score
-                resolved = 1 - leverage > math.sqrt(epsilon(leverage))
-                inflation = 1 / nan_unless(resolved, 1 - leverage)
-            sums += _sums(precision, (rows.targets - rows.outputs) * inflation[0, ...], inflation)
-        losses, scales = _losses(sums, search.tunes_noise)
-        # Training rows say little about the variance. Within a standard error of the best score,
-        # the prior nearest to the trained one wins.
-        tied = min(losses.values()) + math.sqrt(sums[0, 0] / 2)
-        order = sorted(
-            losses, key=lambda k: (max(losses[k], tied), abs(math.log(multipliers[k] / trained)))
-        )
-        return [(multipliers[k] / scales[k], scales[k]) for k in order]
 
 
 def _sums(precision: Array, residual: Array, inflation: Array) -> HostArray:

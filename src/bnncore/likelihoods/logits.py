@@ -4,6 +4,7 @@ from typing import ClassVar, cast
 
 from bnncore.arrays.inputs import Call
 from bnncore.backend import backend_of
+from bnncore.backend.registry import numpy
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood, Moments, weighted_sum
 from bnncore.likelihoods.class_prediction import ClassPrediction
@@ -20,11 +21,8 @@ from bnncore.likelihoods.classes import (
     require_classes,
 )
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
+from bnncore.likelihoods.temperature import TEMPERATURES, least_loss, tempered
 from bnncore.typing import A, Array, HostArray
-
-# Above the marginal likelihood's prior, five per decade. At the top the variance vanishes.
-_DECADES = (*(k / 5 for k in range(61)), 14, 16, 20)
-_TIE = 0.01
 
 
 class LogitLikelihood(Likelihood):
@@ -108,36 +106,30 @@ class LogitLikelihood(Likelihood):
         logs = self.class_log_probs(mean, variance)
         return label_log_probs(targets, logs, mean.shape, self.binary)
 
-    def _left_out_sums(self, rows: ScoredRows) -> HostArray:
-        """The left-out losses of the labels and of uniform labels, and the number of labels."""
-        xp = backend_of(rows.variance).xp
-        residual = self.gradient(rows.outputs, rows.targets)
-        if classes := self.centred_classes(rows.outputs.shape):
-            # Centred logits sum to 0, so they covary: V r = v r c / (c - 1) if they do so evenly.
-            residual = residual * (classes / (classes - 1))
-        weight = None if rows.weight is None else xp.clip(rows.weight, max=1.0)  # one copy leaves
-        left_out = rows.outputs - rows._replace(weight=weight).weighted(rows.variance * residual)
-        log_probs = self.class_log_probs(left_out, rows.variance)
-        uniform = xp.full_like(log_probs, 0.5) if self.binary else class_shares(rows.outputs)
-        own = -label_log_probs(rows.targets, log_probs, rows.outputs.shape, self.binary)
-        even = -expected_log(uniform, log_probs)
-        seen = xp.astype(rows.weighted(xp.ones_like(own)) > 0, own.dtype)
-        return candidate_sums(rows.weighted(own), rows.weighted(even), seen)
+    def _tempered_sums(self, rows: ScoredRows) -> HostArray:
+        """``(temperatures, 3, priors)``: the losses of the labels and of even ones, and the count."""
+        xp, sums = backend_of(rows.variance).xp, []
+        for temperature in TEMPERATURES:
+            logs = self.class_log_probs(rows.outputs, tempered(rows.variance, temperature))
+            own = -label_log_probs(rows.targets, logs, rows.outputs.shape, self.binary)
+            even = xp.zeros_like(own)
+            if temperature <= 1:
+                shares = xp.full_like(logs, 0.5) if self.binary else class_shares(rows.outputs)
+                even = -expected_log(shares, logs)
+            seen = xp.astype(rows.weighted(xp.ones_like(own)) > 0, own.dtype)
+            sums.append(candidate_sums(rows.weighted(own), rows.weighted(even), seen))
+        return numpy().stack(sums)
 
-    def rank_left_out(self, search: Search) -> Ranking:
-        """Rank the candidates from the evidence's prior upwards.
+    def rank_validation(self, search: Search) -> Ranking:
+        """Rank the priors, each at its best temperature.
 
-        Taking a row out moves its logits by a Newton step, ``-V r``. That alone misses the errors
-        of a network whose features have learnt each row by heart. But N rows support no error rate
-        below about 1 / N, so the labels also get the two extra observations of Laplace's rule of
-        succession.
+        Rows without an error would sharpen the logits without end. So sharpening also pays for one
+        more label that is spread over all classes.
         """
-        # Where the curvature has vanished, count at least one parameter as determined.
-        weakest = max(search.by_evidence()[0], 1 / search.energy if search.energy else 0.0)
-        multipliers = [min(weakest * 10.0**decade, 1e30) for decade in _DECADES]
-        sums: HostArray = sum(map(self._left_out_sums, search.rows(multipliers)))
-        (own, even, seen), count = sums, float(backend_of(search.totals).to_host(search.totals[0]))
-        losses = finite_losses((own + even * 2 / max(count, seen[0])).tolist())
-        # Of the priors that are as good as the best, the weakest leaves the most variance.
-        tied = (1 + _TIE) * min(losses.values())
-        return [(multipliers[k], 1.0) for k in sorted(losses, key=lambda k: max(losses[k], tied))]
+        multipliers = [1.0, *search.whole_range()[::2]]
+        sums: HostArray = sum(map(self._tempered_sums, search.rows(multipliers)))
+        own, even, count = sums.swapaxes(0, 1)
+        penalty = numpy().maximum(even - even[TEMPERATURES.index(1)], 0) / count
+        found = [least_loss(column) for column in (own + penalty).T]
+        losses = finite_losses([loss for loss, _ in found])
+        return [(multipliers[k], found[k][1]) for k in sorted(losses, key=losses.__getitem__)]

@@ -10,7 +10,7 @@ from bnncore.errors import NoOptimumError
 from bnncore.typing import Array, HostArray
 
 Ranking: TypeAlias = list[tuple[float, float]]
-"""Multipliers of the prior precision and of the noise variance, with the best pair first."""
+"""Multipliers of the prior precision and of the noise (for logits, a temperature), best first."""
 
 
 class ScoredRows(NamedTuple):
@@ -22,8 +22,6 @@ class ScoredRows(NamedTuple):
         ``(k, n, ..., c)``. It is that of the centred logits if the likelihood predicts with those.
     outputs, targets, weight
         ``(n, ..., c)``, the checked targets, and ``(n,)`` or None.
-    exact
-        Whether the curvature holds each training row's own direction exactly.
     plain_variance
         For a likelihood with ``paired_outputs``, the variance without centring. Otherwise None.
     """
@@ -32,7 +30,6 @@ class ScoredRows(NamedTuple):
     outputs: Array
     targets: Array
     weight: Array | None
-    exact: bool
     plain_variance: Array | None = None
 
     def weighted(self, x: Array) -> Array:
@@ -49,14 +46,11 @@ class Search(ABC):
     ----------
     totals
         The likelihood's totals of the training rows.
-    energy
-        ``w' P w`` for the prior that is multiplied.
     tunes_noise
         Whether the noise may change too.
     """
 
     totals: Array
-    energy: float
     tunes_noise: bool
 
     @abstractmethod
@@ -64,43 +58,19 @@ class Search(ABC):
         """Return multipliers from far below the curvature to far above it."""
 
     @abstractmethod
-    def by_evidence(self) -> tuple[float, float]:
-        """Return the multipliers of the prior and of the noise that the evidence prefers."""
-
-    @abstractmethod
     def rows(self, multipliers: list[float]) -> Iterator[ScoredRows]:
         """Yield all rows, with their variances under these `multipliers`."""
 
 
 def candidate_sums(*terms: Array) -> HostArray:
-    """Sum terms for each candidate prior.
-
-    Parameters
-    ----------
-    *terms
-        Arrays ``(k, ...)``.
-
-    Returns
-    -------
-    ``(terms, k)``, in float64 on the host.
-    """
+    """For terms ``(k, ...)``, their sums ``(terms, k)`` for each prior, in float64 on the host."""
     ops = backend_of(terms[0])
     sums = ops.xp.stack([ops.xp.sum(term, axis=tuple(range(1, term.ndim))) for term in terms])
     return ops.to_host(sums).astype(float)
 
 
 def finite_losses(losses: list[float]) -> dict[int, float]:
-    """Leave out the candidates that have no score, and refuse a search in which none has one.
-
-    Parameters
-    ----------
-    losses
-        One for each candidate.
-
-    Returns
-    -------
-    The finite losses, by their index.
-    """
+    """The finite losses by their index. A search in which no candidate has one is refused."""
     found = {index: loss for index, loss in enumerate(losses) if math.isfinite(loss)}
     if not found:
         raise NoOptimumError(

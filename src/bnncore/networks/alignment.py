@@ -74,7 +74,7 @@ def ask_model(tap: Tap, batch: Batch) -> None:
         host = _host(plain)
         labels = np.concatenate([host[:, :1].argmin(-1), host[:, 1:].argmax(-1)], axis=1)
     ignored = given == tap.readout.ignore_index
-    labels = np.where(ignored & ~ignored.all(), given, labels)
+    every, labels = labels, np.where(ignored & ~ignored.all(), given, labels)
     logits, loss = tap._attempt(with_labels(inputs, tap.convert(labels, "targets")))
     if logits is not None and fits:
         slack = _slack(logits) * abs(host).max()
@@ -85,6 +85,10 @@ def ask_model(tap: Tap, batch: Batch) -> None:
     own, readout = None, tap.readout
     if loss is not None and readout.shift_labels is None:
         own = _reproducing(logits, labels, labels != readout.ignore_index, loss)
+    if own == (False, True):  # the labels that count were too few to tell them apart
+        logits, loss = tap._attempt(with_labels(inputs, tap.convert(every, "targets")))
+        if logits is not None and loss is not None:
+            own = _reproducing(logits, every, every >= 0, loss)
     tap.readout = replace(readout, decodes=has_decoder_inputs(inputs) or not fits, own_shifts=own)
 
 

@@ -20,6 +20,7 @@ from bnncore.curvature.choice import (
 )
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.root import Root
+from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
 from bnncore.networks.alignment import ask_model
 from bnncore.networks.differences import examine
@@ -31,6 +32,7 @@ from bnncore.networks.stream import RESERVED_KEYS, Stream, model_inputs
 from bnncore.networks.tap import LeftOutError, Tap
 from bnncore.operators.layout import Layers, Layout
 from bnncore.posterior.fitting import Plan, fit
+from bnncore.posterior.level.sample import Sample
 from bnncore.posterior.prior import PriorLike, WeightsLike, read_prior
 from bnncore.posterior.run import Jacobians, Labelled, Run
 from bnncore.posterior.summary import Summary
@@ -46,17 +48,18 @@ _QUICKER = (
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `fit_tap`, which are the same in every framework."""
+    """The arguments of `fit_tap`, which are the same in every framework, and a `sample` to fill."""
 
     likelihood: LikelihoodLike
     structure: StructureLike | None
-    prior_precision: PriorLike
-    noise_variance: ArrayLike[Array]
+    prior_precision: PriorLike | None
+    noise_variance: ArrayLike[Array] | None
     rank: int
     output_samples: int | None
     rng: Rng
     progress: bool
     prior_mean: WeightsLike[Array] = 0.0
+    sample: Sample | None = None
 
     def __post_init__(self) -> None:
         check_integer("rank", self.rank)
@@ -129,7 +132,11 @@ class _Reader:
         at_once = min(self.settings.output_samples or OUTPUTS_AT_ONCE, OUTPUTS_AT_ONCE)
         likelihood, source = self.plan.likelihood, self.batches.source
         found = labelled_runs(self.tap, batches, likelihood, at_once, self.forecast, source)
+        if sample := self.settings.sample if self.first_pass is None else None:
+            sample.clear()
         for run, targets, weight in found:
+            if sample:
+                sample.add(Labelled(run, targets, weight))
             self.rows, self.epsilon = self.rows + run.shape[0], run.linear.epsilon
             yield Labelled(_FittedRun(run.outputs, run.shape, self, run), targets, weight)
         if self.rows == 0:  # the loader gave rows before, to an earlier pass or an earlier reader
@@ -186,22 +193,26 @@ def _require_finite(call: Call, summary: Summary) -> None:
         call.require(f"The curvature of {name}", probe, call.xp.isfinite(probe), rule)
 
 
-def _summarize(tap: Tap, stream: Stream, settings: Settings, inputs: object) -> Summary:
-    """Test the model on a first batch's `inputs`, and read all batches."""
-    _, (weights,) = accept(weights=tap.weights())
-    # The prior is checked before the long pass.
-    read_prior(precision_by_layer(tap, settings.prior_precision), _layers(tap), weights, True)
-    mean_by_layer(tap, settings.prior_mean, weights)
+def likelihood_for(tap: Tap, settings: Settings, like: Array) -> Likelihood:
+    """The checked likelihood, beside `like`. A noise that is still to be chosen is 1."""
 
     def convert(value: object, name: str) -> ArrayLike[Array] | None:
         if value is None or isinstance(value, int | float):
             return value
         return cast("Array", tap.convert(value, name))
 
-    call, (noise,) = accept(
-        noise_variance=convert(settings.noise_variance, "noise_variance"), like=weights
-    )
-    likelihood = make_likelihood(call, settings.likelihood, noise, convert).as_constant()
+    given = 1.0 if settings.noise_variance is None else settings.noise_variance
+    call, (noise,) = accept(noise_variance=convert(given, "noise_variance"), like=like)
+    return make_likelihood(call, settings.likelihood, noise, convert).as_constant()
+
+
+def _summarize(tap: Tap, stream: Stream, settings: Settings, inputs: object) -> Summary:
+    """Test the model on a first batch's `inputs`, and read all batches."""
+    _, (weights,) = accept(weights=tap.weights())
+    if settings.prior_precision is not None:  # it is checked before the long pass
+        read_prior(precision_by_layer(tap, settings.prior_precision), _layers(tap), weights, True)
+    mean_by_layer(tap, settings.prior_mean, weights)
+    likelihood = likelihood_for(tap, settings, weights)
     witness = examine(tap, inputs, likelihood.takes_logits, likelihood.is_separable)
     while True:
         plan = Plan(likelihood, *_blocks(tap, settings._structures(suited(tap, inputs, settings))))

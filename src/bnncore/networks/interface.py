@@ -5,7 +5,8 @@ from typing import Literal
 
 from bnncore.curvature.choice import StructureLike
 from bnncore.likelihoods.choice import LikelihoodLike
-from bnncore.networks.fitting import Settings, summarize_model
+from bnncore.networks.defaults import fit_with
+from bnncore.networks.fitting import Settings
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.networks.readout import Readout
 from bnncore.networks.stream import Stream
@@ -20,9 +21,9 @@ def fit_tap(
     *,
     likelihood: LikelihoodLike,
     structure: StructureLike | None = None,
-    prior_precision: PriorLike[A] = 1.0,
+    prior_precision: PriorLike[A] | None = None,
     prior_mean: WeightsLike[A] = 0.0,
-    noise_variance: ArrayLike[A] = 1.0,
+    noise_variance: ArrayLike[A] | None = None,
     rank: int = 50,
     output_samples: int | None = None,
     rng: Rng = 0,
@@ -43,10 +44,11 @@ def fit_tap(
     batches
         Tuples ``(inputs, targets)`` or ``(inputs, targets, sample_weight)``, or dicts with the
         targets under ``"labels"``.
-    likelihood, structure, noise_variance, rank
+    likelihood, structure, rank
         As for `bnncore.Summary.of`.
-    prior_precision, prior_mean
-        As for `NetworkLaplace.with_prior`.
+    prior_precision, prior_mean, noise_variance
+        As for `NetworkLaplace.with_prior`. A precision or a noise that is not given is chosen, from
+        an estimate of the error on unseen rows.
     output_samples
         Propagate this many random directions per row in place of every output.
     rng
@@ -75,10 +77,4 @@ def fit_tap(
         class_axis, ignore_index, class_weight, shift_labels, output_position, output_classes
     )
     given = prior_precision, noise_variance, rank, output_samples, rng, progress, prior_mean
-    return fit_with(tap, Settings(likelihood, structure, *given), batches)
-
-
-def fit_with(tap: Tap, settings: Settings, batches: Iterable[object]) -> NetworkLaplace[A]:
-    """`fit_tap`, for a tap that has its readout."""
-    summary = summarize_model(tap, Stream(batches), settings)
-    return NetworkLaplace.from_summary(tap, summary, settings.prior_precision, settings.prior_mean)
+    return fit_with(tap, Settings(likelihood, structure, *given), Stream(batches))

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from operator import length_hint
-from typing import Any, Generic, cast
+from typing import Any, Generic, Literal
 
 from bnncore.arrays.forecast import Forecast
 from bnncore.arrays.transfer import to_backend
@@ -17,6 +17,7 @@ from bnncore.networks.fitting import EMPTY_LOADER, Settings, summarize_more
 from bnncore.networks.functions import NetworkFunctions
 from bnncore.networks.gauss_newton import GaussNewton
 from bnncore.networks.labelled import labelled_runs
+from bnncore.networks.level import ModelSample
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.part import Part
 from bnncore.networks.predicting import predict
@@ -28,25 +29,23 @@ from bnncore.operators.linear_map import LinearMap
 from bnncore.posterior import tuning
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.heldout import QUICKER_TUNING
+from bnncore.posterior.level.choice import Level
+from bnncore.posterior.level.estimate import has_estimate
+from bnncore.posterior.level.report import describe
 from bnncore.posterior.matrices import BlockMatrix, Precision
 from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
 from bnncore.posterior.run import Labelled
-from bnncore.posterior.summary import Summary
 from bnncore.typing import A, ArrayLike, MaybeNone, Rng
+
+_NO_ESTIMATE = (
+    "The fit made no estimate of the error on unseen rows, since it was given its prior. Fit without "
+    "one, or pass validation= (held-out batches), leave_one_out= (the training batches) or "
+    'method="evidence".'
+)
 
 
 def fingerprint(tap: Tap) -> tuple[tuple[str, str], ...]:
-    """Identify a model's arrays.
-
-    Parameters
-    ----------
-    tap
-        The tapped model.
-
-    Returns
-    -------
-    The name of each parameter and buffer, with its shape, its dtype and a digest.
-    """
+    """The name of each parameter and buffer, with its shape, its dtype and a digest."""
     hosts = ((name, backend_of(x).to_host(x)) for name, x in tap.state().items())
     return tuple(
         (name, f"{x.shape} {x.dtype} {hashlib.sha256(x.tobytes()).hexdigest()[:16]}")
@@ -74,6 +73,8 @@ class DetachedLaplace:
         The form of the model's inputs, and some of its outputs for made-up rows of that form.
     heads_only, dormant
         Whether the subset is ``"last_layer"``, and the parameters for it that no row has used.
+    level
+        What the fit chose of the prior, the noise and the temperature, if it chose any.
     """
 
     posterior: LaplaceApproximation
@@ -84,6 +85,7 @@ class DetachedLaplace:
     witness: tuple[Any, ...] | None = None
     heads_only: bool = False
     dormant: tuple[str, ...] = ()
+    level: Level | None = None
 
     @property
     def parameter_names(self) -> list[str]:
@@ -119,21 +121,12 @@ class DetachedLaplace:
                 tap._witness = Witness.from_file(self.witness).confirmed(tap, moved=True)
         like = tap.state()[self.parameter_names[0]]
         ops = backend_of(like)
-        return NetworkLaplace(to_backend(self.posterior, ops.name, device=ops.device(like)), tap)
+        posterior = to_backend(self.posterior, ops.name, device=ops.device(like))
+        return NetworkLaplace(posterior, tap, self.level)
 
 
 def require_detached(saved: object) -> DetachedLaplace:
-    """Refuse to attach anything but a network's posterior.
-
-    Parameters
-    ----------
-    saved
-        What a caller gave to ``attach``.
-
-    Returns
-    -------
-    The same object.
-    """
+    """Refuse to attach anything but a network's posterior."""
     if not isinstance(saved, DetachedLaplace):
         raise InvalidValueError(
             f"saved must be a network's posterior as load gives it, not {type(saved).__name__}."
@@ -144,8 +137,8 @@ def require_detached(saved: object) -> DetachedLaplace:
 class NetworkLaplace(Generic[A]):
     """A posterior over some of a model's parameters, as ``fit_laplace`` returns it.
 
-    Printing it shows which parameters got which structure. Flat vectors (`mean`, `sample`,
-    `covariance`) follow the model's own order of parameters.
+    Printing it shows which parameters got which structure, and what was chosen of its level. Flat
+    vectors (`mean`, `sample`, `covariance`) follow the model's own order of parameters.
 
     Attributes
     ----------
@@ -153,46 +146,18 @@ class NetworkLaplace(Generic[A]):
         The `LaplaceApproximation`, in which a layer's bias is the last column of its weight.
     """
 
-    def __init__(self, posterior: LaplaceApproximation[A], tap: Tap) -> None:
+    _level: Level | None = None
+
+    def __init__(
+        self, posterior: LaplaceApproximation[A], tap: Tap, level: Level | None = None
+    ) -> None:
         prior = posterior.prior_precision
         if not isinstance(prior, dict | Precision) and prior.ndim:
             raise ShapeError(
                 "A model's prior_precision is one number, or a dict with one for each of "
                 f"{[part.name for part in tap.parts]}; not one per parameter."
             )
-        self.posterior, self._tap = posterior, tap
-
-    @classmethod
-    def from_summary(
-        cls,
-        tap: Tap,
-        summary: Summary | None,
-        prior_precision: PriorLike[A],
-        prior_mean: WeightsLike[A] = 0.0,
-    ) -> "NetworkLaplace[A]":
-        """Make the posterior at a tapped model's weights.
-
-        Parameters
-        ----------
-        tap, summary
-            The model, and its summary. None stands for batches that held no rows, and is refused.
-        prior_precision, prior_mean
-            As for `with_prior`.
-
-        Returns
-        -------
-        The posterior.
-        """
-        if summary is None:
-            raise ShapeError(EMPTY_LOADER)
-        weights = cast("A", tap.weights())
-        posterior = LaplaceApproximation.from_summary(
-            weights,
-            summary,
-            prior_precision=precision_by_layer(tap, prior_precision),
-            prior_mean=mean_by_layer(tap, prior_mean, weights),
-        )
-        return cls(posterior, tap)
+        self.posterior, self._tap, self._level = posterior, tap, level
 
     @property
     def prior_precision(self) -> Prior[A]:
@@ -227,6 +192,11 @@ class NetworkLaplace(Generic[A]):
         return self.posterior.noise_variance
 
     @property
+    def temperature(self) -> float:
+        """What divides the logits behind ``probs`` and ``log_prob``. It is 1 if a prior was given."""
+        return self.posterior.temperature
+
+    @property
     def structures(self) -> dict[str, str]:
         """The structure that each parameter got. Those that are not in it are held fixed.
 
@@ -251,7 +221,7 @@ class NetworkLaplace(Generic[A]):
             + ", ".join(Part.label(*member) for member in p.members)
             for p in parts
         ]
-        return "\n".join(lines)
+        return "\n".join([*lines, *describe(self.posterior, self.temperature, self._level)])
 
     @property
     def _order(self) -> ParameterOrder:
@@ -361,6 +331,7 @@ class NetworkLaplace(Generic[A]):
         *,
         prior_mean: WeightsLike[A] | None = None,
         noise_variance: ArrayLike[A] | None = None,
+        temperature: float = 1.0,
     ) -> "NetworkLaplace[A]":
         """Change the prior, and the noise if one is given, without reading the data.
 
@@ -373,7 +344,7 @@ class NetworkLaplace(Generic[A]):
             One number, a flat vector in the order of `mean`, or a mapping from parameter names to
             arrays. For JAX, it may be a pytree like the parameters. If none is given, it stays as
             it is.
-        noise_variance
+        noise_variance, temperature
             As for `LaplaceApproximation.with_prior`.
 
         Returns
@@ -385,8 +356,9 @@ class NetworkLaplace(Generic[A]):
             precision_by_layer(tap, prior_precision),
             prior_mean=None if prior_mean is None else mean_by_layer(tap, prior_mean, like),
             noise_variance=noise_variance,
+            temperature=temperature,
         )
-        return NetworkLaplace(posterior, tap)
+        return NetworkLaplace(posterior, tap, self._level)
 
     def update(
         self,
@@ -424,35 +396,53 @@ class NetworkLaplace(Generic[A]):
         fresh = summarize_more(self._tap, batches, summary, settings)
         if fresh is None:
             raise ShapeError(EMPTY_LOADER)
-        return NetworkLaplace(self.posterior._with_rows(fresh, True), self._tap)
+        return NetworkLaplace(self.posterior._with_rows(fresh, True), self._tap, self._level)
 
     def tune(
         self,
         *,
         validation: Iterable[object] | None = None,
         leave_one_out: Iterable[object] | None = None,
+        method: Literal["evidence"] | None = None,
         per_layer: bool = False,
         noise: bool = True,
     ) -> "NetworkLaplace[A]":
-        """Choose the prior and the noise at the fixed weights, by default by marginal likelihood.
+        """Choose the prior, the noise and the temperature at the fixed weights.
+
+        With no arguments it follows the fit's default: the estimate of the error on unseen rows
+        that the fit made or, for likelihoods that have none, the marginal likelihood.
 
         Parameters
         ----------
-        validation, leave_one_out
-            Held-out batches or the training batches, in the form that the fit took.
-        per_layer, noise
-            As for `LaplaceApproximation.tune`, which describes the methods.
+        validation
+            Held-out batches, in the form that the fit took, whose log-likelihood is maximised.
+        leave_one_out
+            The training batches, from which the default's estimate is made anew.
+        method
+            ``"evidence"`` maximises the marginal likelihood.
+        per_layer
+            Give each layer a prior of its own, by the marginal likelihood.
+        noise
+            False keeps the noise as it is.
 
         Returns
         -------
         A new posterior for the same model.
         """
+        posterior, tap, level = self.posterior, self._tap, self._level
+        likelihood, prior = posterior.summary.likelihood, posterior.prior_precision
         if validation is not None or leave_one_out is not None:
-            self._tap.require_unchanged()
-        posterior = tuning.tune(
-            self.posterior, validation, leave_one_out, self._labelled, per_layer, noise
-        )
-        return NetworkLaplace(posterior, self._tap)
+            tap.require_unchanged()
+        elif method is None and not per_layer and has_estimate(likelihood):
+            if level is None:
+                raise InvalidValueError(_NO_ESTIMATE)
+            return NetworkLaplace(level.applied(posterior, noise), tap, level)
+        elif level and isinstance(prior, dict) and level.has_prior(prior):
+            posterior = posterior.with_prior(max(prior.values()))  # the user set no such ratios
+        with tap.evaluating():
+            given = validation, leave_one_out, self._labelled, method, per_layer, noise
+            posterior, new = tuning.tune(posterior, *given, ModelSample(tap, likelihood))
+        return NetworkLaplace(posterior, tap, new or level)
 
     def _labelled(self, batches: Iterable[object]) -> Generator[Labelled, None, None]:
         likelihood, forecast = (
@@ -509,5 +499,5 @@ class NetworkLaplace(Generic[A]):
         model = tuple(map(tuple, tap.parts)), fingerprint(tap), tap.readout, tap._is_causal
         heads_only = isinstance(tap._subset, str) and tap._subset == "last_layer"
         return DetachedLaplace(
-            self.posterior, *model, witness, heads_only, tuple(sorted(tap._dormant))
+            self.posterior, *model, witness, heads_only, tuple(sorted(tap._dormant)), self._level
         )

@@ -61,6 +61,7 @@ def _shared(tap: Tap, inputs: object, parts: Sequence[Part]) -> list[Part]:
     for part in parts:
         own = jacobians[part.name]
         if isinstance(own, TiedJacobian):  # a table that is also the head has an output a position
+            found += [part] if part.size <= _LARGEST_FULL else []
             continue
         g: Any = getattr(getattr(own, "mean", own), "g", None)
         # Scores of positions, one for each, may be the classes of one softmax.

@@ -70,7 +70,14 @@ def _from_draws(
     factor, layout = SpectralFactor(Axes(1 / shares), shares), Layout((((_DRAWS, count),),))
     likelihood = posterior.summary.likelihood
     return predictive.moments(
-        likelihood, layout, [[factor]], _pushed(found, offsets), joint, samples, rng
+        likelihood,
+        layout,
+        [[factor]],
+        _pushed(found, offsets),
+        joint,
+        samples,
+        rng,
+        posterior.temperature,
     )
 
 
@@ -105,6 +112,7 @@ def predict(
                 joint,
                 samples,
                 rng,
+                posterior.temperature,
             )
         else:
             moments = _from_draws(posterior, found(2), count, joint, samples, rng)
@@ -112,7 +120,10 @@ def predict(
     explain(tap, inputs, "The predictive variance", moments.variance)
     axis = readout.scoring.axis(shape)
     prediction = in_layout(
-        partial(summary.likelihood.predict, call, moments), noise, len(shape), axis
+        partial(summary.likelihood.predict, call, posterior._tempered(moments)),
+        noise,
+        len(shape),
+        axis,
     )
     if not isinstance(prediction, ClassPrediction):
         return prediction

@@ -117,20 +117,27 @@ class Stream:
 
     def __iter__(self) -> Iterator[Any]:
         seen, rest, self._seen, self._open = self._seen, self._open, [], None
-        yield from seen
-        yield from self.source if rest is None else rest
+        return itertools.chain(seen, self.source if rest is None else rest)
 
     def __len__(self) -> int:
         return len(self.source)  # for a progress bar
 
     def keep(self, tap: Tap) -> None:
-        """Make it repeat, by holding all of an iterator's batches.
-
-        They are copied, since a generator may fill the same buffers again.
-        """
+        """Make it repeat, by holding an iterator's batches as they are read."""
         if not self.repeats:
-            self.source = [
-                Batch._make([*(x if x is None else tap.copy(x) for x in own[:3]), own.aligned])
-                for own in (read_batch(tap, batch) for batch in self)
-            ]
-            self.repeats = True
+            self.source, self.repeats = _Kept(tap, iter(self)), True
+
+
+class _Kept:
+    """Copies of an iterator's batches, since a generator may fill the same buffers again."""
+
+    def __init__(self, tap: Tap, batches: Iterator[Any]) -> None:
+        self._tap, self._rest, self._held = tap, batches, list[Batch]()
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from self._held[:]
+        for given in self._rest:
+            *arrays, aligned = read_batch(self._tap, given)
+            copies = (x if x is None else self._tap.copy(x) for x in arrays)
+            self._held.append(Batch._make([*copies, aligned]))
+            yield self._held[-1]

@@ -447,6 +447,18 @@ class Tap(ABC):
         """The names of all floating-point parameters, chosen or not."""
         return list(self._floating_state())
 
+    def _trainable_sizes(self) -> dict[str, int]:
+        """The number of entries in each parameter that ``subset="all"`` could take."""
+        return {name: math.prod(x.shape) for name, x in self._floating_state().items()}
+
+    def _over_all(self) -> "Tap | None":
+        """A new tap of the same model over all those parameters, if one can be made."""
+        return None
+
+    def _goes_by_row(self) -> bool:
+        """Whether some Jacobians take a pass for each row."""
+        return False
+
     def _takes_labels(self) -> bool:
         return False
 

@@ -1,15 +1,16 @@
 """Curvature as a linear operator: what the posterior asks of a structured matrix."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, final
+from collections.abc import Callable
+from typing import Any, ClassVar, cast, final
 
 from bnncore.arrays.inputs import Call, accept, broadcastable
-from bnncore.arrays.memory import reserve
+from bnncore.arrays.memory import CHUNK, chunks, reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.maths import cholesky, linalg
 from bnncore.maths.decompositions import is_graded, precise_eigh, precise_eigvalsh
-from bnncore.maths.linalg import identity, semidefinite
+from bnncore.maths.linalg import concat, identity, semidefinite
 from bnncore.operators.basis import Rotation, Spectrum
 from bnncore.operators.factor import Factor, singular
 from bnncore.operators.triangular import TriangularFactor
@@ -115,6 +116,25 @@ class Operator(ABC):
         eigh = precise_eigh if is_graded(linalg.diagonal(relative)) else backend_of(prior).eigh
         values, vectors = eigh(relative)
         return Spectrum(Rotation(semidefinite(values), vectors, prior), 1.0)
+
+    def _sweep(
+        self, prior: Array, factor: Factor, noise: Array
+    ) -> tuple[Array, Callable[[Any, Array], Array]]:
+        """The eigenvalues of ``matrix / noise`` relative to `prior`, and a function.
+
+        That gives a Jacobian's variances ``(n, c, k)`` under ``k`` multiples of the prior.
+        """
+        basis, own = self.spectrum(prior, factor)
+        values = basis.eigenvalues() / noise
+
+        def under(jacobian: Any, multiples: Array) -> Array:
+            runs = chunks(multiples.shape[0], values.shape[0], 8 * CHUNK)
+            parts = [
+                jacobian.weigh_in(basis, 1 / (values + multiples[k, None] * own)) for k in runs
+            ]
+            return cast("Array", concat(parts, axis=-1))
+
+        return values / own, under
 
     def eigenvalues(self, prior: Array, factor: Factor) -> Array:
         """Return the eigenvalues relative to `prior`. Zeros may be left out."""

@@ -1,6 +1,7 @@
 """The factorisation of a posterior precision ``H = curvature / noise + diag(prior)``."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 from bnncore.arrays.inputs import Call, first_false
 from bnncore.arrays.memory import CHUNK
@@ -91,6 +92,14 @@ class Factor(ABC):
 
     def diagonal_form(self) -> tuple[Basis, Array] | None:
         """Return a basis in which ``H`` is diagonal, with the variances, if those are held."""
+        return None
+
+    def _variances(self, jacobian: Any, centre: Any) -> Array | None:
+        """``Jacobian.variances``, if the factor has a way of its own."""
+        return None
+
+    def _root(self, jacobian: Any, joint: bool) -> Array | None:
+        """The only one of ``Jacobian.roots``, if the factor has a way of its own."""
         return None
 
     def root_columns(self, width: int) -> list[Array] | None:

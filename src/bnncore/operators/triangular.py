@@ -87,11 +87,19 @@ class RowFactor(Factor):
 
     @property
     def draw_size(self) -> int:
-        return int(sum(self.rows.shape))
+        return int(self.rows.shape[0] + self.size)
 
     @property
     def _ridge(self) -> Array:
         return self.noise if self.prior.ndim else self.noise * self.prior
+
+    def _along_rows(self, x: Array) -> Array:
+        """``x B'``."""
+        return backend_of(x).matmul(x, transpose(self.rows))
+
+    def _from_rows(self, w: Array) -> Array:
+        """``w B``."""
+        return backend_of(w).matmul(w, self.rows)
 
     def are_resolved(self, squares: Array) -> Array:
         """Say for each row whether its pivot is accurate, given the rows' squared lengths."""
@@ -126,17 +134,15 @@ class RowFactor(Factor):
         # the minimum of |u - B'w|^2 + s |w|^2, which an error in w moves only to second order.
         ops = backend_of(rows)
         u = rows / ops.xp.sqrt(self.prior) if self.prior.ndim else rows
-        w = transpose(solve_from_factor(self.lower, transpose(ops.matmul(u, transpose(self.rows)))))
-        parts = [u - ops.matmul(w, self.rows), ops.xp.sqrt(self._ridge) * w]
+        w = transpose(solve_from_factor(self.lower, transpose(self._along_rows(u))))
+        parts = [u - self._from_rows(w), ops.xp.sqrt(self._ridge) * w]
         return self.noise / self._ridge, parts
 
     def color(self, draws: Array) -> Array:
         ops = backend_of(draws)
         prior, noise = draws[:, : self.size], draws[:, self.size :]
-        misfit = ops.xp.sqrt(self._ridge) * noise - ops.matmul(prior, transpose(self.rows))
-        correction = ops.matmul(
-            transpose(solve_from_factor(self.lower, transpose(misfit))), self.rows
-        )
+        misfit = ops.xp.sqrt(self._ridge) * noise - self._along_rows(prior)
+        correction = self._from_rows(transpose(solve_from_factor(self.lower, transpose(misfit))))
         return (prior + correction) / ops.xp.sqrt(self.prior)
 
     def marginals(self) -> Array:

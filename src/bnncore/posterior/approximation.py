@@ -2,9 +2,9 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import replace
-from typing import Generic, Self, cast
+from typing import Generic, Literal, Self, cast
 
-from bnncore.arrays.inputs import Call, accept, check_integer, refuse_stack
+from bnncore.arrays.inputs import Call, accept, check_integer, check_number, refuse_stack
 from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
@@ -15,7 +15,9 @@ from bnncore.errors import (
     located,
 )
 from bnncore.likelihoods.base import Likelihood, Moments
+from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.likelihoods.prediction import Prediction
+from bnncore.likelihoods.temperature import tempered
 from bnncore.maths.linalg import average
 from bnncore.maths.special import LOG_2PI
 from bnncore.operators.blocks import BlockFactor
@@ -56,6 +58,8 @@ class LaplaceApproximation(Generic[A]):
         The factorisation of each block of ``H``.
     prior_mean
         One number or ``(d,)``. None stands for 0.
+    temperature
+        What divides the logits behind a prediction's ``probs`` and ``log_prob``.
 
     Examples
     --------
@@ -69,6 +73,7 @@ class LaplaceApproximation(Generic[A]):
     summary: Summary
     factors: tuple[Factor, ...]
     prior_mean: A | None = None
+    temperature: float = 1.0
 
     @classmethod
     @takes_solver
@@ -216,6 +221,7 @@ class LaplaceApproximation(Generic[A]):
         if sizes != [factor.size for factor in self.factors] or sum(sizes) != self.mean.shape[0]:
             raise ShapeError(f"The blocks have sizes {sizes}, unlike the factors or the weights.")
         priors.read_prior(self.prior_precision, self.summary.layers, self.mean, True)
+        _check_temperature(self.summary.likelihood, self.temperature)
         if self.prior_mean is not None:
             priors.read_prior_mean(self.prior_mean, self.summary.layers, self.mean, True)
 
@@ -292,7 +298,13 @@ class LaplaceApproximation(Generic[A]):
             call, moments, noise = backend_of(self.mean).speculate(_moments, *given)
         else:
             call, moments, noise = _moments(*given, samples, rng)
-        return self.summary.likelihood.predict(call, moments, noise)
+        return self.summary.likelihood.predict(call, self._tempered(moments), noise)
+
+    def _tempered(self, moments: Moments[A]) -> Moments[A]:
+        if self.temperature == 1:
+            return moments
+        variance = tempered(moments.centred_variance, self.temperature)
+        return moments._replace(centred_variance=cast("A", variance))
 
     def _read(
         self, jacobian: JacobianLike[Array], check: bool, **named: ArrayLike[Array] | None
@@ -351,6 +363,7 @@ class LaplaceApproximation(Generic[A]):
         *,
         prior_mean: WeightsLike[A] | None = None,
         noise_variance: ArrayLike[A] | None = None,
+        temperature: float = 1.0,
         check: bool = True,
     ) -> Self:
         """Change the prior, and the noise if one is given, without reading the data.
@@ -362,6 +375,8 @@ class LaplaceApproximation(Generic[A]):
         noise_variance
             In the shape that it was fitted with. A noise that differs by output is part of the
             curvature, and may only be scaled as a whole.
+        temperature
+            For classes. An earlier one is dropped, since it was chosen with the earlier prior.
         check
             False skips the checks that read values.
 
@@ -370,14 +385,15 @@ class LaplaceApproximation(Generic[A]):
         A new posterior.
         """
         summary, mean, centre = self.summary, self.mean, self.prior_mean
+        temperature = _check_temperature(summary.likelihood, temperature)
         if prior_mean is not None:
             centre = priors.read_prior_mean(prior_mean, summary.layers, mean, check)
         prior, likelihood, factors = backend_of(mean).speculate(
-            _under_prior, self, prior_precision, noise_variance, check
+            _under_prior, replace(self, temperature=1.0), prior_precision, noise_variance, check
         )
         if noise_variance is not None:
             summary = replace(summary, likelihood=likelihood)
-        return type(self)(mean, prior, summary, factors, centre)
+        return type(self)(mean, prior, summary, factors, centre, temperature)
 
     @is_fitted
     def update(
@@ -452,23 +468,25 @@ class LaplaceApproximation(Generic[A]):
         *,
         validation: Iterable[object] | None = None,
         leave_one_out: Iterable[object] | None = None,
+        method: Literal["evidence"] | None = None,
         per_layer: bool = False,
         noise: bool = True,
     ) -> Self:
         """Choose the prior and the noise at the fixed weights, by default by marginal likelihood.
 
         A prior with several entries keeps their ratios, and so does the noise. Where there is no
-        finite optimum, the error is a `NoOptimumError`. Where the marginal likelihood's prior may
-        leave a classifier underconfident, there is a `BnnWarning`.
+        finite optimum, the error is a `NoOptimumError`.
 
         Parameters
         ----------
         validation
             Batches ``(jacobian, outputs, targets)``, with or without a fourth ``sample_weight``.
-            Their log-likelihood is maximised in place of the marginal likelihood.
+            Their log-likelihood is maximised, for classes over the `temperature` too.
         leave_one_out
-            The *training* batches, in the same form. An estimate of their log-likelihood, had each
-            row been left out of the training, is maximised in place of the marginal likelihood.
+            The *training* batches, in the same form. Their tangent kernel estimates the error on
+            unseen rows, which sets the level as it does by default for a network.
+        method
+            ``"evidence"`` is the marginal likelihood, which is also the default without batches.
         per_layer
             Give each layer a prior of its own (marginal likelihood only).
         noise
@@ -481,7 +499,8 @@ class LaplaceApproximation(Generic[A]):
         refuse_stack(self.mean, 1)
         call, _ = accept(like=cast("Array", self.mean))
         with_sound_totals(call, self.summary, noise)
-        return tuning.tune(self, validation, leave_one_out, self._labelled, per_layer, noise)
+        given = validation, leave_one_out, self._labelled, method, per_layer, noise
+        return tuning.tune(self, *given)[0]
 
     def _labelled(self, batches: Iterable[object]) -> Generator[Labelled, None, None]:
         for item in iterate(batches):
@@ -512,6 +531,14 @@ class LaplaceApproximation(Generic[A]):
         shape = check_integer("count", count, 0), factor.draw_size
         reserve("The draws", shape, self.mean, "Draw fewer at a time")
         return self.mean + factor.color(backend_of(self.mean).normal(rng, shape, self.mean))
+
+
+def _check_temperature(likelihood: Likelihood, temperature: float) -> float:
+    if check_number("temperature", temperature, 0) != 1 and not isinstance(
+        likelihood, LogitLikelihood
+    ):
+        raise InvalidValueError(f'temperature is for classes, not for "{likelihood.name}".')
+    return float(temperature)
 
 
 # The work of some of the methods above, in the form that `Primitives.speculate` takes.
@@ -556,7 +583,9 @@ def _moments(
     batch.require_finite()
     likelihood, layout = posterior.summary.likelihood, posterior.summary.layout
     sets = posterior._smooth_factors(samples)
-    moments = predictive.moments(likelihood, layout, sets, [batch], joint, samples, rng)
+    moments = predictive.moments(
+        likelihood, layout, sets, [batch], joint, samples, rng, posterior.temperature
+    )
     return cast("Call[A]", batch.call), moments, cast("A | None", arrays["noise_variance"])
 
 

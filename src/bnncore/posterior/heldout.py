@@ -1,23 +1,28 @@
 """The variances of labelled rows under many candidate priors, in one pass over the rows."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Protocol, Self
 
 from bnncore.arrays.forecast import Forecast
 from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.errors import ShapeError
+from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.joined import by_block
 from bnncore.likelihoods.search import ScoredRows, Search
 from bnncore.maths.axes import move_axis
-from bnncore.maths.linalg import concat
-from bnncore.operators.basis import Spectrum
-from bnncore.posterior.run import Labelled, Outputs
+from bnncore.maths.linalg import add_up, concat
+from bnncore.operators.base import Operator
+from bnncore.operators.factor import Factor
+from bnncore.posterior import diagonal_prior
+from bnncore.posterior.diagonal_prior import DiagonalPrior
+from bnncore.posterior.run import Jacobians, Labelled, Outputs
 from bnncore.posterior.summary import Summary
-from bnncore.typing import Array
+from bnncore.typing import Array, ArrayLike
 
 # Priors relative to the largest eigenvalue, five per decade. At the top the variance vanishes,
 # which is the plain network with no correction.
@@ -29,49 +34,81 @@ QUICKER_TUNING = (
 )
 
 
+class Tunable(Protocol):
+    """What tuning asks of a posterior."""
+
+    @property
+    def mean(self) -> Array: ...
+    @property
+    def prior_precision(self) -> DiagonalPrior: ...
+    @property
+    def _deviation(self) -> Array: ...
+    @property
+    def summary(self) -> Summary: ...
+    @property
+    def factors(self) -> tuple[Factor, ...]: ...
+    def with_prior(
+        self,
+        prior_precision: DiagonalPrior,
+        *,
+        noise_variance: ArrayLike | None = None,
+        temperature: float = 1.0,
+    ) -> Self: ...
+
+
+def blocks_of(posterior: Tunable, prior: DiagonalPrior) -> list[tuple[Operator, Array, Factor]]:
+    """Each block's curvature, its part of `prior`, and its factor."""
+    summary = posterior.summary
+    operators = [block.operator() for block in summary.curvature]
+    own = diagonal_prior.by_block(prior, summary.layout)
+    return list(zip(operators, own, posterior.factors, strict=True))
+
+
+class Sweep:
+    """A posterior under any multiple of a `prior`, in bases where each of those is diagonal."""
+
+    def __init__(self, posterior: Tunable, prior: DiagonalPrior) -> None:
+        noise = posterior.summary.likelihood.curvature_scale(posterior.mean)
+        blocks = blocks_of(posterior, prior)
+        self._layout = posterior.summary.layout
+        self._blocks = [operator._sweep(own, factor, noise) for operator, own, factor in blocks]
+
+    def largest(self) -> float:
+        """The curvature's largest eigenvalue, relative to the prior."""
+        ops = backend_of(self._blocks[0][0])
+        return max(float(ops.to_host(ops.xp.max(values))) for values, _ in self._blocks)
+
+    def variances(
+        self, jacobians: Jacobians, multiples: Array, centre: Centre | None = None
+    ) -> Array:
+        """``(n, c, multiples)``."""
+        pairs = zip(self._blocks, by_block(self._layout, jacobians), strict=True)
+        return add_up(
+            under(x.centred(centre) if centre else x, multiples) for (_, under), x in pairs
+        )
+
+
 @dataclass
 class HeldOutSearch(Search):
-    """A search in the bases, one per block, where each multiple of the prior is diagonal.
-
-    Errors call the `batches` by their `name`. `evidence` gives what `by_evidence` returns.
-    """
+    """A search on some `batches`, which errors call by their `name`."""
 
     summary: Summary
-    spectra: Sequence[Spectrum]
+    sweep: Sweep
     batches: Iterable[Labelled]
     name: str
-    evidence: Callable[[], tuple[float, float]]
-    energy: float
     tunes_noise: bool
     forecast: Forecast
 
     def __post_init__(self) -> None:
         self.totals, self._layout = self.summary.totals, self.summary.layout
-        self._noise = self.summary.likelihood.curvature_scale(self.totals)
-
-    def by_evidence(self) -> tuple[float, float]:
-        return self.evidence()
 
     def whole_range(self) -> list[float]:
-        ops = backend_of(self.totals)
-        tops = (ops.xp.max(b.eigenvalues() / prior) / self._noise for b, prior in self.spectra)
-        largest = max(float(ops.to_host(top)) for top in tops)
-        return [min((largest or 1.0) * 10.0**decade, 1e30) for decade in _DECADES]
+        largest = self.sweep.largest() or 1.0
+        return [min(largest * 10.0**decade, 1e30) for decade in _DECADES]
 
     def _variances(self, grid: Array, outputs: Outputs) -> Array:
         """``(n, c, candidates)``."""
-        total = None
-        blocks = by_block(self._layout, outputs.jacobians)
-        for (basis, prior), jacobian in zip(self.spectra, blocks, strict=True):
-            values = basis.eigenvalues() / self._noise
-            jacobian = jacobian.centred(outputs.centre) if outputs.centre else jacobian
-            parts = [
-                jacobian.weigh_in(basis, 1 / (values + grid[some, None] * prior))
-                for some in chunks(grid.shape[0], values.shape[0], 8 * CHUNK)
-            ]
-            total = concat(parts, axis=-1) if total is None else total + concat(parts, axis=-1)
-        assert total is not None
-        return total[:, : outputs.size, :]
+        return self.sweep.variances(outputs.jacobians, grid, outputs.centre)[:, : outputs.size, :]
 
     def _both_variances(self, grid: Array, outputs: Outputs) -> Array:
         """`_variances`, which for paired outputs are followed by those without centring."""
@@ -87,8 +124,7 @@ class HeldOutSearch(Search):
         outputs, targets, weight = batch.flat()
         each = outputs.shape[0] // n  # the number of flat rows that stand for one of the run's
 
-        def pieces(start: int, variance: Array, direct: bool) -> Iterator[ScoredRows]:
-            exact = self.summary._is_exact(direct)
+        def pieces(start: int, variance: Array) -> Iterator[ScoredRows]:
             count, k = variance.shape[0] * each, grid.shape[0]
             variance = xp.reshape(variance, (count, *outputs.shape[1:], variance.shape[2]))
             for some in chunks(count, size // each * k, CHUNK // 4):
@@ -99,7 +135,6 @@ class HeldOutSearch(Search):
                     outputs[rows, ...],
                     targets[rows, ...],
                     None if weight is None else weight[rows],
-                    exact,
                     own[k:, ...] if own.shape[0] > k else None,
                 )
 
@@ -115,9 +150,9 @@ class HeldOutSearch(Search):
                 steps = grid.shape[0] * sum(self._layout.sizes)
                 slices = self.forecast.watch(slices, n, steps, work)
             for rows in slices:
-                yield from pieces(rows.start, self._both_variances(grid, some.rows(rows)), direct)
+                yield from pieces(rows.start, self._both_variances(grid, some.rows(rows)))
         if parts:
-            yield from pieces(0, concat(parts, axis=1), False)
+            yield from pieces(0, concat(parts, axis=1))
 
     def rows(self, multipliers: list[float]) -> Iterator[ScoredRows]:
         like, empty = self.totals, True

@@ -28,10 +28,12 @@ def moments(
     joint: bool = False,
     samples: int | None = None,
     rng: Rng = None,
+    temperature: float = 1.0,
 ) -> Moments:
     """The moments of all runs' outputs, under the mean covariance of some `sets` of factors.
 
-    With `joint`, there must be only one run, and with `samples` only one set.
+    With `joint`, there must be only one run, and with `samples` only one set, whose draws of the
+    logits are divided by the `temperature`.
     """
     covariance = None
     if samples is not None:
@@ -56,7 +58,7 @@ def moments(
         if whole and samples is not None:
             rng, stream = ops.streams(rng, 2, run.outputs)
             pairs = paired(sets[0], whole.jacobians)
-            averages.append(_monte_carlo(likelihood, pairs, run, samples, stream))
+            averages.append(_monte_carlo(likelihood, pairs, run, samples, stream, temperature))
     joined = _concat_columns(spreads)
     # This concat copies, so that the caller may go on to change their outputs.
     mean = ops.xp.concat(means, axis=0)
@@ -102,7 +104,7 @@ def _check_samples(likelihood: Likelihood, samples: int, rng: Rng) -> None:
 
 
 def _monte_carlo(
-    likelihood: Likelihood, pairs: Pairs, run: Run, samples: int, rng: Rng
+    likelihood: Likelihood, pairs: Pairs, run: Run, samples: int, rng: Rng, temperature: float
 ) -> list[Array]:
     """Average over outputs that are drawn with their full covariance within each row."""
     mean = run.outputs
@@ -124,7 +126,7 @@ def _monte_carlo(
         own = [(factor, jacobian.rows(rows)) for factor, jacobian in pairs]
         offsets = _offsets(own, (samples, part.shape[0], c), stream, mean)
         draws = part + ops.xp.reshape(offsets, (samples, *part.shape))
-        results.append(likelihood.average_draws(draws))
+        results.append(likelihood.average_draws(draws if temperature == 1 else draws / temperature))
     # An average has the outputs' leading axes, and then either fewer axes or more.
     return [
         ops.xp.reshape(

@@ -4,45 +4,28 @@ import contextlib
 import math
 from collections.abc import Callable, Generator, Iterable
 from operator import length_hint
-from typing import Protocol, Self, TypeVar
+from typing import TypeVar
 
 from bnncore.arrays.forecast import Forecast
+from bnncore.arrays.inputs import check_option
 from bnncore.arrays.transfer import map_arrays
 from bnncore.backend import backend_of
-from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError, warn
+from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError, ShapeError
+from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.maths.decompositions import widened
-from bnncore.maths.linalg import add_up
-from bnncore.operators.base import Operator
-from bnncore.operators.factor import Factor
 from bnncore.operators.layout import layer_spans
 from bnncore.posterior import diagonal_prior as priors
 from bnncore.posterior.diagonal_prior import DiagonalPrior
 from bnncore.posterior.evidence import Share, maximize
-from bnncore.posterior.heldout import QUICKER_TUNING, HeldOutSearch
+from bnncore.posterior.heldout import QUICKER_TUNING, HeldOutSearch, Sweep, Tunable, blocks_of
+from bnncore.posterior.level.choice import Level, as_numbers, choose
+from bnncore.posterior.level.estimate import ALONE, ArraySample, LevelSample, has_estimate
 from bnncore.posterior.matrices import Precision
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
-from bnncore.typing import Array, ArrayLike
+from bnncore.typing import Array
 
 _SEARCHES = 8
-
-
-class Tunable(Protocol):
-    """What tuning asks of a posterior."""
-
-    @property
-    def mean(self) -> Array: ...
-    @property
-    def prior_precision(self) -> DiagonalPrior: ...
-    @property
-    def _deviation(self) -> Array: ...
-    @property
-    def summary(self) -> Summary: ...
-    @property
-    def factors(self) -> tuple[Factor, ...]: ...
-    def with_prior(
-        self, prior_precision: DiagonalPrior, *, noise_variance: ArrayLike | None = None
-    ) -> Self: ...
 
 
 P = TypeVar("P", bound=Tunable)
@@ -50,14 +33,6 @@ P = TypeVar("P", bound=Tunable)
 
 def _read(x: Array) -> float:
     return float(backend_of(x).to_host(x))
-
-
-def _blocks(posterior: Tunable, prior: DiagonalPrior) -> list[tuple[Operator, Array, Factor]]:
-    """Each block's curvature, its part of `prior`, and its factor."""
-    summary = posterior.summary
-    operators = [block.operator() for block in summary.curvature]
-    own = priors.by_block(prior, summary.layout)
-    return list(zip(operators, own, posterior.factors, strict=True))
 
 
 def _start(posterior: Tunable) -> DiagonalPrior:
@@ -73,10 +48,13 @@ def _start(posterior: Tunable) -> DiagonalPrior:
 
 
 def _rescaled(posterior: P, prior: DiagonalPrior, multipliers: list[float], noise: float) -> P:
-    fitted = posterior.summary.likelihood.observation_noise()
+    """The posterior under multiples of a `prior` and of its noise, or for logits a temperature."""
+    likelihood = posterior.summary.likelihood
+    fitted = likelihood.observation_noise()
     return posterior.with_prior(
         priors.scaled(prior, posterior.summary.layers, multipliers),
         noise_variance=None if fitted is None else fitted * noise,
+        temperature=noise if isinstance(likelihood, LogitLikelihood) else 1.0,
     )
 
 
@@ -115,7 +93,7 @@ def _shares_by_factoring(posterior: Tunable, prior: DiagonalPrior) -> Shares:
     def shares(multipliers: list[float], precision: float) -> list[Share]:
         trial, found = _rescaled(posterior, prior, multipliers, 1 / precision), []
         for (_, own, factor), layers in zip(
-            _blocks(trial, trial.prior_precision), layout.blocks, strict=True
+            blocks_of(trial, trial.prior_precision), layout.blocks, strict=True
         ):
             determined = 1 - own * factor.marginals()
             found += [Share.of([determined[span]]) for span in layer_spans(layers).values()]
@@ -126,7 +104,7 @@ def _shares_by_factoring(posterior: Tunable, prior: DiagonalPrior) -> Shares:
 
 def _eigenvalues(posterior: Tunable, prior: DiagonalPrior) -> list[Array]:
     return [
-        operator.eigenvalues(own, factor) for operator, own, factor in _blocks(posterior, prior)
+        operator.eigenvalues(own, factor) for operator, own, factor in blocks_of(posterior, prior)
     ]
 
 
@@ -183,44 +161,32 @@ def _search(posterior: P, per_layer: bool, noise: bool) -> P:
     return _rescaled(posterior, prior, multipliers, 1 / precision)
 
 
-def _energy(posterior: Tunable, prior: DiagonalPrior) -> float:
-    """``w' P w``."""
-    return _read(add_up(priors.energies(prior, posterior.summary.layers, posterior._deviation)))
-
-
-def _warn_if_underconfident(tuned: Tunable) -> None:
-    """Warn if the posterior's variance at least doubles a classifier's loss on its own rows.
-
-    To second order it adds half the number of well-determined parameters, and at the marginal
-    likelihood's maximum that number is ``w' P w``.
-    """
-    summary, determined = tuned.summary, _energy(tuned, tuned.prior_precision)
-    for operator, prior, factor in _blocks(tuned, tuned.prior_precision):
-        if operator.is_truncated:
-            # The directions that were cut keep the prior's variance. Count as many as were kept.
-            values = backend_of(prior).to_host(operator.eigenvalues(prior, factor))
-            determined += float(values.min()) * min(len(values), operator.size - len(values))
-    loss = -_read(summary.likelihood.log_likelihood(summary.totals, True))
-    if determined / 2 > loss:
-        layers = [repr(name) for name, _ in summary.layers]
-        names = ", ".join(layers[:3]) + (f" and {len(layers) - 3} more" if len(layers) > 3 else "")
-        warn(
-            "The marginal likelihood's prior may leave this classifier underconfident: the "
-            f"variance of {names} adds about {determined / 2:.3g} nats to "
-            f"a training loss of {loss:.3g}. Use tune(validation=...) with held-out rows, or "
-            "tune(leave_one_out=...) with the training batches."
+def _by_estimate(
+    posterior: P, rows: Iterable[Labelled], noise: bool, sample: LevelSample | None
+) -> tuple[P, Level]:
+    """The default level of a network, from its training `rows`."""
+    summary, prior = posterior.summary, _start(posterior)
+    sample = sample or ArraySample(summary, posterior.mean)
+    for labelled in rows:
+        sample.add(labelled)
+    if not sample.widths:
+        raise ShapeError(
+            "leave_one_out is empty: it gave no rows. An iterator can be read only once."
         )
+    ratios = as_numbers(prior) if isinstance(prior, dict) else None
+    estimator, found = sample.estimate(ALONE)
+    tuned, level = choose(estimator, found, summary, lambda own: own.applied(posterior), ratios)
+    return tuned if noise else level.applied(posterior, noise=False), level
 
 
-def _evidence_multipliers(posterior: Tunable, energy: float, noise: bool) -> tuple[float, float]:
-    """The multipliers at the marginal likelihood's maximum or, if it has none, the present ones."""
-    best = posterior
-    with contextlib.suppress(NoOptimumError, NotPositiveDefiniteError):
-        best = by_evidence(posterior, False, noise)
-    new, old = (own.summary.likelihood.curvature_scale(own.mean) for own in (best, posterior))
-    return (_energy(best, best.prior_precision) / energy if energy else 0.0) or 1.0, _read(
-        new / old
-    )
+def _by_ranking(posterior: P, search: HeldOutSearch, prior: DiagonalPrior) -> P:
+    likelihood = posterior.summary.likelihood
+    rank = likelihood.rank_validation if search.name == "validation" else likelihood.rank_left_out
+    for multiplier, scale in rank(search):
+        # A prior below the rounding error of the curvature has a score but no posterior.
+        with contextlib.suppress(NotPositiveDefiniteError):
+            return _rescaled(posterior, prior, [multiplier], scale)
+    raise NoOptimumError("No candidate prior gives a posterior that can be factored.")
 
 
 def tune(
@@ -228,49 +194,34 @@ def tune(
     validation: Iterable[object] | None,
     left_out: Iterable[object] | None,
     read: Callable[[Iterable[object]], Generator[Labelled, None, None]],
+    method: str | None,
     per_layer: bool,
     noise: bool,
-) -> P:
-    """The tuned posterior. `read` turns either kind of batches into labelled runs."""
+    sample: LevelSample | None = None,
+) -> tuple[P, Level | None]:
+    """The tuned posterior, and any new level. `read` turns batches into labelled runs."""
     summary, batches = posterior.summary, left_out if validation is None else validation
-    likelihood = summary.likelihood
+    if method is not None:
+        check_option("method", method, ("evidence",))
     if isinstance(posterior.prior_precision, Precision):
         raise InvalidValueError(
             "tune searches diagonal priors, but this prior is an earlier posterior. Compare "
             "multiples of it with with_prior(factor * earlier.precision)."
         )
     if batches is None:
-        tuned = by_evidence(posterior, per_layer, noise)
-        if likelihood.takes_logits:
-            _warn_if_underconfident(tuned)
-        return tuned
-    if validation is not None and left_out is not None:
-        raise InvalidValueError("Give tune either validation or leave_one_out, not both.")
+        return by_evidence(posterior, per_layer, noise), None
+    if method is not None or (validation is not None and left_out is not None):
+        raise InvalidValueError("Give tune only one of method, validation and leave_one_out.")
     if per_layer:
         raise InvalidValueError(
             "Tuning on batches searches one multiplier. Call tune(per_layer=True) first; "
             "validation= or leave_one_out= then scales those priors together."
         )
-    prior, noise = _start(posterior), noise and likelihood.observation_noise() is not None
-    spectra = [
-        operator.spectrum(own, factor) for operator, own, factor in _blocks(posterior, prior)
-    ]
-    energy = _energy(posterior, prior)
-    with contextlib.closing(read(batches)) as rows:  # a model is put back as it was, at once
-        search = HeldOutSearch(
-            summary,
-            spectra,
-            rows,
-            "validation" if left_out is None else "leave_one_out",
-            lambda: _evidence_multipliers(posterior, energy, noise),
-            energy,
-            noise,
-            Forecast(QUICKER_TUNING, length_hint(batches)),
-        )
-        rank = likelihood.rank_validation if left_out is None else likelihood.rank_left_out
-        ranking = rank(search)
-    for multiplier, scale in ranking:
-        # A prior below the rounding error of the curvature has a score but no posterior.
-        with contextlib.suppress(NotPositiveDefiniteError):
-            return _rescaled(posterior, prior, [multiplier], scale)
-    raise NoOptimumError("No candidate prior gives a posterior that can be factored.")
+    prior, noise = _start(posterior), noise and summary.likelihood.observation_noise() is not None
+    with contextlib.closing(read(batches)) as rows:  # torch's switches are put back at once
+        if left_out is not None and has_estimate(summary.likelihood):
+            return _by_estimate(posterior, rows, noise, sample)
+        name = "validation" if left_out is None else "leave_one_out"
+        forecast = Forecast(QUICKER_TUNING, length_hint(batches))
+        search = HeldOutSearch(summary, Sweep(posterior, prior), rows, name, noise, forecast)
+        return _by_ranking(posterior, search, prior), None

@@ -1,0 +1,104 @@
+"""A regression's error on unseen rows, as the linearised network's evidence gives it."""
+
+import math
+from typing import NamedTuple
+
+from bnncore.backend import backend_of
+from bnncore.backend.registry import numpy
+from bnncore.curvature.kernel import whitening
+from bnncore.posterior.level.sample import Rows
+from bnncore.posterior.level.tangents import Tangents
+from bnncore.typing import HostArray
+
+MOST_OUTPUTS = 16
+_UPDATES = 200
+
+
+class Observed(NamedTuple):
+    """One position of each row: its `outputs` ``(n, c)``, and its `weight` and `copies` ``(n,)``.
+
+    `squares` and `targets` ``(n, c)`` are means over all of the row's positions.
+    """
+
+    outputs: HostArray
+    weight: HostArray
+    copies: HostArray
+    place: HostArray
+    squares: HostArray
+    targets: HostArray
+
+
+def observe(rows: Rows, channels: HostArray) -> tuple[Observed, HostArray]:
+    """The rows at one labelled position each, and the directions of some `channels` there."""
+    np, seen, (n, t, c) = numpy(), rows.weight > 0, rows.outputs.shape
+    counts, each = seen.sum(1), np.arange(n)
+    turn = (rows.place * 2**20 % 1 * counts).astype(int)
+    position = (seen.cumsum(1) > turn[:, None]).argmax(1)
+    directions = np.zeros((n, len(channels), t, c), rows.outputs.dtype)
+    directions[each[:, None], np.arange(len(channels)), position[:, None], channels] = 1
+    # An output is known only to its rounding, so even a perfect fit has that much error.
+    outputs, rounding = rows.outputs.astype(float), np.finfo(rows.outputs.dtype).eps
+    squares = rows.weight[..., None] * ((rows.targets - outputs) ** 2 + (rounding * outputs) ** 2)
+    means = (x.sum(1) / counts[:, None] for x in (squares, rows.targets * seen[..., None]))
+    own = outputs[each, position], rows.weight[each, position], rows.copies * counts, rows.place
+    return Observed(*own, *means), directions
+
+
+class Evidence(NamedTuple):
+    """An output's squared `error` on unseen rows, the `noise` in that, and the prior's multiple."""
+
+    error: float
+    noise: float
+    prior: float
+
+
+def estimate(
+    rows: Observed, tangents: Tangents, direction: int, channel: int, basis_rows: int
+) -> Evidence:
+    """Run MacKay's (1992) updates inside the span of some rows' gradients.
+
+    The prior is ``gamma / |P w|^2``, for the part ``P w`` of the weights that lies in the span: the
+    rest is mostly their initialisation. The error is that of rows whose own leverage is taken out.
+    """
+    np, order = numpy(), rows.place.argsort()
+    basis, others = order[:basis_rows], order[basis_rows:]
+    count = rows.copies.sum()
+    misfit = rows.copies @ rows.squares[:, channel]
+    cross, squares = tangents.kernel(direction, basis)
+    phi = cross @ whitening(cross[basis], 1e-10)
+    phi, root = phi[:, phi.any(0)], np.sqrt(rows.copies * rows.weight)
+    z = tangents.learnt(direction, rows.outputs[:, channel], centred=True)
+    if not (misfit > 0 and phi.size and z.any()):  # the weights have learnt nothing of it
+        return Evidence(misfit / count, misfit / count, 1.0)
+    ops = backend_of(phi)
+    values, vectors = ops.eigh(ops.gram(root[:, None] * phi))
+    phi, values = phi @ vectors[:, values > 0], values[values > 0]
+    energy = np.square((root**2 * z) @ phi / values).sum()
+    prior, noise = 1.0, misfit / count
+    for _ in range(_UPDATES):
+        left = prior * noise / (values + prior * noise)
+        prior = max(len(values) - left.sum(), 1) / energy
+        noise = misfit / (count - len(values) + left.sum())
+    inside = phi**2 @ (1 / (values / noise + prior))
+    outside = np.maximum(squares - ops.sum_squares(phi), 0) / prior
+    free = np.maximum(1 - rows.weight * inside / noise, 1e-12)
+    deviations = np.sqrt(noise + rows.weight * (inside / free + outside))
+    # A mean of variances would follow the few rows that lie far from all others.
+    judged = others if 4 * len(others) > len(basis) else order
+    return Evidence(math.fsum(deviations[judged] / len(judged)) ** 2, noise, prior)
+
+
+def for_all_outputs(rows: Observed, channels: HostArray, errors: HostArray) -> HostArray:
+    """Every output's error, from those of some `channels`.
+
+    The others get the excess over the training error of channels that are fitted as closely.
+    """
+    np = numpy()
+    training = np.average(rows.squares, axis=0, weights=rows.copies)
+    spread = rows.targets.var(0) + training
+    share = np.divide(training, spread, out=np.zeros_like(spread), where=spread > 0)
+    known = channels[order := share[channels].argsort()]
+    excess = (errors[order] - training[known]) / np.where(spread > 0, spread, 1)[known]
+    found = training + spread * np.interp(share, share[known], excess)
+    found[channels] = errors
+    return np.where(found > 0, found, found[found > 0].min() if found.any() else 0)

@@ -1,0 +1,104 @@
+"""The tangent kernel of sampled rows, under a prior that follows each layer's own scale."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from bnncore.backend import backend_of
+from bnncore.backend.registry import numpy
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.factored import FactoredJacobian
+from bnncore.jacobians.kernel import OuterProducts, kernel, kernel_diagonal, stacked
+from bnncore.maths.decompositions import widened
+from bnncore.maths.linalg import add_up
+from bnncore.posterior.level.sample import on_host
+from bnncore.posterior.run import Jacobians
+from bnncore.typing import HostArray
+
+_ENTRIES, _FEWEST_COLUMNS, _MOST_COLUMNS = 2**24, 64, 2048
+# Each layer of a ReLU network adds the whole function to J w once more, so the sum overstates
+# what a deep network has had to learn.
+_LARGEST_GAIN = 3
+
+
+class Weights(NamedTuple):
+    """A layer's `flat` weights, and their mean square."""
+
+    flat: HostArray
+    variance: float
+
+    @classmethod
+    def of(cls, flat: HostArray, outputs: int | None) -> "Weights":
+        """A matrix with so many `outputs` leaves out its last column, whose bias has no scale."""
+        own = flat.reshape(outputs, -1)[:, :-1] if outputs and flat.size > outputs else flat
+        return cls(flat, float(numpy().square(own).mean(dtype=float)))
+
+
+def _some_columns(x: HostArray, count: int) -> HostArray:
+    """At most `count` entries of the last axis, scaled so that inner products keep their mean."""
+    if (width := x.shape[-1]) <= count:
+        return x
+    return x[..., numpy().random.default_rng(0).permutation(width)[:count]] * (width / count) ** 0.5
+
+
+def _reduced(jacobian: Jacobian, flat: HostArray, columns: int) -> tuple[OuterProducts, HostArray]:
+    """A layer's Jacobian in about so many `columns`, and its product ``(n, k)`` with the weights."""
+    np = numpy()
+    if isinstance(jacobian, FactoredJacobian):
+        own = on_host(jacobian)
+        assert isinstance(own, FactoredJacobian)
+        out, width = own.weight_shape
+        side = max(math.isqrt(columns), columns // min(out, width))
+        side = columns if own.a.shape[1] == 1 else side
+        some = FactoredJacobian(_some_columns(own.a, side), _some_columns(own.g, side))
+        return OuterProducts.of(some), own.times(flat[:, None])[..., 0]
+    parts = (backend_of(piece.like).to_host(piece.dense()) for _, piece in jacobian.pieces())
+    found = [(_some_columns(x, columns), x @ flat) for x in parts]
+    dense, changes = map(np.concatenate, zip(*found, strict=True))
+    return OuterProducts(np.ones_like(dense[:, 0, :1]), dense), changes
+
+
+class Tangents(NamedTuple):
+    """Each layer's Jacobian along ``k`` directions, its prior variance, and ``J w`` ``(n, k)``."""
+
+    layers: Mapping[str, OuterProducts]
+    variances: Mapping[str, float]
+    changes: Mapping[str, HostArray]
+
+    @classmethod
+    def of(cls, runs: Iterable[Jacobians], weights: Mapping[str, Weights], rows: int) -> "Tangents":
+        """Keep as many columns as fit for so many `rows` times directions."""
+        columns = min(max(_ENTRIES // (rows * len(weights)), _FEWEST_COLUMNS), _MOST_COLUMNS)
+
+        def one(jacobians: Jacobians) -> Tangents:
+            found = {k: _reduced(jacobians[k], own.flat, columns) for k, own in weights.items()}
+            layers, changes = ({k: pair[j] for k, pair in found.items()} for j in (0, 1))
+            return cls(layers, {k: weights[k].variance for k in found}, changes)
+
+        return cls.joined([one(jacobians) for jacobians in runs])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tangents"]) -> "Tangents":
+        """All their rows, in the layers that they share."""
+        names = [name for name in parts[0].layers if all(name in own.layers for own in parts)]
+        layers = stacked([[own.layers[name] for name in names] for own in parts])
+        changes = {k: numpy().concatenate([own.changes[k] for own in parts]) for k in names}
+        return cls(dict(zip(names, layers, strict=True)), parts[0].variances, changes)
+
+    def kernel(self, direction: int, basis: HostArray) -> tuple[HostArray, HostArray]:
+        """In float64, the kernel between all rows and those of a `basis`, and its diagonal."""
+        cross: HostArray = 0.0
+        squares: HostArray = 0.0
+        for name, own in self.layers.items():
+            a, g = widened(own.inputs), widened(own.gradients[:, direction, None])
+            rows, variance = [OuterProducts(a, g)], [self.variances[name]]
+            cross += kernel(rows, [OuterProducts(a[basis], g[basis])], variance)[:, 0]
+            squares += kernel_diagonal(rows, variance)[:, 0]
+        return cross, squares
+
+    def learnt(self, direction: int, outputs: HostArray, centred: bool) -> HostArray:
+        """``J w``, which is what the weights have had to encode of these `outputs` ``(n,)``."""
+        z = add_up(widened(own[:, direction]) for own in self.changes.values())
+        z, outputs = (x - centred * x.mean() for x in (z, outputs))
+        gain = z @ outputs / (outputs @ outputs or 1)
+        return z - max(gain - _LARGEST_GAIN, 0) * outputs
