@@ -11,6 +11,7 @@ from torch import nn
 from bnn_adapters.torch import fit_laplace
 from bnncore.networks import fitting
 
+GIVEN = {"prior_precision": 1.0, "noise_variance": 1.0}  # so that no level is chosen
 OF_THE_CORE = [(fitting, name) for name in ("examine", "ask_model", "suited")]
 
 
@@ -62,7 +63,9 @@ def in_torch(case, subset):
     loader = list(zip(x.split(256), y.split(256), strict=True))
     if case == "transformer":
         loader = [(torch.randn(32, length, 128), y[:32]) for length in range(24, 56)]
-    fit = functools.partial(fit_laplace, model, loader, likelihood=likelihood, subset=subset)
+    fit = functools.partial(
+        fit_laplace, model, loader, likelihood=likelihood, subset=subset, **GIVEN
+    )
     methods = [(TorchTap, "_examine"), (TorchTap, "_require_independent"), *OF_THE_CORE]
     return share_of(methods, functools.partial(fit, progress=False))
 
@@ -80,7 +83,13 @@ def in_jax(subset):
 
     def fit():
         laplace = fit_laplace(
-            net.apply, params, loader, likelihood="classification", subset=subset, progress=False
+            net.apply,
+            params,
+            loader,
+            likelihood="classification",
+            subset=subset,
+            progress=False,
+            **GIVEN,
         )
         jax.block_until_ready(laplace.posterior)
 
@@ -104,13 +113,15 @@ def recurrent(steps):
     rng, shapes = np.random.default_rng(0), {"w": (4, 16), "u": (16, 16), "b": 16, "o": (16, 1)}
     params = {name: 0.2 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     x = rng.standard_normal((32, steps, 4), np.float32)
-    fit = functools.partial(fit_laplace, likelihood="regression", subset="all", progress=False)
+    fit = functools.partial(
+        fit_laplace, likelihood="regression", subset="all", progress=False, **GIVEN
+    )
     return once(lambda: np.asarray(fit(apply, params, [(x, x[:, 0, 0])]).predict(x).variance))[0]
 
 
 def head(classes, rows):
     model, x, y = nn.Linear(64, classes), torch.randn(rows, 64), torch.randint(classes, (rows,))
-    return fit_laplace(model, [(x, y)], likelihood="classification"), x, y
+    return fit_laplace(model, [(x, y)], likelihood="classification", **GIVEN), x, y
 
 
 def tuning_memory():

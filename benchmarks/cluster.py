@@ -27,6 +27,7 @@ def torch_rank(rank, size, store, results):
             model,
             shard,
             likelihood="classification",
+            prior_precision=1.0,
             subset="all",
             group=group,
             progress=False,

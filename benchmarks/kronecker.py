@@ -26,7 +26,12 @@ FITS = {
 
 
 def ours(model, batches, fit):
-    options = {"likelihood": "classification", "subset": "all", "progress": False}
+    options = {
+        "likelihood": "classification",
+        "subset": "all",
+        "prior_precision": 1.0,
+        "progress": False,
+    }
     return fit_laplace(model, batches, **options, **FITS[fit][0])
 
 

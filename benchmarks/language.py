@@ -21,7 +21,7 @@ from bnncore import metrics
 
 DATA = Path(os.environ.get("BNNCORE_DATA", "")) / "sst2"
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-CLASSES = {"likelihood": "classification", "progress": False}
+CLASSES = {"likelihood": "classification", "prior_precision": 1.0, "progress": False}
 
 
 def texts(count):
@@ -47,7 +47,9 @@ def causal(name, subset):
         config = peft.LoraConfig(r=8, init_lora_weights=False, fan_in_fan_out=name == "distilgpt2")
         model = peft.get_peft_model(model, config).eval()
     seconds, laplace = once(
-        lambda: fit_laplace(model, batches, subset=subset, output_samples=1, **CLASSES).tune()
+        lambda: fit_laplace(model, batches, subset=subset, output_samples=1, **CLASSES).tune(
+            method="evidence"
+        )
     )
     with torch.no_grad():
         own = sum(model(**b).loss.item() * int((b["labels"][:, 1:] != -100).sum()) for b in batches)

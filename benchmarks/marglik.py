@@ -33,6 +33,7 @@ def ours(model, loader, batches=None, output_samples=None):
             model,
             batches or loader,
             likelihood="classification",
+            prior_precision=1.0,
             subset="all",
             output_samples=output_samples,
             rng=epoch,

@@ -85,6 +85,7 @@ def ours(case):
             model,
             loader,
             likelihood="classification",
+            prior_precision=1.0,
             structure=structure,
             subset=subset,
             progress=False,
@@ -92,7 +93,7 @@ def ours(case):
 
     laplace = fit()
     steps = {"fit": fit, "predict": lambda: laplace.predict(x).probs} | (
-        {"tune": laplace.tune} if "tune" in targets else {}
+        {"tune": lambda: laplace.tune(method="evidence")} if "tune" in targets else {}
     )
     return measure(steps, 5), 4000, len(x)
 

@@ -95,7 +95,7 @@ def kronecker(jax):
     model = linen.Sequential([dense(64), linen.relu, dense(64), linen.relu, dense(10)])
     x, y, new = jax.device_put([x, x[:, :10].argmax(axis=1), x[:100]])
     params = jax.jit(model.init)(jax.random.key(0), x)
-    options = {"likelihood": "classification", "subset": "all"}
+    options = {"likelihood": "classification", "subset": "all", "prior_precision": 1.0}
     return lambda: fit_laplace(model.apply, params, [(x, y)], **options).predict(new).probs
 
 
@@ -137,7 +137,10 @@ def measure_torch_kronecker():
 
     x = torch.asarray(table()[0])
     model = Sequential(Linear(20, 64), ReLU(), Linear(64, 64), ReLU(), Linear(64, 10))
-    batches, options = [(x, x[:, :10].argmax(1))], {"likelihood": "classification", "subset": "all"}
+    batches, options = (
+        [(x, x[:, :10].argmax(1))],
+        {"likelihood": "classification", "subset": "all", "prior_precision": 1.0},
+    )
     return statistics.median(
         cpu_time(lambda: fit_laplace(model, batches, **options).predict(x[:100]).probs)
         for _ in range(7)

@@ -76,8 +76,13 @@ def kronecker(lora):
         model, subset = peft.get_peft_model(model, config), "all"
     seconds, laplace = once(
         lambda: fit_laplace(
-            model, batches, likelihood="classification", subset=subset, progress=False
-        ).tune()
+            model,
+            batches,
+            likelihood="classification",
+            subset=subset,
+            prior_precision=1.0,
+            progress=False,
+        ).tune(method="evidence")
     )
     predicting, prediction = once(lambda: laplace.predict(batches[0]))
     assert set(laplace.structures.values()) == {"kron"}

@@ -35,12 +35,14 @@ RECIPES = {
     "deep": Recipe((100, 100, 100), nn.ReLU, 2500, 1e-3),
     "wide": Recipe((512,), nn.GELU, 2500),
     "interpolating": Recipe((128, 128), nn.ReLU, 4000, rows=200),
+    "narrow and fast": Recipe((48,), nn.ReLU, 1500, 3e-2, rows=400),
     "residual": Recipe("residual", nn.SiLU, 2000),
     "dropout": Recipe((128, 128), lambda: nn.Sequential(nn.ReLU(), nn.Dropout(0.2)), 2000),
     "frozen features": Recipe("frozen", nn.ReLU, 3000, 1e-2),
     "convolutional": Recipe("convolutional", nn.ReLU, 1500, 2e-3, rows=1500),
 }
-DENSE = list(RECIPES)[:-1]
+DENSE, IMAGES = list(RECIPES)[:-1], list(RECIPES)
+RECIPES["linear head"] = Recipe((), None, 3000, 1e-2)
 
 
 def table(folder, name):
@@ -81,6 +83,22 @@ def mnist():
     return x.reshape(-1, 1, 28, 28) / 255, y
 
 
+def resnet_features():
+    """What ResNet-50, as trained on ImageNet, makes of the MNIST digits at 64 x 64 pixels."""
+    import transformers
+
+    (x, y), path = mnist(), CACHE / "resnet.npy"
+    if not path.exists():
+        model = transformers.AutoModel.from_pretrained("microsoft/resnet-50").eval()
+        images = nn.functional.interpolate(torch.tensor(x).float(), 64, mode="bilinear")
+        with torch.no_grad():
+            parts = [
+                model(4 * z.expand(-1, 3, -1, -1) - 2).pooler_output for z in images.split(100)
+            ]
+        np.save(path, torch.cat(parts).flatten(1))
+    return np.load(path)[..., None], y
+
+
 def numbers(digits, classes, rows):
     """Digits side by side, which spell a number. The last half of the rows has other images."""
     (x, y), rng, count = digits(), np.random.default_rng(0), len(str(classes - 1))
@@ -105,8 +123,9 @@ WORKING = {
     "twelve outputs": (lambda: many_outputs(1200, 12), SOME),
     "waves, 40,000 rows": (lambda: many_outputs(80_000, 1), SOME),
     **uci("classes", "ionosphere", "vehicle"),
-    "8 x 8 digits": (small_digits, list(RECIPES)),
+    "8 x 8 digits": (small_digits, IMAGES),
     "8 x 8 digits without 8 and 9": (small_digits, [*SOME, "interpolating", "convolutional"]),
+    "8 x 8 digits, odd or even": (lambda: (small_digits()[0], small_digits()[1] % 2), DENSE),
     "simulated, 2 classes": (lambda: simulated(3000, 2), DENSE),
     "simulated, 40,000 rows": (lambda: simulated(80_000, 8), SOME),
     "8 x 8 digits, 100 classes": (
@@ -118,14 +137,15 @@ WORKING = {
 REPORTED = {
     **uci("uci", "airfoil", "energy", "power", "wine"),
     **uci("classes", "cancer", "glass", "satellite"),
-    "MNIST": (mnist, list(RECIPES)),
+    "MNIST": (mnist, IMAGES),
+    "MNIST through ResNet-50": (resnet_features, ["linear head", "regularised", "deep"]),
     "MNIST without 8 and 9": (mnist, [*SOME, "interpolating", "convolutional"]),
     "MNIST, 100 classes": (lambda: numbers(mnist, 100, 12_000), [*SOME, "convolutional"]),
 }
 
 
 class Case(NamedTuple):
-    """A trained model, its rows as pairs ``(x, y)``, and any inputs of classes that it never saw."""
+    """A trained model, its rows as pairs ``(x, y)``, and any inputs of unseen classes."""
 
     name: str
     model: nn.Module
@@ -197,9 +217,11 @@ def trained(name, model, recipe, x, y):
     return model.eval()
 
 
-def cases(sets):
+def cases(sets, likelihood=None):
     for name, (load, recipes) in sets.items():
         parts, unseen = split(name, *load()), None
+        if likelihood and parts[0][1].is_floating_point() != (likelihood == "regression"):
+            continue
         if "without" in name:
             unseen = parts[2][0][parts[2][1] > 7]
             parts = [(x[y < 8], y[y < 8]) for x, y in parts]

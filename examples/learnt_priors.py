@@ -37,7 +37,9 @@ def train(learn):
             (loss + prior.penalty(model) / len(x)).backward()
             optimizer.step()
         if learn and epoch % options.every == 0:
-            laplace = fit_laplace(model, [(x, y)], likelihood="classification", subset="all")
+            laplace = fit_laplace(
+                model, [(x, y)], likelihood="classification", subset="all", prior_precision=1.0
+            )
             prior, laplace = prior.update(laplace)
             if epoch % (5 * options.every) == 0:
                 precisions = [round(float(p), 1) for p in laplace.prior_precision.values()]

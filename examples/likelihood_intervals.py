@@ -36,9 +36,9 @@ def fit(x, y, likelihood):
         (loss + PRIOR / 2 * sum(w.square().sum() for w in model.parameters())).backward()
         optimizer.step()
         schedule.step()
-    return fit_laplace(
-        model, [(x, y)], likelihood=likelihood, subset="all", structure="full"
-    ).tune()
+    return fit_laplace(model, [(x, y)], likelihood=likelihood, subset="all", structure="full").tune(
+        method="evidence"
+    )
 
 
 def report(laplace, tests):

@@ -41,13 +41,17 @@ for batch in (train[k] for _ in range(6) for k in torch.randperm(len(train))):
 
 outputs = {"output_position": "last", "output_classes": answers}
 laplace = fit_laplace(model, train, likelihood="classification", subset="all", **outputs)
-laplace = laplace.tune(validation=held_out)
+tuned = laplace.tune(validation=held_out)
 
 test = list(batches("dev.tsv"))
-predictions = [laplace.predict(batch) for batch in test]
 labels = torch.cat([batch["labels"] for batch in test])
-plain = torch.cat([prediction.mean for prediction in predictions]).softmax(1)
-for title, probs in ("LoRA", plain), ("Laplace", torch.cat([own.probs for own in predictions])):
+predictions = [laplace.predict(batch) for batch in test]
+results = {
+    "LoRA": torch.cat([own.mean for own in predictions]).softmax(1),
+    "Default": torch.cat([own.probs for own in predictions]),
+    "Held-out": torch.cat([tuned.predict(batch).probs for batch in test]),
+}
+for title, probs in results.items():
     loss, gap = metrics.log_loss(probs, labels), metrics.calibration_error(probs, labels)
     accuracy = (probs.argmax(1) == labels).float().mean()
     print(f"{title:8} log loss {loss:.3f}, calibration error {gap:.3f}, accuracy {accuracy:.3f}")

@@ -37,8 +37,8 @@ with torch.no_grad():
 for subset in ("last_layer", "all"):
     laplace = fit_laplace(model, [train], likelihood="classification", subset=subset)
     tuned = {
-        "marginal likelihood": laplace.tune(),  # it warns that this may do harm
-        "leave-one-out": laplace.tune(leave_one_out=[train]),
+        "marginal likelihood": laplace.tune(method="evidence"),
+        "default": laplace,
         "held-out": laplace.tune(validation=[validation]),
     }
     for how, posterior in tuned.items():

@@ -45,7 +45,7 @@ if __name__ == "__main__":
     check_tap(NumPyTap, parameters, x[:5])
 
     y = tap.outputs(x) + 0.1 * normal((200, 2))
-    laplace = fit_tap(tap, [(x, y)], likelihood="regression").tune()
+    laplace = fit_tap(tap, [(x, y)], likelihood="regression")
     print(laplace)
     print("deviation among the data:", np.sqrt(laplace.predict(x).variance.mean()).round(3))
     print("deviation far from them:", np.sqrt(laplace.predict(10 * x).variance.mean()).round(3))

@@ -30,5 +30,5 @@ shard = zip(x[rank::size].split(256), y[rank::size].split(256), strict=True)
 laplace = fit_laplace(
     model, shard, likelihood="classification", subset="all", group=dist.group.WORLD
 )
-print(f"rank {rank}: prior precision {laplace.tune().prior_precision:.5f}\n", end="")
+print(f"rank {rank}: prior precision {laplace.prior_precision:.5f}\n", end="")
 dist.destroy_process_group()

@@ -3,8 +3,7 @@
 import torch
 from torch import nn
 from torch.nn import functional
-
-from bnn_adapters.torch import fit_laplace
+from unit_level import fit_torch as fit_laplace
 
 
 class Language(nn.Module):

@@ -6,6 +6,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import torch
+import unit_level
 
 import bnn_adapters.dask
 import bnn_adapters.torch
@@ -34,7 +35,7 @@ def by_summary(j, prior_precision=1.0, **settings):
 def by_model(j, structure="full", **settings):
     x = torch.tensor(j)
     model = torch.nn.Linear(j.shape[1], 1, bias=False, dtype=x.dtype)
-    return bnn_adapters.torch.fit_laplace(
+    return unit_level.fit_torch(
         model, [(x, x[:, :1])], likelihood="regression", structure=structure, **settings
     )
 
@@ -109,9 +110,7 @@ def test_kronecker_curvature_fits_where_it_is_advised(memory_limit):
     x, model = torch.ones(2, 400).double(), torch.nn.Linear(400, 400).double()
 
     def fit(structure):
-        bnn_adapters.torch.fit_laplace(
-            model, [(x, x)], likelihood="regression", structure=structure
-        )
+        unit_level.fit_torch(model, [(x, x)], likelihood="regression", structure=structure)
 
     assert 'structure="kron"' in message(bnncore.TooLargeError, fit, "full")
     fit("kron")

@@ -6,14 +6,15 @@ import mpmath
 import numpy as np
 import pytest
 import torch
+import unit_level
 from extensions import Counts, Shrunk
 from scipy import linalg, stats
 from scipy.sparse.linalg import aslinearoperator, cg
 from torch import nn
+from unit_level import fit_torch as fit_laplace
 
-import bnn_adapters.jax
 import bnncore
-from bnn_adapters.torch import attach, fit_laplace
+from bnn_adapters.torch import attach
 from bnncore import LaplaceApproximation, LayerJacobian, Summary
 
 STRUCTURES = ["full", "qr", "diag", "kron", "lowrank", Shrunk()]
@@ -347,7 +348,7 @@ def test_a_network_takes_more_data(structure, tmp_path):
 def test_a_jax_prior_mean_is_a_pytree_and_the_precision_traces(jax):
     params, centre = ({"w": normal(k, 3, 2), "b": normal(k + 1, 2)} for k in (0, 2))
     x = normal(4, 8, 3)
-    laplace = bnn_adapters.jax.fit_laplace(
+    laplace = unit_level.fit_jax(
         lambda p, x: x @ p["w"] + p["b"],
         params,
         [(x, x[:, :2])],
@@ -367,9 +368,9 @@ def test_a_jax_prior_mean_is_a_pytree_and_the_precision_traces(jax):
 def test_with_prior_takes_the_same_pytrees_as_the_fit(jax, wrap):
     x, weight, centre = normal(0, 8, 3), normal(1, 3, 2), normal(2, 3, 2)
     given = lambda p, x: x @ jax.tree.leaves(p)[0], wrap(weight), [(x, x[:, :2])]
-    plain = bnn_adapters.jax.fit_laplace(*given, likelihood="regression")
+    plain = unit_level.fit_jax(*given, likelihood="regression")
     for mean in wrap(centre), centre.ravel(), centre.ravel().tolist():
-        fitted = bnn_adapters.jax.fit_laplace(*given, likelihood="regression", prior_mean=mean)
+        fitted = unit_level.fit_jax(*given, likelihood="regression", prior_mean=mean)
         for laplace in fitted, plain.with_prior(1.0, prior_mean=mean):
             np.testing.assert_array_equal(laplace.prior_mean, centre.ravel())
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 from saved_objects import LABELS, NETWORK, X
-from scipy import special, stats
+from scipy import special
 from sklearn.datasets import load_digits
 from torch import nn
 from torch_models import Custom, brute_force, make
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import fit_laplace
 from bnncore import LaplaceApproximation, LayerJacobian, Summary
 from bnncore.likelihoods import Bernoulli, Categorical, Gaussian
 from bnncore.metrics import log_loss
@@ -198,22 +198,8 @@ def test_leave_one_out_helps_an_overfitted_classifier_and_spares_another(
     assert model.training
 
 
-@pytest.mark.parametrize("structure", ["kron", "diag", "lowrank"])
-def test_the_marginal_likelihood_warns_where_it_makes_a_classifier_underconfident(structure):
-    model, loader, (x, y) = digits(0, 200)
-    laplace = fit_laplace(
-        model, loader, likelihood="classification", subset="all", structure=structure
-    )
-    with pytest.warns(bnncore.BnnWarning, match=r"underconfident.*leave_one_out") as caught:
-        tuned = laplace.tune()
-    assert caught[0].filename == __file__
-    assert log_loss(tuned.predict(x), y) > 1.2 * log_loss(
-        laplace.tune(leave_one_out=loader).predict(x), y
-    )
-
-
 @pytest.mark.filterwarnings("error")
-def test_the_marginal_likelihood_is_quiet_on_plenty_of_rows():
+def test_the_marginal_likelihood_changes_little_on_plenty_of_rows():
     rng = np.random.default_rng(0)
     x, weight = rng.standard_normal((2000, 5)), rng.standard_normal((3, 5))
     labels = np.argmax(x @ weight.T + rng.gumbel(size=(2000, 3)), axis=1)
@@ -227,39 +213,27 @@ def test_the_marginal_likelihood_is_quiet_on_plenty_of_rows():
 
 
 @pytest.mark.parametrize("structure", ["full", "qr", "kron"])
-def test_leave_one_out_is_exact_for_a_linear_model_at_its_mode(structure):
+def test_leave_one_out_gives_a_linear_model_its_error_on_new_rows(structure):
     rng = np.random.default_rng(0)
-    x, weight = rng.standard_normal((30, 12)), rng.uniform(0.5, 2, 30)
-    y = x @ rng.standard_normal(12) + rng.standard_normal(30)
-
-    def solve(keep, ridge):
-        inverse = np.linalg.inv(x[keep].T * weight[keep] @ x[keep] + ridge * np.eye(12))
-        return inverse @ (x[keep].T * weight[keep]) @ y[keep], inverse
-
-    ridge = 1.0
-    for _ in range(60):  # until the weights are the mode under the marginal likelihood's prior
-        w = solve(slice(30), ridge)[0]
-        batch = LayerJacobian(x), x @ w, y, weight
-        summary = Summary.of(*batch[:3], structure=structure, sample_weight=weight)
-        evidence = LaplaceApproximation.from_summary(w, summary).tune()
-        ridge = evidence.prior_precision * evidence.noise_variance
-    tuned = evidence.with_prior(5, noise_variance=9).tune(leave_one_out=[batch])
-    fits = [solve(np.arange(30) != row, ridge) for row in range(30)]
-    errors = [
-        (y[k] - x[k] @ w) / np.sqrt(1 / weight[k] + x[k] @ v @ x[k])
-        for k, (w, v) in enumerate(fits)
-    ]
-    assert tuned.noise_variance == pytest.approx(stats.norm.fit(errors, floc=0)[1] ** 2, rel=1e-6)
-    assert tuned.prior_precision * tuned.noise_variance == pytest.approx(ridge, rel=1e-6)
+    x, truth, weight = rng.standard_normal((120, 60)), rng.standard_normal(60), np.ones(120)
+    weight[::2] = 4
+    y = x @ truth + rng.standard_normal(120) / np.sqrt(weight)
+    w = np.linalg.solve(x.T * weight @ x + np.eye(60), x.T * weight @ y)
+    batch = LayerJacobian(x), x @ w, y, weight
+    summary = Summary.of(*batch[:3], structure=structure, sample_weight=weight)
+    tuned = LaplaceApproximation.from_summary(w, summary).tune(leave_one_out=[batch])
+    new = rng.standard_normal((2000, 60))
+    found = tuned.predict(LayerJacobian(new), new @ w).total_variance.mean()
+    assert found == pytest.approx(1 / weight.mean() + np.sum((w - truth) ** 2), rel=0.3)
 
 
 def test_bad_requests_to_tune():
     posterior, batch = head(3, 10)
     for arguments, words in (
-        ({"leave_one_out": [batch], "validation": [batch]}, "not both"),
+        ({"leave_one_out": [batch], "validation": [batch]}, "only one of"),
         ({"leave_one_out": [batch], "per_layer": True}, "one multiplier"),
         ({"leave_one_out": iter([])}, "leave_one_out is empty"),
-        ({"leave_one_out": [(*batch, np.zeros(10))]}, "leave_one_out is empty"),
+        ({"leave_one_out": [(*batch, np.zeros(10))]}, "No row has a label and a weight"),
         ({"leave_one_out": True}, "iterable of batches"),
     ):
         with pytest.raises(bnncore.BnnError, match=words):

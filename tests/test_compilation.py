@@ -5,9 +5,9 @@ import contextlib
 import numpy as np
 import pytest
 import torch
+from unit_level import fit_jax as fit_laplace
 
 import bnncore
-from bnn_adapters.jax import fit_laplace
 from bnncore import LaplaceApproximation, LayerJacobian, Summary
 from bnncore.extend import DiagonalRoot, Likelihood
 from bnncore.maths.linalg import stack

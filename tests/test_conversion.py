@@ -6,12 +6,12 @@ import array_api_strict as strict
 import numpy as np
 import pytest
 import torch
+import unit_level
 from torch import nn
 from torch.utils import _pytree
+from unit_level import fit_torch as fit_laplace
 
-import bnn_adapters.jax
 import bnncore
-from bnn_adapters.torch import fit_laplace
 from bnncore import BackendError, InvalidValueError, LaplaceApproximation, convert, stop_gradient
 
 RNG = np.random.default_rng(0)
@@ -145,7 +145,7 @@ def test_a_network_leaves_the_graph_even_after_further_training():
 
 
 def test_a_jax_posterior_takes_its_parameters_along(jax):
-    laplace = bnn_adapters.jax.fit_laplace(
+    laplace = unit_level.fit_jax(
         lambda p, x: x @ p["w"], {"w": W}, [(J, R)], likelihood="regression", structure="full"
     )
     found = convert(laplace, dtype="float32", device="cpu").predict(J)

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torch_models import Custom, brute_force, gauss_newton
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import attach, fit_laplace
+from bnn_adapters.torch import attach
 from bnn_adapters.torch.tap import TorchTap
 
 

@@ -1,6 +1,7 @@
 """Real processes over gloo on the loopback interface."""
 
 import datetime
+import functools
 import os
 
 import pytest
@@ -8,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch_models import batches, make
+from unit_level import fit_torch as fit_laplace
 
+import bnn_adapters.torch
 import bnncore
-from bnn_adapters.torch import fit_laplace
-from bnncore.extend import Kronecker
+from bnncore.extend import Kernel, Kronecker
 
 SHARDS = [slice(0, 0), slice(0, 1), slice(1, 40)]
 
@@ -26,7 +28,7 @@ def rank_main(rank, store):
     own = batches(8, x[SHARDS[rank]], y[SHARDS[rank]]) if rank else []
     settings = {"likelihood": "regression", "subset": "all", "noise_variance": [0.5, 1, 2]}
     by_layer = {"head": Kronecker(largest_factor=3), "inner": "full", "*": "ekfac"}
-    for structure in ("full", "diag", "kron", "ekfac", by_layer):
+    for structure in ("full", "diag", "kron", "ekfac", "kernel", by_layer):
         shared = fit_laplace(
             model, iter(own), structure=structure, group=dist.group.WORLD, **settings
         )
@@ -36,6 +38,21 @@ def rank_main(rank, store):
         )
         torch.testing.assert_close(
             shared.log_marginal_likelihood(), alone.log_marginal_likelihood(), rtol=1e-12, atol=0
+        )
+
+    # Fewer than 120 gradients span the head's weights, so a smaller basis loses nothing.
+    head = settings | {"subset": "last_layer"}
+    shared = fit_laplace(model, own, structure=Kernel(60), group=dist.group.WORLD, **head)
+    alone = fit_laplace(model, [(x, y)], structure="full", **head)
+    torch.testing.assert_close(shared.covariance(), alone.covariance())
+
+    for likelihood, targets in (("regression", y), ("binary", y > 0), ("poisson", y.abs().round())):
+        shard = batches(8, x[SHARDS[rank]], targets[SHARDS[rank]]) if rank else []
+        default = functools.partial(bnn_adapters.torch.fit_laplace, model, likelihood=likelihood)
+        shared, alone = default(iter(shard), group=dist.group.WORLD), default([(x, targets)])
+        assert str(shared) == str(alone) and "(chosen)" in str(alone)
+        torch.testing.assert_close(
+            shared.predict(x).log_prob(targets), alone.predict(x).log_prob(targets)
         )
 
     table, tokens = make("tied", rows=40)
@@ -62,6 +79,9 @@ def rank_main(rank, store):
         ([(x, y)], {"structure": "lowrank"}, "does not add"),
         ([(x, y)], {"structure": "qr"}, "no plain sum"),
         ([], {}, "empty"),
+        ([], {"noise_variance": None}, "empty"),
+        ([(x, y)], {"prior_precision": rank or None}, "are given"),
+        ([(x * (torch.nan if rank == 1 else 1), y)], {"noise_variance": None}, "NaN"),
         (own, {"likelihood": lambda f, y: -((f - y) ** 2), "noise_variance": 1}, "plain class"),
     ):
         with pytest.raises(bnncore.BnnError, match=words):

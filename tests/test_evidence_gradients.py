@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
+import unit_level
 from torch import nn
+from unit_level import fit_torch as fit_laplace
 
-import bnn_adapters.jax
 import bnncore
-from bnn_adapters.torch import fit_laplace
 from bnn_adapters.torch.distributed import _tracking
 
 STRUCTURES = ["kron", "diag", "full", "qr", "lowrank"]
@@ -151,7 +151,7 @@ def fit_in_jax(jax, structure, **settings):
         return jax.numpy.tanh(x @ p["0.weight"].T + p["0.bias"]) @ p["2.weight"].T + p["2.bias"]
 
     settings |= {"likelihood": "regression", "subset": "all", "structure": structure}
-    return bnn_adapters.jax.fit_laplace(apply, params, [(x.numpy(), y.numpy())], **settings)
+    return unit_level.fit_jax(apply, params, [(x.numpy(), y.numpy())], **settings)
 
 
 def assert_right_in_jax(jax, evidence, structure, noise):

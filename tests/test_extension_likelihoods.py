@@ -8,9 +8,9 @@ import torch
 from extensions import Counts, Mixed, Spread, as_diagonal, variant
 from scipy import stats
 from torch import nn
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import fit_laplace
 from bnn_conformance.extensions import check_likelihood
 from bnncore import LaplaceApproximation, LayerJacobian, Summary, extend
 from bnncore.likelihoods import Bernoulli, Categorical, Gaussian

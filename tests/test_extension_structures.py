@@ -8,9 +8,9 @@ import pytest
 import torch
 from extensions import Shrunk, Strongest, diagonal_structure, operator_structure, variant
 from torch import nn
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import fit_laplace
 from bnn_conformance.extensions import check_structure
 from bnncore import LaplaceApproximation, LayerJacobian, Summary, extend
 from bnncore.curvature.full import FullCurvature

@@ -5,16 +5,18 @@ import runpy
 import numpy as np
 import pytest
 import torch
+import unit_level
 from layer_rules import EXAMPLES
 from scipy.sparse.linalg import aslinearoperator, cg
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_models import MODELS, Custom, batches, brute_force, gauss_newton, make, targets_for
+from unit_level import fit_tap
+from unit_level import fit_torch as fit_laplace
 
-import bnn_adapters.jax
 import bnncore
-from bnn_adapters.torch import attach, fit_laplace
-from bnncore.extend import Likelihood, Tap, fit_tap
+from bnn_adapters.torch import attach
+from bnncore.extend import Likelihood, Tap
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -320,9 +322,7 @@ def test_jax_under_jit_and_grad(jax, form, no_pullback):
     params = {"body": normal((2, 3, 3)), "head": normal((3, 2)), "offset": normal(2)}
     x, subset = jnp.asarray(normal((4, 3))), "last_layer" if form == "last_layer" else "all"
     loader = [(x, normal((4, 2)))]
-    laplace = bnn_adapters.jax.fit_laplace(
-        apply, params, loader, likelihood="regression", subset=subset
-    )
+    laplace = unit_level.fit_jax(apply, params, loader, likelihood="regression", subset=subset)
     flat, unravel = ravel_pytree({name: params[name] for name in sorted(laplace.structures)})
     offsets = laplace.sample(3, rng=0) - laplace.mean
 

@@ -12,10 +12,8 @@ import generated_torch
 import numpy as np
 import pytest
 import torch
+import unit_level
 from torch_models import batches, brute_force
-
-import bnn_adapters.jax
-import bnn_adapters.torch
 
 ALL = bool(os.environ.get("BNNCORE_ALL_MODELS"))
 
@@ -47,7 +45,7 @@ def test_torch(seed):
     subset = rng.choice(["all", "all", "last_layer", ["layers.0"]])
 
     def fit(structure):
-        return bnn_adapters.torch.fit_laplace(
+        return unit_level.fit_torch(
             model, batches(size, x, y), likelihood="regression", structure=structure, subset=subset
         )
 
@@ -66,7 +64,7 @@ def test_jax(jax, seed):
     subset, reference = ["all", "all", "last_layer"][seed % 3], jax.jit(jax.jacrev(apply))
 
     def fit(structure):
-        laplace = bnn_adapters.jax.fit_laplace(
+        laplace = unit_level.fit_jax(
             apply, params, [(x, y)], likelihood="regression", structure=structure, subset=subset
         )
         if structure == "kron" and subset == "all":

@@ -309,6 +309,8 @@ x, w = jax.device_put((host, host[0]), second)
 fit = bnncore.LaplaceApproximation.fit(w, x, x[:, 0])
 network = fit_laplace(lambda p, x: x @ p["w"], {"w": w[:, None]}, [(host, host[:, :1])],
                       likelihood="regression", subset="all", structure="full")
+assert network.tune().predict(host).total_variance.devices() == {second}
+network = network.with_prior(1.0, noise_variance=1.0)
 variances = fit.predict(x, x[:, 0]).variance, network.predict(host).variance
 others = fit.sample(2, rng=0), fit.covariance(), *bnncore.relu_moments(x, 1.0)
 assert all(result.devices() == {second} for result in (*variances, *others))

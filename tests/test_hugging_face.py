@@ -4,8 +4,8 @@ import pytest
 import torch
 from positions import dense, log_likelihood, seeded, sentences, unpadded
 from torch.testing import assert_close
+from unit_level import fit_torch as fit_laplace
 
-from bnn_adapters.torch import fit_laplace
 from bnn_adapters.torch.tap import TorchTap
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
@@ -49,7 +49,9 @@ def test_a_causal_model(kind, lora):
     assert_close(-log_likelihood(laplace) / 8, model(**batch).loss.double(), rtol=1e-6, atol=0)
     wanted = gauss_newton(model, batch, laplace.structures)
     assert_close(dense(laplace), wanted, rtol=0, atol=1e-5 * wanted.max())
-    padded, apart = (fit_laplace(model, own, **options) for own in ([batch], unpadded(batch)))
+    padded, apart = (
+        fit_laplace(model, own, structure="kron", **options) for own in ([batch], unpadded(batch))
+    )
     assert set(padded.structures.values()) == {"kron"}
     assert_close(dense(padded), dense(apart), rtol=0, atol=1e-5 * wanted.max())
     drawn = padded.predict(batch, weight_samples=2000, rng=0)

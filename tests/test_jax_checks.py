@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 from flax import nnx
 from torch import nn
+from unit_level import fit_jax as fit_laplace
+from unit_level import fit_torch
 
 import bnncore
-from bnn_adapters.jax import attach, fit_laplace
+from bnn_adapters.jax import attach
 from bnn_adapters.jax.tap import JaxTap
-from bnn_adapters.torch import fit_laplace as fit_torch
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((6, 3)), RNG.standard_normal((6, 2))

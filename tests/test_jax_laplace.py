@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from unit_level import fit_jax as fit_laplace
+from unit_level import fit_torch
 
 import bnncore
-from bnn_adapters.jax import attach, fit_laplace
-from bnn_adapters.torch import fit_laplace as fit_torch
+from bnn_adapters.jax import attach
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((9, 4, 2)), RNG.integers(0, 3, 9)
@@ -47,8 +48,8 @@ def test_flax_equals_torch(jax, structure, subset, temperature):
     net = Net(temperature)
     params = net.init(jax.random.key(0), X)
     settings = {"likelihood": "classification", "structure": structure, "subset": subset}
-    ours = fit_laplace(jax.jit(net.apply), params, LOADER, **settings).tune()
-    theirs = fit_torch(twin(params, temperature), LOADER, **settings).tune()
+    ours = fit_laplace(jax.jit(net.apply), params, LOADER, **settings).tune(method="evidence")
+    theirs = fit_torch(twin(params, temperature), LOADER, **settings).tune(method="evidence")
     assert sorted(ours.structures.values()) == sorted(theirs.structures.values())
     np.testing.assert_allclose(
         ours.log_marginal_likelihood(), theirs.log_marginal_likelihood(), rtol=1e-9

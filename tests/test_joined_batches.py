@@ -8,9 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 from torch_models import Custom, batches, brute_force, gauss_newton, targets_for
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import fit_laplace
 
 
 @pytest.fixture(autouse=True)

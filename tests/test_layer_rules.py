@@ -5,14 +5,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import unit_level
 from layer_rules import MALFORMED, WRONG, Bilinear, Embedding, Slope, bilinear, variant, with_inputs
 from torch import nn
 from torch.nn import functional
 from torch_models import Custom, batches, brute_force
+from unit_level import fit_torch as fit_laplace
 
 import bnn_adapters.jax
 import bnncore
-from bnn_adapters.torch import attach, fit_laplace
+from bnn_adapters.torch import attach
 from bnncore import extend
 from bnncore.jacobians.linear import LinearRule
 
@@ -72,9 +74,9 @@ def test_the_example_rule_fits_tunes_predicts_saves_and_loads(end, shape, tmp_pa
     full = fit(model, x, structure="full", rules=[Bilinear()])
     torch.testing.assert_close(full.predict(test).variance, exact_variance(model, x, test))
     assert set(fit(model, x, structure="kron").structures.values()) == {"diag"}
-    found = fit(model, x, subset="last_layer", rules=[Bilinear]).tune()
+    found = fit(model, x, subset="last_layer", rules=[Bilinear]).tune(method="evidence")
     assert found.structures == {"a.weight": "kron", "a.bias": "kron"}
-    wanted = fit(as_dense_layer(model, end), x).tune().predict(test).variance
+    wanted = fit(as_dense_layer(model, end), x).tune(method="evidence").predict(test).variance
     bnncore.save(tmp_path / "file", found)
     saved = bnncore.load(tmp_path / "file")
     for laplace in (found, attach(saved, model, rules=[Bilinear()]), attach(saved, model)):
@@ -215,7 +217,7 @@ def in_jax(jax, model, end):
 
 def fit_jax(apply, params, x, **settings):
     loader = [(np.asarray(x), np.asarray(apply(params, np.asarray(x))) + 0.1 * float(x[0, 0]))]
-    return bnn_adapters.jax.fit_laplace(apply, params, loader, likelihood="regression", **settings)
+    return unit_level.fit_jax(apply, params, loader, likelihood="regression", **settings)
 
 
 @pytest.mark.parametrize("end", ENDS)
@@ -248,7 +250,7 @@ def test_a_wrong_rule_shows_before_an_iterator_is_used_up_in_jax(jax):
     apply, params = in_jax(jax, paired(), "inner")
     loader = iter([(np.eye(4, 7) + np.arange(7), np.ones((4, 2)))])
     with pytest.warns(bnncore.BnnWarning, match="Swapped"):
-        laplace = bnn_adapters.jax.fit_laplace(
+        laplace = unit_level.fit_jax(
             apply, params, loader, likelihood="regression", rules=[WRONG["Swapped"]]
         )
     assert set(laplace.structures.values()) == {"diag"}

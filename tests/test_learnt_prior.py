@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+import unit_level
 from scipy import optimize, stats
 from torch import nn
+from unit_level import fit_torch as fit_laplace
 
 import bnn_adapters.jax
 import bnncore
-from bnn_adapters.torch import LearntPrior, fit_laplace
+from bnn_adapters.torch import LearntPrior
 from bnncore import InvalidValueError, ShapeError
 
 
@@ -122,9 +124,7 @@ def test_stacked_layers_in_a_compiled_penalty(jax):
         return jax.lax.scan(lambda h, w: (h @ w, None), x, p["params"]["w"])[0]
 
     x = rng.normal(size=(8, 2))
-    laplace = bnn_adapters.jax.fit_laplace(
-        apply, params, [(x, x)], likelihood="regression", subset="all"
-    )
+    laplace = unit_level.fit_jax(apply, params, [(x, x)], likelihood="regression", subset="all")
     prior, _ = bnn_adapters.jax.LearntPrior.of(params).update(laplace, rate=1)
     wanted = np.array(list(laplace.tune(per_layer=True).prior_precision.values()))
     gradient = jax.jit(jax.grad(lambda p, prior: prior.penalty(p)))(params, prior)

@@ -5,6 +5,7 @@ import importlib
 import numpy as np
 import pytest
 import torch
+import unit_level
 from extensions import Counts, as_diagonal, variant
 from scipy import special, stats
 from torch import distributions, nn
@@ -136,7 +137,7 @@ def test_a_network_predicts_with_its_outputs_covariance(name, structure, subset,
     parameters = {k: v for k, v in model.named_parameters() if subset == "all" or k[0] == "2"}
     f, j = (own.numpy() for own in brute_force(model, x, parameters))
     y = torch.tensor(targets(name, f))
-    laplace = bnn.fit_laplace(
+    laplace = unit_level.fit_torch(
         model, [(x, y)], likelihood=likelihood, structure=structure, subset=subset
     )
     if structure in ("full", "qr"):
@@ -226,7 +227,7 @@ def test_a_torch_function_gives_the_built_in_posterior(name, function, mode):
     (model, x), y = network(), torch.tensor(targets(name, np.resize(F, (12, 2))))
     with mode():
         found, wanted = (
-            bnn.fit_laplace(model, [(x, y)], likelihood=own, subset="all")
+            unit_level.fit_torch(model, [(x, y)], likelihood=own, subset="all")
             for own in (function, name)
         )
     torch.testing.assert_close(found.predict(x).variance, wanted.predict(x).variance)
@@ -312,7 +313,9 @@ def test_the_evidence_is_differentiable_in_what_a_function_closes_over():
 def test_a_networks_fit_keeps_no_graph_of_what_a_function_closes_over():
     (model, x), precision = network(), nn.Parameter(torch.ones(()))
     batches = [(x, model(x).detach() + 1)]
-    laplace = bnn.fit_laplace(model, batches, likelihood=lambda f, y: -precision * (f - y) ** 2)
+    laplace = unit_level.fit_torch(
+        model, batches, likelihood=lambda f, y: -precision * (f - y) ** 2
+    )
     assert not laplace.update(batches).log_marginal_likelihood().requires_grad
 
 

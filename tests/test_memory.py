@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from unit_level import fit_torch
 
 import bnncore
-from bnn_adapters.torch import fit_laplace as fit_torch
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((7, 2, 5)), RNG.standard_normal((7, 3))
@@ -34,7 +34,7 @@ def in_torch(request):
 
 
 def in_jax(request):
-    from bnn_adapters.jax import fit_laplace
+    from unit_level import fit_jax as fit_laplace
 
     jax = request.getfixturevalue("jax")
     params = {"w": RNG.standard_normal((10, 4)), "o": RNG.standard_normal((4, 3))}

@@ -13,9 +13,10 @@ from sklearn import metrics as scikit
 from torch.nn import functional
 from torch.testing import assert_close
 from torch_models import backward_passes
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import attach, fit_laplace, make_bayesian, predict_monte_carlo
+from bnn_adapters.torch import attach, make_bayesian, predict_monte_carlo
 from bnncore import InvalidValueError, ShapeError, metrics
 
 pytestmark = pytest.mark.filterwarnings("error::bnncore.BnnWarning")

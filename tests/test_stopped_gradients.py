@@ -218,7 +218,11 @@ def test_all_leaves_out_a_layer_that_reaches_no_output(function):
     nn.init.constant_(model.b.weight, 10)
     laplace, without = (fit(m, [(X, Y)], subset="all") for m in (model, network(plain)))
     assert list(laplace.structures) == parameters_of(model, "trunk", "a")
-    close(laplace.tune().prior_precision, without.tune().prior_precision, 1e-6)
+    close(
+        laplace.tune(method="evidence").prior_precision,
+        without.tune(method="evidence").prior_precision,
+        1e-6,
+    )
 
 
 def test_all_keeps_a_layer_that_only_a_later_batch_runs():

@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch import nn
 from torch_models import batches, brute_force, gauss_newton, make
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import attach, fit_laplace
+from bnn_adapters.torch import attach
 from bnncore import LaplaceApproximation, LayerJacobian, Summary
 
 close = np.testing.assert_allclose
@@ -84,7 +85,7 @@ def test_what_names_no_layer_is_refused(structure, words):
 
 
 def test_jax_takes_prefixes_of_paths(jax):
-    from bnn_adapters.jax import fit_laplace
+    from unit_level import fit_jax as fit_laplace
 
     def apply(p, x):
         return jax.numpy.tanh(x @ p["body"]["w"]) @ p["head"]["w"]

@@ -14,11 +14,12 @@ import torch
 from layer_rules import EXAMPLES, MALFORMED, WRONG, Bilinear, Embedding, Slope, bilinear, variant
 from torch.nn import functional
 from torch_models import make
+from unit_level import fit_tap
 
 from bnn_adapters.jax.tap import JaxTap
 from bnn_adapters.torch.tap import TorchTap
 from bnn_conformance.extensions import check_layer_rule, check_tap, taps
-from bnncore.extend import DenseJacobian, FactoredJacobian, Linearization, Tap, fit_tap
+from bnncore.extend import DenseJacobian, FactoredJacobian, Linearization, Tap
 from bnncore.jacobians.convolution import ConvolutionRule
 from bnncore.jacobians.elementwise import NormalisationRule
 from bnncore.jacobians.embedding import EmbeddingRule
@@ -95,7 +96,7 @@ def test_a_bias_that_is_not_simply_added_fails():
 
 def test_the_example_tap_runs_and_gives_the_exact_posterior(capsys):
     runpy.run_path(EXAMPLES / "tap.py", run_name="__main__")
-    near, far = map(float, re.findall(r": (\d\S+)", capsys.readouterr().out))
+    near, far = map(float, re.findall(r"deviation .*: (\S+)", capsys.readouterr().out))
     assert far > 2 * near
 
     def outputs(w1, b1, w2, b2):

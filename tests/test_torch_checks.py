@@ -12,9 +12,10 @@ from torch.nn import functional
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 from torch_models import Custom, batches, brute_force
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import BayesianLinear, attach, fit_laplace
+from bnn_adapters.torch import BayesianLinear, attach
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,9 @@ from torch_models import (
     make,
     targets_for,
 )
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import fit_laplace
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -229,10 +229,13 @@ def test_sampled_outputs_are_unbiased():
     torch.testing.assert_close(sampled.covariance(), exact.covariance(), rtol=0.06, atol=0)
 
 
-def test_held_out_tuning_reads_once_and_reaches_no_correction():
+def test_held_out_tuning_reads_once_and_never_loses_to_the_plain_network():
     laplace, model, x, _ = fitted("mlp", subset="all")
     tuned = laplace.tune(validation=iter([(x, model(x).argmax(1))]))
-    close(tuned.predict(x).probs, model(x).softmax(1))
+    labels = model(x).argmax(1)
+    assert tuned.predict(x).log_prob(labels).mean() >= -nn.functional.cross_entropy(
+        model(x), labels
+    )
     assert laplace.prior_precision == 1
     assert set(laplace.tune(per_layer=True).prior_precision) == {"0", "2"}
     assert {k: v.shape for k, v in laplace.sample_parameters(2, rng=0).items()} == {

@@ -6,9 +6,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch_models import Custom, backward_passes, batches, brute_force
+from unit_level import fit_torch as fit_laplace
 
 import bnncore
-from bnn_adapters.torch import LearntPrior, attach, fit_laplace
+from bnn_adapters.torch import LearntPrior, attach
 from bnn_adapters.torch.forward import Forward
 from bnn_adapters.torch.tap import TorchTap
 from bnncore.extend import Part

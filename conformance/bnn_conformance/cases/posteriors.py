@@ -9,6 +9,7 @@ from bnn_conformance import exact
 from bnn_conformance.case import Case, normal
 from bnncore import LaplaceApproximation, LayerJacobian, Summary
 from bnncore.backend import backend_of
+from bnncore.extend import Kernel
 
 
 def _results(posterior: LaplaceApproximation, jacobian: Any, mean: Any) -> tuple[Any, ...]:
@@ -109,7 +110,7 @@ def _output_terms(likelihood: str, outputs: Any) -> tuple[Any, Any]:
 
 
 def _layer_call(
-    structure: str, likelihood: str, w: Any, outputs: Any, a: Any, g: Any = None
+    structure: str | Kernel, likelihood: str, w: Any, outputs: Any, a: Any, g: Any = None
 ) -> Any:
     ops = backend_of(a)
     targets = ops.from_host(_LABELS[likelihood].astype(np.float32), a.dtype, ops.device(a))
@@ -195,6 +196,19 @@ def _layer(structure: str, likelihood: str, positions: int) -> Case:
     )
 
 
+def _small_basis() -> Case:
+    """Any 12 of these 18 gradients span the 9 weights, so their projection loses nothing."""
+    return Case(
+        "Summary (kernel)",
+        "regression, more gradients than the basis holds",
+        functools.partial(_layer_call, Kernel(12), "regression"),
+        functools.partial(_layer_reference, "full", "regression"),
+        [normal(1, 9), normal(2, 6, 3), normal(3, 6, 1, 2), normal(4, 6, 3, 1, 3)],
+        100,
+        differentiable=False,
+    )
+
+
 CASES = [
     *(
         _regression(label, rows, size, solver, len(rows) > 1)
@@ -210,6 +224,10 @@ CASES = [
     *map(_crossed_design, _LABELS),
     _layer("ekfac", "classification", 2),
     _layer("ekfac", "binary", 1),
+    _layer("kernel", "regression", 2),
+    _layer("kernel", "classification", 1),
+    _layer("kernel", "binary", 0),
+    _small_basis(),
     *(
         _layer(structure, likelihood, positions)
         for structure in ("full", "diag", "kron", "lowrank")

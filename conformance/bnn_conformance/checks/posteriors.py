@@ -15,7 +15,7 @@ from bnn_conformance.checks.draws import assert_standard_normal
 from bnn_conformance.checks.dtypes import once_if_compiled
 from bnn_conformance.target import Target
 
-_STRUCTURES = ["full", "qr", "diag", "kron", "lowrank"]
+_STRUCTURES = ["full", "qr", "diag", "kron", "lowrank", "kernel"]
 _PRIOR = 0.5
 
 
@@ -89,7 +89,7 @@ class PosteriorChecks:
         _assert_drawn_from(draws, on.host(prediction.mean), on.host(prediction.covariance))
         assert np.abs(draws[:, 0] - draws[:, 2]).max() < 200 * on.epsilon * np.abs(draws).max()
 
-    @pytest.mark.parametrize("structure", _STRUCTURES[:-1])
+    @pytest.mark.parametrize("structure", _STRUCTURES[:-2])
     def test_batches_add(self, on: Target, structure: str) -> None:
         once_if_compiled(on)
         first, second = (
@@ -151,19 +151,21 @@ class PosteriorChecks:
         )
 
     @pytest.mark.parametrize("likelihood", ["classification", "binary"])
-    def test_leave_one_out_softens_a_perfect_fit(self, on: Target, likelihood: str) -> None:
+    def test_leave_one_out_softens_a_fit_of_noise(self, on: Target, likelihood: str) -> None:
         once_if_compiled(on)
-        x = normal(1, 40, 3)
-        weight = 200 * np.array([[1.0, 0, 0], [-1, 0, 0]])
+        x, new = normal(1, 20, 30), normal(3, 400, 30)
+        signs = np.sign(normal(2, 20))
+        weight = 6 * np.outer([1, -1], np.linalg.lstsq(x, signs, rcond=None)[0])
         labels = (x @ weight.T > 0) * 1.0
         batch = bnn.LayerJacobian(on.array(x)), on.array(x @ weight.T), on.array(labels)
         summary = bnn.Summary.of(*batch, likelihood=likelihood, structure="kron")
         posterior = bnn.LaplaceApproximation.from_summary(on.array(weight), summary)
-        tuned = posterior.tune(leave_one_out=[batch]).predict(*batch[:2])
-        assert isinstance(tuned, bnn.ClassPrediction)
-        doubt = np.abs(on.host(tuned.probs) - labels).mean()
-        # The rule of succession expects one error in 42; the plain network expects almost none.
-        assert 0.3 / 42 < doubt < 3 / 42
+        tuned = posterior.tune(leave_one_out=[batch])
+        found = tuned.predict(bnn.LayerJacobian(on.array(new)), on.array(new @ weight.T))
+        assert isinstance(found, bnn.ClassPrediction)
+        # New labels are coin tosses, on which no forecast can lose less than log 2.
+        plain = np.logaddexp(0, new @ weight.T * (1 if likelihood == "binary" else 2)).mean()
+        assert -np.log(on.host(found.probs)).mean() < 1.5 * np.log(2) < plain / 2
 
     def test_noise_interval_and_density(self, on: Target) -> None:
         once_if_compiled(on)

@@ -13,7 +13,6 @@ from torch import nn
 from bnncore import InvalidValueError, NetworkLaplace, ShapeError, Summary
 from bnncore.arrays.inputs import accept
 from bnncore.arrays.transfer import map_arrays, to_backend
-from bnncore.curvature.kernel import Candidates
 from bnncore.extend import Array, Tap
 from bnncore.maths.decompositions import change, undefined
 from bnncore.networks.defaults import fit_with
@@ -181,16 +180,12 @@ def _total(tap: Tap, group: Group, summarize: Callable[[], Summary | None]) -> S
     tap.readout = Readout(**_agreed(own, what, group))
     tap.parts = _agreed(tap.parts or None, "how the model uses its parameters", group)
     device = cast("torch.Tensor", tap.weights()).device
-    if not any(_from_all(summary is not None and _picks_rows(summary), group)):
+    selects = summary is not None and any(block._is_selection for block in summary.curvature)
+    if not any(_from_all(selects, group)):
         return all_reduce(summary, group=group, device=device)
     shares = _from_all(summary and to_backend(summary, "torch", device="cpu"), group)
     first, *others = (to_backend(own, "torch", device=device) for own in shares if own)
     return sum(others, first)
-
-
-def _picks_rows(summary: Summary) -> bool:
-    """Whether it is a kernel's choice of a basis, which is merged by sorting and is no plain sum."""
-    return any(isinstance(block, Candidates) for block in summary.curvature)
 
 
 def fit_shards(

@@ -31,6 +31,7 @@ class Curvature(ABC):
 
     structure: ClassVar[str] = ""
     reduced: bool = False
+    _is_selection: ClassVar[bool] = False  # of rows, which "+" merges by sorting
 
     @abstractmethod
     def operator(self) -> Operator:
@@ -124,6 +125,7 @@ class Structure(Choice, ABC):
 
     passes: ClassVar[int] = 1
     couples_layers: ClassVar[bool] = False
+    _is_projection: ClassVar[bool] = False  # of the exact matrix, on nearly all that rows span
 
     @abstractmethod
     def gather(self, jacobian: Jacobian, root: Root, earlier: Curvature | None) -> Curvature:

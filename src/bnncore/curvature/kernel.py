@@ -76,6 +76,7 @@ class KernelCurvature(Curvature):
 class Candidates(Curvature):
     """The rows with the least `keys`, up to a `limit`. The next row's key follows the `phase`."""
 
+    _is_selection: ClassVar[bool] = True
     basis: tuple[OuterProducts, ...]
     keys: Array
     phase: Array
@@ -155,6 +156,7 @@ class Kernel(Structure):
     name: ClassVar[str] = "kernel"
     passes: ClassVar[int] = 2
     couples_layers: ClassVar[bool] = True
+    _is_projection: ClassVar[bool] = True
     basis: int = 1500
 
     def __post_init__(self) -> None:

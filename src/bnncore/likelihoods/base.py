@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, NamedTuple, Self
+from typing import ClassVar, Generic, Literal, NamedTuple, Self
 
 from bnncore.arrays.inputs import Call, accept
 from bnncore.backend import backend_of
@@ -88,6 +88,8 @@ class Likelihood(Choice, ABC):
 
     takes_logits: ClassVar[bool] = False
     paired_outputs: ClassVar[bool] = False
+    # What an estimate of the error on unseen rows sets beside the prior, if there is an estimate.
+    _level: ClassVar[Literal["noise", "temperature"] | None] = None
 
     @abstractmethod
     def log_prob(self, outputs: Array, targets: Array) -> Array:

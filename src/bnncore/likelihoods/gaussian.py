@@ -36,6 +36,7 @@ class Gaussian(Likelihood):
     """
 
     name: ClassVar[str] = "regression"
+    _level = "noise"
     noise_variance: ArrayLike[Array] | None = None
 
     def observation_noise(self) -> Array:

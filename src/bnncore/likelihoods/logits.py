@@ -36,6 +36,7 @@ class LogitLikelihood(Likelihood):
 
     takes_logits: ClassVar[bool] = True
     binary: ClassVar[bool]
+    _level = "temperature"
 
     @property
     def is_separable(self) -> bool:
@@ -126,7 +127,7 @@ class LogitLikelihood(Likelihood):
         Rows without an error would sharpen the logits without end. So sharpening also pays for one
         more label that is spread over all classes.
         """
-        multipliers = [1.0, *search.whole_range()[::2]]
+        multipliers = [1.0, *search.whole_range()[::-3]]
         sums: HostArray = sum(map(self._tempered_sums, search.rows(multipliers)))
         own, even, count = sums.swapaxes(0, 1)
         penalty = numpy().maximum(even - even[TEMPERATURES.index(1)], 0) / count

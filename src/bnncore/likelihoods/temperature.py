@@ -5,7 +5,7 @@ import math
 from bnncore.backend.registry import numpy
 from bnncore.typing import Array, HostArray
 
-TEMPERATURES = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32)
+TEMPERATURES = (0.125, *(2 ** (k / 2) for k in range(-4, 9)), 32)
 
 
 def tempered(variance: Array, temperature: float) -> Array:
@@ -22,6 +22,6 @@ def least_loss(losses: HostArray) -> tuple[float, float]:
     if not (losses > 0).all() or best in (0, len(losses) - 1):
         return float(losses[best]), float(TEMPERATURES[best])
     near, logs = slice(max(best - 2, 0), best + 3), np.log2(TEMPERATURES)
-    fine = logs[best] + np.linspace(-1, 1, 129)
+    fine = np.linspace(logs[best - 1], logs[best + 1], 129)
     curve = np.polyval(np.polyfit(logs[near], np.log(losses[near]), len(logs[near]) - 1), fine)
     return float(np.exp(curve.min())), float(2 ** fine[curve.argmin()])

@@ -12,7 +12,6 @@ from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import find_likelihood
-from bnncore.likelihoods.gaussian import Gaussian
 from bnncore.networks.fitting import (
     EMPTY_LOADER,
     Settings,
@@ -28,7 +27,7 @@ from bnncore.networks.stream import Stream
 from bnncore.networks.tap import LeftOutError, Tap
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.level.choice import Level, as_numbers, choose
-from bnncore.posterior.level.estimate import ALONE, Team, has_estimate
+from bnncore.posterior.level.estimate import ALONE, Team
 from bnncore.posterior.level.sample import TRACED
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
@@ -38,7 +37,7 @@ Summarize = Callable[[Tap, Stream, Settings], Summary | None]
 
 
 def _chooses_noise(likelihood: Likelihood, settings: Settings) -> bool:
-    is_open = isinstance(likelihood, Gaussian) and likelihood.noise_variance is None
+    is_open = likelihood._level == "noise" and likelihood.observation_noise() is None
     return is_open and settings.noise_variance is None
 
 
@@ -110,7 +109,7 @@ def fit_with(
         settings.prior_precision,
     )
     chooses_noise = _chooses_noise(likelihood, settings)
-    if not (chooses_noise or (prior is None and has_estimate(likelihood))):
+    if not (chooses_noise or (prior is None and likelihood._level)):
         summary = _required(summarize(tap, stream, settings))
         if prior is None:
             return team.run(lambda: _by_evidence(tap, summary, settings))
@@ -138,7 +137,7 @@ def fit_with(
         if prior is not None:  # its variance is unknown, so the noise is the whole error
             error = float(numpy().mean(estimate.error)) / float(numpy().mean(level.noise_variance))
             return _posterior(tap, summary, settings, prior, level.scaled(1, error).noise(summary))
-        if isinstance(likelihood, Gaussian) and not chooses_noise:
+        if likelihood._level == "noise" and not chooses_noise:
             return _posterior(tap, summary, settings, level.prior(summary))
         return posterior
 

@@ -30,7 +30,6 @@ from bnncore.posterior import tuning
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.heldout import QUICKER_TUNING
 from bnncore.posterior.level.choice import Level
-from bnncore.posterior.level.estimate import has_estimate
 from bnncore.posterior.level.report import describe
 from bnncore.posterior.matrices import BlockMatrix, Precision
 from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
@@ -433,7 +432,7 @@ class NetworkLaplace(Generic[A]):
         likelihood, prior = posterior.summary.likelihood, posterior.prior_precision
         if validation is not None or leave_one_out is not None:
             tap.require_unchanged()
-        elif method is None and not per_layer and has_estimate(likelihood):
+        elif method is None and not per_layer and likelihood._level:
             if level is None:
                 raise InvalidValueError(_NO_ESTIMATE)
             return NetworkLaplace(level.applied(posterior, noise), tap, level)

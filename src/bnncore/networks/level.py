@@ -27,8 +27,11 @@ def layer_weights(tap: Tap) -> dict[str, Weights]:
     np, state = numpy(), tap.state()
     hosts = {name: backend_of(state[name]).to_host(state[name]) for name in tap.parameter_names}
     hosts = {name: x if x.itemsize >= 4 else x.astype(np.float32) for name, x in hosts.items()}
-    outputs = {p.name: math.prod(p.shapes[1]) for p in tap.parts if len(p.shapes) == 2}
-    return {p.name: Weights.of(p.pack(hosts), outputs.get(p.name)) for p in tap.parts}
+    outputs = {p.name: p.layout.matrix_shape[0] for p in tap.parts if p.kind != "other"}
+    return {
+        p.name: Weights.of(p.pack(hosts), outputs.get(p.name), p.name in tap._last_layers)
+        for p in tap.parts
+    }
 
 
 def _form(x: Any, rows: int) -> object:

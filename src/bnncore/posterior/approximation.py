@@ -15,7 +15,6 @@ from bnncore.errors import (
     located,
 )
 from bnncore.likelihoods.base import Likelihood, Moments
-from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.temperature import tempered
 from bnncore.maths.linalg import average
@@ -498,7 +497,7 @@ class LaplaceApproximation(Generic[A]):
         """
         refuse_stack(self.mean, 1)
         call, _ = accept(like=cast("Array", self.mean))
-        with_sound_totals(call, self.summary, noise)
+        call.ops.speculate(with_sound_totals, call, self.summary, noise)
         given = validation, leave_one_out, self._labelled, method, per_layer, noise
         return tuning.tune(self, *given)[0]
 
@@ -534,9 +533,7 @@ class LaplaceApproximation(Generic[A]):
 
 
 def _check_temperature(likelihood: Likelihood, temperature: float) -> float:
-    if check_number("temperature", temperature, 0) != 1 and not isinstance(
-        likelihood, LogitLikelihood
-    ):
+    if check_number("temperature", temperature, 0) != 1 and likelihood._level != "temperature":
         raise InvalidValueError(f'temperature is for classes, not for "{likelihood.name}".')
     return float(temperature)
 

@@ -11,7 +11,6 @@ from bnncore.arrays.inputs import check_option
 from bnncore.arrays.transfer import map_arrays
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError, ShapeError
-from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.maths.decompositions import widened
 from bnncore.operators.layout import layer_spans
 from bnncore.posterior import diagonal_prior as priors
@@ -19,7 +18,7 @@ from bnncore.posterior.diagonal_prior import DiagonalPrior
 from bnncore.posterior.evidence import Share, maximize
 from bnncore.posterior.heldout import QUICKER_TUNING, HeldOutSearch, Sweep, Tunable, blocks_of
 from bnncore.posterior.level.choice import Level, as_numbers, choose
-from bnncore.posterior.level.estimate import ALONE, ArraySample, LevelSample, has_estimate
+from bnncore.posterior.level.estimate import ALONE, ArraySample, LevelSample
 from bnncore.posterior.matrices import Precision
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary
@@ -54,7 +53,7 @@ def _rescaled(posterior: P, prior: DiagonalPrior, multipliers: list[float], nois
     return posterior.with_prior(
         priors.scaled(prior, posterior.summary.layers, multipliers),
         noise_variance=None if fitted is None else fitted * noise,
-        temperature=noise if isinstance(likelihood, LogitLikelihood) else 1.0,
+        temperature=noise if likelihood._level == "temperature" else 1.0,
     )
 
 
@@ -219,7 +218,7 @@ def tune(
         )
     prior, noise = _start(posterior), noise and summary.likelihood.observation_noise() is not None
     with contextlib.closing(read(batches)) as rows:  # torch's switches are put back at once
-        if left_out is not None and has_estimate(summary.likelihood):
+        if left_out is not None and summary.likelihood._level:
             return _by_estimate(posterior, rows, noise, sample)
         name = "validation" if left_out is None else "leave_one_out"
         forecast = Forecast(QUICKER_TUNING, length_hint(batches))

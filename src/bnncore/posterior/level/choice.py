@@ -126,7 +126,7 @@ def _variances(estimator: Estimator, posterior: Tunable) -> tuple[HostArray, Hos
             parts = (sweep.variances(jacobians, multiples) for jacobians in runs)
             variance = np.concatenate([backend_of(x).to_host(x) for x in parts]).astype(float)
             if estimator.is_regression:
-                found.append((variance * seen.weight[:, None, None], seen.weight))
+                found.append((variance, seen.weight))
             else:
                 lengths = np.square(directions).sum((1, 2, 3), dtype=float)
                 live = lengths > 0
@@ -154,12 +154,14 @@ def _for_regression(
     level: Level, found: Estimate, estimator: Estimator, posterior: Tunable
 ) -> Level:
     """The weakest prior under which noise and variance stay within the error, scaled to meet it."""
-    np, variance = numpy(), _variances(estimator, posterior)[0]
+    np, (variance, weight) = numpy(), _variances(estimator, posterior)
     noise, error = (
         np.broadcast_to(x, estimator.outputs)[estimator.channels, None]
         for x in (level.noise_variance, found.error)
     )
-    total = np.sqrt(noise + _left_out(variance, variance / noise)).mean(0) ** 2
+    total = (
+        np.sqrt(noise + _left_out(variance, variance * weight[:, None, None] / noise)).mean(0) ** 2
+    )
     # Where the outputs' noises are not in the ratios of their errors, they share one account.
     excess = (total / noise).max(0) * np.mean(noise) / np.mean(error)
     index = _first(excess <= 1)
@@ -191,7 +193,7 @@ def choose(
     prior = _weakest_prior(weights, ratios, estimator.is_regression)
     level, settle = Level(prior, estimate=tuple(found)), _for_classes
     if (fitted := summary.likelihood.observation_noise()) is not None:
-        is_exact = summary._is_exact(False) or summary.block_structures[0].name == "kernel"
+        is_exact = summary._is_exact(False) or summary.block_structures[0]._is_projection
         is_exact = is_exact and len(summary.curvature) == 1 and len(weights) >= found.layers
         share = max(found.noise, _NOISE_IF_EXACT if is_exact else _NOISE)
         mean = float(numpy().mean(noise := as_numbers(fitted)))

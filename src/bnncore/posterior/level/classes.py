@@ -6,7 +6,6 @@ fallen logits is then the one that held-out rows would choose.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
@@ -20,9 +19,11 @@ from bnncore.posterior.level.tangents import Tangents
 from bnncore.typing import HostArray
 
 _RESOLVED = 1e-3  # of the mean eigenvalue: weaker directions do not count as learnt
-# The estimate is mostly within a factor of two, and too much does more harm than too little.
-_TRUST, _DOUBT = 0.85, 0.2
-_SHARPER_STEP, _SHARPER_ERRORS, _CLEARLY_SHARPER = 1.5, 4, 0.85
+_ALIGNED = 0.25  # a cosine that rows reach only if the weights were trained on them
+# One Newton step at fixed features falls short, and no run of rows shows that errors never come.
+_STEP, _MORE_ERRORS = 1.5, 3
+# The best temperature for those logits is then too high, which harms more than one too low.
+_TRUST, _DOUBT, _CLEARLY_SHARPER = 0.7, 0.33, 0.85
 
 
 class Margins(NamedTuple):
@@ -79,39 +80,35 @@ def falls(rows: Margins, tangents: Tangents) -> HostArray:
         return np.zeros_like(z)
     force, scale = force / force.max(), force.max()  # a saturated loss would underflow in squares
     lower = ops.cholesky(kernel, np.asarray(_RESOLVED * squares.mean()))
-    pull = max(force @ kernel @ force, 1e-9 * force**2 @ squares)  # it may cancel to rounding
+    apart = force**2 @ squares
+    pull = max(force @ kernel @ force, 1e-9 * apart)  # it may cancel to rounding
     energy = z @ solve_from_factor(lower, z[:, None])[:, 0]
-    by_length = math.sqrt(pull / energy)
-    prior = math.sqrt(by_length * max(force @ z / energy, by_length / 16))
+    cosine = force @ z / math.sqrt(pull * energy)
+    prior = math.sqrt(pull / energy * max(cosine, _ALIGNED))
+    # The pulls of rows that the network never learnt neither follow its weights nor cancel.
+    learnt = np.clip(max(cosine / _ALIGNED, 1 - pull / apart), 0, 1)
     root = np.sqrt(rows.copies * rows.curvature / scale)
     lower = ops.cholesky(root[:, None] * kernel * root, np.asarray(prior))
     explained = ops.sum_squares(ops.solve_triangular(lower, root[:, None] * kernel).T)
     variance = np.maximum(squares - explained, 0) / (prior * scale)
-    return rows.slope * variance / np.maximum(1 - rows.curvature * variance, 1e-12)
+    return learnt * rows.slope * variance / np.maximum(1 - rows.curvature * variance, 1e-12)
 
 
 def losses(rows: Labels, copies: HostArray, fall: HostArray) -> HostArray:
-    """The sums that `softening` takes, with a column for each of the `TEMPERATURES`."""
+    """For each of the `TEMPERATURES`: the fallen logits' loss, that of even labels, and a count."""
     np, weight = numpy(), rows.weight * copies[:, None]
-
-    def at(step: float, temperatures: Sequence[float], *labels: HostArray) -> HostArray:
-        logits = rows.logits - step * fall[:, None, None] * rows.shift
-        logs = (log_softmax(logits / own) for own in temperatures)
-        return np.transpose([[-(weight * expected_log(y, x)).sum() for y in labels] for x in logs])
-
-    cautious = at(_SHARPER_STEP, TEMPERATURES, rows.labels, class_shares(rows.logits))
-    plain = at(1, TEMPERATURES, rows.labels)[0], at(0, [1], rows.labels)[0], weight.sum()
-    return np.stack(np.broadcast_arrays(*plain, *cautious))
+    logits = rows.logits - _STEP * fall[:, None, None] * rows.shift
+    labels, count = (rows.labels, class_shares(rows.logits)), copies @ (rows.weight > 0).sum(1)
+    logs = (log_softmax(logits / own) for own in TEMPERATURES)
+    return np.transpose(
+        [[*(-(weight * expected_log(y, x)).sum() for y in labels), count] for x in logs]
+    )
 
 
-def softening(sums: HostArray, rows: int, may_sharpen: bool) -> tuple[float, float, float]:
-    """The temperature that the plain network needs, and its loss on training and on unseen rows.
-
-    It is below 1 only if that also holds for longer falls and a few more errors.
-    """
-    left_out, training, count, cautious, uniform = sums
-    means = float(training[0] / count[0]), float(left_out[TEMPERATURES.index(1)] / count[0])
-    if (best := least_loss(left_out)[1]) >= 1:
-        return max(1.0, math.exp(_TRUST * math.log(best) - _DOUBT)), *means
-    best = least_loss(cautious + uniform * _SHARPER_ERRORS / rows)[1]
-    return best if may_sharpen and best < _CLEARLY_SHARPER else 1.0, *means
+def softening(sums: HostArray, may_sharpen: bool) -> float:
+    """The temperature that the plain network needs, from the sum of all `losses`."""
+    own, even, count = sums
+    best = least_loss(own + even * _MORE_ERRORS / count)[1]
+    if may_sharpen and best < _CLEARLY_SHARPER:
+        return float(best**_TRUST)
+    return max(1.0, math.exp(_TRUST * math.log(best) - _DOUBT))

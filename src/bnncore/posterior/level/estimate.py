@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.errors import NoOptimumError
-from bnncore.likelihoods.base import Likelihood
-from bnncore.likelihoods.gaussian import Gaussian
-from bnncore.likelihoods.logits import LogitLikelihood
+from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.factored import DirectJacobian
 from bnncore.operators.layout import layer_spans
 from bnncore.posterior.level import classes, regression
 from bnncore.posterior.level.sample import KnownJacobians, Piece, Rows, Sample
@@ -22,10 +21,6 @@ from bnncore.typing import Array, HostArray
 
 T = TypeVar("T")
 _BASIS_ROWS = 1000
-
-
-def has_estimate(likelihood: Likelihood) -> bool:
-    return isinstance(likelihood, Gaussian | LogitLikelihood)
 
 
 class Team:
@@ -46,17 +41,17 @@ ALONE = Team()
 
 
 class Estimate(NamedTuple):
-    """What so many `rows` and `layers` say of the `error` on unseen rows, beside the `training` one.
+    """What the kernel of so many `rows` and `layers` says of unseen rows.
 
-    For a regression, those are each output's squared error. The kernel's own posterior has that
-    share of it as `noise`, under this multiple of the `prior`. For classes they are the log loss,
-    and the logits are too large by the factor `softening`.
+    A regression's outputs have this squared `error` there, beside the `training` one. The kernel's
+    own posterior has that share of it as `noise`, under this multiple of the `prior`. A classifier's
+    logits are too large by the factor `softening`.
     """
 
     rows: int
     layers: int
-    training: tuple[float, ...]
-    error: tuple[float, ...]
+    training: tuple[float, ...] = ()
+    error: tuple[float, ...] = ()
     noise: float = 1.0
     prior: float = 1.0
     softening: float = 1.0
@@ -98,7 +93,7 @@ class Estimator:
 
     @property
     def is_regression(self) -> bool:
-        return not isinstance(self.sample.likelihood, LogitLikelihood)
+        return self.sample.likelihood._level == "noise"
 
     def pieces(self, limit: float) -> Iterator[Piece]:
         """This worker's share of about `limit` rows."""
@@ -106,8 +101,8 @@ class Estimator:
 
     def observe(self, rows: Rows) -> tuple[Any, ...]:
         """What the estimate needs of some rows, with the directions of their Jacobians last."""
-        if isinstance(self.sample.likelihood, LogitLikelihood):
-            return classes.observe(rows, self.sample.likelihood.binary)
+        if not self.is_regression:
+            return classes.observe(rows, self.sample.likelihood.is_separable)
         if not self.by_output:
             n, _, c = rows.outputs.shape
             outputs, targets = (x.reshape(n, -1, 1) for x in rows[:2])
@@ -149,7 +144,7 @@ class Estimator:
         return self.team.gather(lambda: found)[0]
 
     def _regression(self, rows: regression.Observed, tangents: Tangents, basis: int) -> Estimate:
-        np, pairs = numpy(), enumerate(self.channels)
+        np, rows, pairs = numpy(), rows.relative(), enumerate(self.channels)
         error, noise, prior = np.transpose(
             [regression.estimate(rows, tangents, k, channel, basis) for k, channel in pairs]
         )
@@ -184,8 +179,8 @@ class Estimator:
         sums, single = zip(*self.team.gather(own_losses), strict=True)
         # With fewer layers, rows or labels than the network has learnt by, falls are too short.
         may_sharpen = self.whole and all(single) and len(fall) == self.count
-        softening, training, loss = classes.softening(sum(sums), len(fall), may_sharpen)
-        return Estimate(len(fall), len(tangents.layers), (training,), (loss,), softening=softening)
+        softening = classes.softening(sum(sums), may_sharpen)
+        return Estimate(len(fall), len(tangents.layers), softening=softening)
 
 
 class LevelSample(Sample):
@@ -206,17 +201,19 @@ class ArraySample(LevelSample):
         super().__init__(summary.likelihood)
         flat = backend_of(weights).to_host(weights)
         self._flat = {name: flat[span] for name, span in layer_spans(summary.layers).items()}
-        self._outputs: dict[str, int | None] = {}
+        self._weights: dict[str, Weights] = {}
 
     def hold(self, run: Run) -> KnownJacobians:
+        def weights(name: str, own: Jacobian) -> Weights:
+            outputs = own.weight_shape and own.weight_shape[0]
+            return Weights.of(self._flat[name], outputs, isinstance(own, DirectJacobian))
+
         jacobians = run.jacobians()
-        self._outputs = {
-            k: own.weight_shape and own.weight_shape[0] for k, own in jacobians.items()
-        }
+        self._weights = self._weights or {k: weights(k, own) for k, own in jacobians.items()}
         return KnownJacobians(jacobians)
 
     def own_weights(self) -> Mapping[str, Weights]:
-        return {name: Weights.of(x, self._outputs[name]) for name, x in self._flat.items()}
+        return self._weights
 
     def estimate(self, team: Team) -> tuple[Estimator, Estimate]:
         # The Jacobians may be those of only some layers.

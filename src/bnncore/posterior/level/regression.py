@@ -17,7 +17,7 @@ _UPDATES = 200
 class Observed(NamedTuple):
     """One position of each row: its `outputs` ``(n, c)``, and its `weight` and `copies` ``(n,)``.
 
-    `squares` and `targets` ``(n, c)`` are means over all of the row's positions.
+    `squares` and `targets` ``(n, c)`` and `mean_weight` are means over all of the row's positions.
     """
 
     outputs: HostArray
@@ -26,6 +26,12 @@ class Observed(NamedTuple):
     place: HostArray
     squares: HostArray
     targets: HostArray
+    mean_weight: HostArray
+
+    def relative(self) -> "Observed":
+        """The same with weights whose mean is 1, so that an error is that of a typical row."""
+        mean = numpy().average(self.mean_weight, weights=self.copies)
+        return self._replace(weight=self.weight / mean, squares=self.squares / mean)
 
 
 def observe(rows: Rows, channels: HostArray) -> tuple[Observed, HostArray]:
@@ -41,7 +47,7 @@ def observe(rows: Rows, channels: HostArray) -> tuple[Observed, HostArray]:
     squares = rows.weight[..., None] * ((rows.targets - outputs) ** 2 + (rounding * outputs) ** 2)
     means = (x.sum(1) / counts[:, None] for x in (squares, rows.targets * seen[..., None]))
     own = outputs[each, position], rows.weight[each, position], rows.copies * counts, rows.place
-    return Observed(*own, *means), directions
+    return Observed(*own, *means, rows.weight.sum(1) / counts), directions
 
 
 class Evidence(NamedTuple):
@@ -63,10 +69,10 @@ def estimate(
     np, order = numpy(), rows.place.argsort()
     basis, others = order[:basis_rows], order[basis_rows:]
     count = rows.copies.sum()
-    misfit = rows.copies @ rows.squares[:, channel]
+    misfit, weight = rows.copies @ rows.squares[:, channel], rows.weight
     cross, squares = tangents.kernel(direction, basis)
     phi = cross @ whitening(cross[basis], 1e-10)
-    phi, root = phi[:, phi.any(0)], np.sqrt(rows.copies * rows.weight)
+    phi, root = phi[:, phi.any(0)], np.sqrt(rows.copies * weight)
     z = tangents.learnt(direction, rows.outputs[:, channel], centred=True)
     if not (misfit > 0 and phi.size and z.any()):  # the weights have learnt nothing of it
         return Evidence(misfit / count, misfit / count, 1.0)
@@ -81,8 +87,8 @@ def estimate(
         noise = misfit / (count - len(values) + left.sum())
     inside = phi**2 @ (1 / (values / noise + prior))
     outside = np.maximum(squares - ops.sum_squares(phi), 0) / prior
-    free = np.maximum(1 - rows.weight * inside / noise, 1e-12)
-    deviations = np.sqrt(noise + rows.weight * (inside / free + outside))
+    free = np.maximum(1 - weight * inside / noise, 1e-12)
+    deviations = np.sqrt(noise + inside / free + outside)
     # A mean of variances would follow the few rows that lie far from all others.
     judged = others if 4 * len(others) > len(basis) else order
     return Evidence(math.fsum(deviations[judged] / len(judged)) ** 2, noise, prior)

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from bnncore.backend import backend_of
-from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.posterior.heldout import Tunable
 from bnncore.posterior.level.choice import Level, Numbers, are_close, as_numbers
 from bnncore.posterior.level.estimate import Estimate
@@ -22,14 +21,15 @@ def _source(level: Level) -> list[str]:
     if level.estimate is None:
         return ["Chosen by the marginal likelihood."]
     found = Estimate(*level.estimate)
-    name, figures = "log loss", (found.error, found.training)
-    if level.noise_variance is not None:
-        name, figures = "RMSE", (tuple(map(math.sqrt, x)) for x in figures)  # type: ignore[assignment]
-    unseen, training = map(_text, figures)
-    return [
-        f"Chosen by the tangent kernel of {found.rows:,} training rows and {found.layers} layers.",
-        f"It estimates the network's {name} on unseen rows as {unseen} (on those rows: {training}).",
-    ]
+    layers = f"{found.layers} layer{'s' * (found.layers > 1)}"
+    source = f"Chosen by the tangent kernel of {found.rows:,} training rows and {layers}."
+    if not found.error:
+        return [
+            source,
+            f"It estimates that unseen rows need the logits over {found.softening:.3g}.",
+        ]
+    unseen, training = (_text(tuple(map(math.sqrt, x))) for x in (found.error, found.training))
+    return [source, f"It estimates the RMSE on unseen rows as {unseen} (in training: {training})."]
 
 
 def describe(posterior: Tunable, temperature: float, level: Level | None) -> list[str]:
@@ -44,7 +44,7 @@ def describe(posterior: Tunable, temperature: float, level: Level | None) -> lis
     if not all(backend_of(x).readable(x) for x in arrays):
         return []
     values = {name: as_numbers(x) for name, x in values.items()}
-    if isinstance(likelihood, LogitLikelihood):
+    if likelihood._level == "temperature":
         values["temperature"] = temperature
     chosen = [name for name, x in values.items() if are_close(x, getattr(level, name, None))]
     chosen = [] if chosen == ["temperature"] else chosen

@@ -151,7 +151,7 @@ class Sample(ABC):
     def clear(self) -> None:
         self._pieces, self._held, self.count = list[Piece](), 0, 0
         self._bounds, self.widths = (1.0, 0.0), set[int]()
-        self.limit = 1500 if isinstance(self.likelihood, LogitLikelihood) else 2000
+        self.limit = 1500 if self.likelihood._level == "temperature" else 2000
 
     def add(self, labelled: Labelled) -> None:
         """Offer some rows. Those of weight 0 are no observations."""
@@ -165,7 +165,7 @@ class Sample(ABC):
         self.widths.add(shape[2])
         weight = np.ones((n, 1)) if given is None else ops.to_host(given).reshape(n, -1)
         weight, loss = np.broadcast_to(weight, shape[:2]), np.zeros(n)
-        if isinstance(self.likelihood, LogitLikelihood):
+        if self.likelihood._level == "temperature":
             losses = ops.speculate(_losses, self.likelihood, run.outputs, targets, rows=n)
             by_label = ops.to_host(losses).reshape(*shape[:2], -1) * (weight > 0)[..., None]
             loss = np.minimum(by_label.sum((1, 2), dtype=float), 1)

@@ -17,21 +17,25 @@ from bnncore.typing import HostArray
 
 _ENTRIES, _FEWEST_COLUMNS, _MOST_COLUMNS = 2**24, 64, 2048
 # Each layer of a ReLU network adds the whole function to J w once more, so the sum overstates
-# what a deep network has had to learn.
-_LARGEST_GAIN = 3
+# what a deep network has had to learn. It is limited to this, plus the size of any other part.
+_LARGEST_GAIN = 2.4
 
 
 class Weights(NamedTuple):
-    """A layer's `flat` weights, and their mean square."""
+    """A layer's `flat` weights, their mean square, and in a last layer each output's scale."""
 
     flat: HostArray
     variance: float
+    units: HostArray
 
     @classmethod
-    def of(cls, flat: HostArray, outputs: int | None) -> "Weights":
-        """A matrix with so many `outputs` leaves out its last column, whose bias has no scale."""
-        own = flat.reshape(outputs, -1)[:, :-1] if outputs and flat.size > outputs else flat
-        return cls(flat, float(numpy().square(own).mean(dtype=float)))
+    def of(cls, flat: HostArray, outputs: int | None, is_last: bool) -> "Weights":
+        """A matrix with so many `outputs` leaves out its last column, which may be a bias."""
+        own = flat.reshape(outputs or 1, -1)
+        squares = numpy().square(own[:, :-1] if outputs and own.shape[1] > 1 else own, dtype=float)
+        variance = float(squares.mean())
+        units = squares.mean(1) / (variance or 1) if is_last else numpy().ones(1)
+        return cls(flat, variance, numpy().sqrt(units))
 
 
 def _some_columns(x: HostArray, count: int) -> HostArray:
@@ -41,16 +45,17 @@ def _some_columns(x: HostArray, count: int) -> HostArray:
     return x[..., numpy().random.default_rng(0).permutation(width)[:count]] * (width / count) ** 0.5
 
 
-def _reduced(jacobian: Jacobian, flat: HostArray, columns: int) -> tuple[OuterProducts, HostArray]:
-    """A layer's Jacobian in about so many `columns`, and its product ``(n, k)`` with the weights."""
-    np = numpy()
+def _reduced(jacobian: Jacobian, weights: Weights, columns: int) -> tuple[OuterProducts, HostArray]:
+    """The Jacobian in some `weights`, in about so many `columns`, and its product ``(n, k)`` with them."""
+    np, flat = numpy(), weights.flat
     if isinstance(jacobian, FactoredJacobian):
         own = on_host(jacobian)
         assert isinstance(own, FactoredJacobian)
         out, width = own.weight_shape
         side = max(math.isqrt(columns), columns // min(out, width))
         side = columns if own.a.shape[1] == 1 else side
-        some = FactoredJacobian(_some_columns(own.a, side), _some_columns(own.g, side))
+        scaled = own.g * weights.units.astype(flat.dtype)  # outputs may differ in their units
+        some = FactoredJacobian(_some_columns(own.a, side), _some_columns(scaled, side))
         return OuterProducts.of(some), own.times(flat[:, None])[..., 0]
     parts = (backend_of(piece.like).to_host(piece.dense()) for _, piece in jacobian.pieces())
     found = [(_some_columns(x, columns), x @ flat) for x in parts]
@@ -71,7 +76,7 @@ class Tangents(NamedTuple):
         columns = min(max(_ENTRIES // (rows * len(weights)), _FEWEST_COLUMNS), _MOST_COLUMNS)
 
         def one(jacobians: Jacobians) -> Tangents:
-            found = {k: _reduced(jacobians[k], own.flat, columns) for k, own in weights.items()}
+            found = {k: _reduced(jacobians[k], own, columns) for k, own in weights.items()}
             layers, changes = ({k: pair[j] for k, pair in found.items()} for j in (0, 1))
             return cls(layers, {k: weights[k].variance for k in found}, changes)
 
@@ -101,4 +106,5 @@ class Tangents(NamedTuple):
         z = add_up(widened(own[:, direction]) for own in self.changes.values())
         z, outputs = (x - centred * x.mean() for x in (z, outputs))
         gain = z @ outputs / (outputs @ outputs or 1)
-        return z - max(gain - _LARGEST_GAIN, 0) * outputs
+        rest = math.sqrt(max(z @ z / (outputs @ outputs or 1) - gain**2, 0))
+        return z - max(gain - _LARGEST_GAIN - rest, 0) * outputs
