@@ -159,16 +159,14 @@ def summarise_classes(results):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=["regression", "classification"])
-    parser.add_argument(
-        "--working", action="store_true", help="the half that the method was fixed on"
-    )
+    parser.add_argument("--sets", default="REPORTED", choices=["WORKING", "REVISED", "REPORTED"])
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # the peer's
     peers = {"laplace-torch": TEST_ROWS, "laplace-torch, functional": FUNCTIONAL_TEST_ROWS}
     for kind in options.kinds:
         results = []
-        for case in zoo.cases(zoo.WORKING if options.working else zoo.REPORTED, kind):
+        for case in zoo.cases(getattr(zoo, options.sets), kind):
             measure = regression if kind == "regression" else classification
             results.append(measure(case, {} if options.no_peers else peers))
             cells = (f"{k}: {np.round(v, 2).tolist()}" for k, v in results[-1].items())

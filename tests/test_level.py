@@ -354,7 +354,7 @@ def test_the_samples_copies_add_up_to_all_rows_and_to_their_loss():
     for some in np.split(np.arange(60_000), 100):
         jacobians = {summary.layers[0][0]: bnncore.extend.DenseJacobian(x[some])}
         sample.add(Labelled(KnownRun(logits[some], (600, 2), jacobians), np.zeros(600), None))
-    ((_, rows),) = sample.drawn(1500)
+    ((_, rows),) = sample.drawn(1500, 2 / 3)
     assert 1300 < len(rows.copies) <= 1500
     assert rows.copies.sum() == pytest.approx(60_000, rel=0.02)
     losses = np.logaddexp(0, -rows.outputs[:, 0, 0])

@@ -120,7 +120,7 @@ def _variances(estimator: Estimator, posterior: Tunable) -> tuple[HostArray, Hos
 
     def own() -> list[tuple[HostArray, HostArray]]:
         found, multiples = [], move_like(np.array(_MULTIPLES), posterior.mean)
-        for source, rows in estimator.pieces(_SWEPT_ROWS):
+        for source, rows in estimator.pieces(_SWEPT_ROWS, 2 / 3):
             seen, *_, directions = estimator.observe(rows)
             runs = source.along(rows.outputs, directions, posterior.mean)
             parts = (sweep.variances(jacobians, multiples) for jacobians in runs)

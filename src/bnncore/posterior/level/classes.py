@@ -1,8 +1,9 @@
-"""How overconfident a classifier is on unseen rows, by leaving each training row out.
+"""How overconfident a classifier is on unseen rows, by two ways of leaving each training row out.
 
-Training pushes each row's logits along its residual. The kernel of those directions says how far
-back they would fall without that row, by one Newton step. The temperature that best suits the
-fallen logits is then the one that held-out rows would choose.
+Each gives an error rate, and so the temperature at which the network's doubt equals that rate.
+Kernel ridge regression on the labels is close for few classes, but far too high where it learns
+worse than the network. A Newton step on the network's own margins is rougher, and does not fail
+there. The milder of the two is taken.
 """
 
 import math
@@ -10,8 +11,8 @@ from typing import NamedTuple
 
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
-from bnncore.likelihoods.classes import class_shares, expected_log, outcomes, precise_residuals
-from bnncore.likelihoods.temperature import TEMPERATURES, least_loss
+from bnncore.likelihoods.classes import outcomes, precise_residuals
+from bnncore.likelihoods.temperature import TEMPERATURES
 from bnncore.maths.cholesky import solve_from_factor
 from bnncore.maths.special import log_softmax
 from bnncore.posterior.level.sample import Rows
@@ -20,10 +21,11 @@ from bnncore.typing import HostArray
 
 _RESOLVED = 1e-3  # of the mean eigenvalue: weaker directions do not count as learnt
 _ALIGNED = 0.25  # a cosine that rows reach only if the weights were trained on them
-# One Newton step at fixed features falls short, and no run of rows shows that errors never come.
-_STEP, _MORE_ERRORS = 1.5, 3
-# The best temperature for those logits is then too high, which harms more than one too low.
-_TRUST, _DOUBT, _CLEARLY_SHARPER = 0.7, 0.33, 0.85
+_RIDGES, _MIXES = (0.01, 0.1, 1.0), 2
+# Measured: how much farther margins fall where features are learnt too, and by what factor the
+# temperature that follows is then too high. The second pair has no other estimate to check it.
+_CHECKED, _ALONE = (2.5, 1.3), (1.0, 1.8)
+_DOUBT, _CLEARLY_SHARPER, _TRUST = 0.7, 0.85, 0.7
 
 
 class Margins(NamedTuple):
@@ -36,7 +38,7 @@ class Margins(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """`logits` and `labels` ``(n, t, c)``, `weight` ``(n, t)``, and the `shift` of a unit margin."""
+    """`logits`, `labels` and a unit margin's `shift` ``(n, t, c)``, and `weight` ``(n, t)``."""
 
     logits: HostArray
     labels: HostArray
@@ -44,15 +46,29 @@ class Labels(NamedTuple):
     shift: HostArray
 
 
-def observe(rows: Rows, binary: bool) -> tuple[Margins, Labels, HostArray]:
-    """The rows' margins and labels, and each one's direction ``(n, 1, t, c)`` in the outputs."""
+def _read(rows: Rows, binary: bool) -> tuple[HostArray, HostArray, HostArray]:
+    """Logits, the labels' shares and weights. A binary label becomes a position of two classes."""
     np, (n, _, c) = numpy(), rows.outputs.shape
-    logits, labels, weight = rows.outputs.astype(float), rows.targets.astype(float), rows.weight
+    logits, labels = rows.outputs.astype(float), rows.targets.astype(float)
     if binary:
         logits = np.stack([0 * logits, logits], axis=-1).reshape(n, -1, 2)
-        labels, weight = outcomes(labels, True).reshape(n, -1, 2), weight.repeat(c, axis=1)
-    elif labels.shape[-1] == 1:
-        labels = (labels == np.arange(c)).astype(float)
+        return logits, outcomes(labels, True).reshape(n, -1, 2), rows.weight.repeat(c, axis=1)
+    return logits, labels if labels.shape[-1] > 1 else (labels == np.arange(c)) * 1.0, rows.weight
+
+
+def by_labels(rows: Rows, binary: bool) -> tuple[Labels, HostArray]:
+    """Rows of one position, and directions ``(n, k, 1, c)`` that stand for all centred logits."""
+    np, (n, _, c) = numpy(), rows.outputs.shape
+    mixes = np.random.default_rng(0).standard_normal((min(_MIXES, c - 1 + binary), 1, c))
+    mixes = mixes if binary else mixes - mixes.mean(-1, keepdims=True)
+    logits, labels, weight = _read(rows, binary)
+    directions = np.repeat(mixes[None].astype(rows.outputs.dtype), n, axis=0)
+    return Labels(logits, labels, weight * rows.copies[:, None], logits[..., :0]), directions
+
+
+def by_margins(rows: Rows, binary: bool) -> tuple[Margins, Labels, HostArray]:
+    """The rows' margins and labels, and each one's direction ``(n, 1, t, c)`` in the outputs."""
+    np, n, (logits, labels, weight) = numpy(), len(rows.weight), _read(rows, binary)
     probs = np.exp(log_softmax(logits))
     residuals = precise_residuals(labels, probs) * weight[..., None]
     slope = np.maximum(residuals, 0).sum((1, 2))
@@ -63,6 +79,7 @@ def observe(rows: Rows, binary: bool) -> tuple[Margins, Labels, HostArray]:
     curvature = (weight[..., None] * probs * centred**2).sum((1, 2))
     margins = Margins((direction * logits).sum((1, 2)), slope, curvature, rows.copies)
     direction = (direction[..., 1] if binary else direction).reshape(n, 1, *rows.outputs.shape[1:])
+    weight = weight * rows.copies[:, None]
     return margins, Labels(logits, labels, weight, shift), direction.astype(rows.outputs.dtype)
 
 
@@ -94,21 +111,50 @@ def falls(rows: Margins, tangents: Tangents) -> HostArray:
     return learnt * rows.slope * variance / np.maximum(1 - rows.curvature * variance, 1e-12)
 
 
-def losses(rows: Labels, copies: HostArray, fall: HostArray) -> HostArray:
-    """For each of the `TEMPERATURES`: the fallen logits' loss, that of even labels, and a count."""
-    np, weight = numpy(), rows.weight * copies[:, None]
-    logits = rows.logits - _STEP * fall[:, None, None] * rows.shift
-    labels, count = (rows.labels, class_shares(rows.logits)), copies @ (rows.weight > 0).sum(1)
-    logs = (log_softmax(logits / own) for own in TEMPERATURES)
-    return np.transpose(
-        [[*(-(weight * expected_log(y, x)).sum() for y in labels), count] for x in logs]
+def tally(rows: Labels, *scores: HostArray) -> HostArray:
+    """Sums: labels, weights, the errors of the best `scores`, and the doubt at each temperature."""
+    np = numpy()
+    rights = (np.take_along_axis(rows.labels, x.argmax(-1)[..., None], -1)[..., 0] for x in scores)
+    errors = min((rows.weight * (1 - right)).sum() for right in rights)
+    doubts = (-np.expm1(log_softmax(rows.logits / own).max(-1)) for own in TEMPERATURES)
+    totals = np.count_nonzero(rows.weight), rows.weight.sum(), errors
+    return np.array([*totals, *((rows.weight * doubt).sum() for doubt in doubts)])
+
+
+def _matching(sums: HostArray) -> float:
+    """The temperature at which the doubt is the error rate, with half an error more."""
+    np, (labels, weight, errors, *doubts) = numpy(), sums
+    rate, logs = errors / weight + 0.5 / labels, np.log(np.array(doubts) / weight + 1e-300)
+    return float(np.exp(np.interp(math.log(rate), logs, np.log(TEMPERATURES))))
+
+
+def by_ridge_regression(rows: Labels, tangents: Tangents) -> float:
+    """The temperature for the least leave-one-out error of kernel ridge regression."""
+    np, n = numpy(), len(rows.weight)
+    mixes = range(next(iter(tangents.changes.values())).shape[1])
+    values, vectors = backend_of(rows.weight).eigh(
+        sum(tangents.kernel(k, np.arange(n))[0] for k in mixes)
     )
+    flat, scores = rows.labels.reshape(n, -1), []
+    along = vectors.T @ (flat - flat.mean(0))
+    for ridge in _RIDGES:
+        inverse = 1 / (values + ridge * (values.mean() or 1))
+        misses = vectors @ (inverse[:, None] * along) / (vectors**2 @ inverse)[:, None]
+        scores.append((flat - misses).reshape(rows.labels.shape))
+    return _matching(tally(rows, *scores))
 
 
-def softening(sums: HostArray, may_sharpen: bool) -> float:
-    """The temperature that the plain network needs, from the sum of all `losses`."""
-    own, even, count = sums
-    best = least_loss(own + even * _MORE_ERRORS / count)[1]
-    if may_sharpen and best < _CLEARLY_SHARPER:
-        return float(best**_TRUST)
-    return max(1.0, math.exp(_TRUST * math.log(best) - _DOUBT))
+def step(is_checked: bool) -> float:
+    """The multiple of the `falls` that `softening` expects."""
+    return (_CHECKED if is_checked else _ALONE)[0]
+
+
+def softening(sums: HostArray, by_ridge: float | None, may_sharpen: bool) -> float:
+    """The factor by which the logits are too large, from the `tally` of the fallen logits."""
+    by_falls = _matching(sums)
+    if by_ridge is None:
+        return max(1.0, by_falls / _ALONE[1])
+    if may_sharpen and (milder := max(by_falls, by_ridge)) < _CLEARLY_SHARPER:
+        return float(milder**_TRUST)
+    # A temperature near 1 gains little, and is within the estimate's own error.
+    return float(max(1.0, min(by_falls / _CHECKED[1], by_ridge, _DOUBT * by_ridge**1.5)))

@@ -2,8 +2,9 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from bnncore.backend import backend_of
@@ -11,7 +12,7 @@ from bnncore.backend.registry import numpy
 from bnncore.errors import NoOptimumError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.factored import DirectJacobian
-from bnncore.operators.layout import layer_spans
+from bnncore.operators.layout import layer_spans, spans_of
 from bnncore.posterior.level import classes, regression
 from bnncore.posterior.level.sample import KnownJacobians, Piece, Rows, Sample
 from bnncore.posterior.level.tangents import Tangents, Weights
@@ -20,7 +21,6 @@ from bnncore.posterior.summary import Summary
 from bnncore.typing import Array, HostArray
 
 T = TypeVar("T")
-_BASIS_ROWS = 1000
 
 
 class Team:
@@ -44,8 +44,8 @@ class Estimate(NamedTuple):
     """What the kernel of so many `rows` and `layers` says of unseen rows.
 
     A regression's outputs have this squared `error` there, beside the `training` one. The kernel's
-    own posterior has that share of it as `noise`, under this multiple of the `prior`. A classifier's
-    logits are too large by the factor `softening`.
+    own posterior has that share of it as `noise`, under this multiple of the `prior`. A
+    classifier's logits are too large by the factor `softening`.
     """
 
     rows: int
@@ -57,13 +57,22 @@ class Estimate(NamedTuple):
     softening: float = 1.0
 
 
+class _Observed(NamedTuple):
+    """All workers' `rows`, and what this one has `kept` of its own, which `start` there."""
+
+    rows: Any
+    tangents: Tangents
+    kept: list[Any]
+    start: int
+
+
 def _joined(parts: Sequence[Any]) -> Any:
     return type(parts[0])(*map(numpy().concatenate, zip(*parts, strict=True)))
 
 
 @dataclass
 class Estimator:
-    """A worker's `sample`, and the `weights` of the kernel's layers, which may be the `whole` model.
+    """A worker's `sample`, and the `weights` of the kernel's layers: the `whole` model, or less.
 
     A row's pass `costs` so many numbers. Without `by_output`, all outputs share one error.
     """
@@ -95,63 +104,62 @@ class Estimator:
     def is_regression(self) -> bool:
         return self.sample.likelihood._level == "noise"
 
-    def pieces(self, limit: float) -> Iterator[Piece]:
+    def pieces(self, limit: float, hard: float) -> Iterator[Piece]:
         """This worker's share of about `limit` rows."""
-        return self.sample.drawn(math.ceil(limit * self.sample.count / self.count))
+        return self.sample.drawn(math.ceil(limit * self.sample.count / self.count), hard)
 
     def observe(self, rows: Rows) -> tuple[Any, ...]:
         """What the estimate needs of some rows, with the directions of their Jacobians last."""
         if not self.is_regression:
-            return classes.observe(rows, self.sample.likelihood.is_separable)
+            return classes.by_margins(rows, self.sample.likelihood.is_separable)
         if not self.by_output:
             n, _, c = rows.outputs.shape
             outputs, targets = (x.reshape(n, -1, 1) for x in rows[:2])
             rows = Rows(outputs, targets, rows.weight.repeat(c, axis=1), *rows[3:])
         return regression.observe(rows, self.channels)
 
-    def _tangents(self, limit: float, kept: list[Any]) -> tuple[Any, Tangents] | None:
-        """This worker's rows and their Jacobians. What only it needs of them is `kept`."""
-        found, directions = [], len(self.channels) if self.is_regression else 1
+    def _observed(
+        self, observe: Callable[[Rows], tuple[Any, ...]], limit: float, hard: float = 0.0
+    ) -> _Observed:
+        """Take the Jacobians of all workers' rows. What `observe` gives first is shared."""
+        kept, weights = list[Any](), self.weights
+        if not self.is_regression:  # training moves all weights alike, and logits have no units
+            weights = {k: Weights(own.flat, 1.0, numpy().ones(1)) for k, own in weights.items()}
+        size = math.ceil(min(limit, self.count)) * (len(self.channels) if self.is_regression else 2)
 
-        def jacobians(pieces: Iterable[Piece]) -> Iterator[Any]:
-            for source, rows in pieces:
-                shared, *own, along = self.observe(rows)
+        def own() -> tuple[Any, Tangents] | None:
+            found, parts = [], []
+            for source, rows in self.pieces(limit, hard) if self.sample.count else ():
+                shared, *private, directions = observe(rows)
                 found.append(shared)
-                kept.extend(own)
-                yield from source.along(rows.outputs, along, None)
+                kept.extend(private)
+                jacobians = source.along(rows.outputs, directions, None)
+                parts += [Tangents.of(some, weights, size) for some in jacobians]
+            return (_joined(found), Tangents.joined(parts)) if found else None
 
-        if self.sample.count == 0:
-            return None
-        size = math.ceil(min(limit, self.count)) * directions
-        tangents = Tangents.of(jacobians(self.pieces(limit)), self.weights, size)
-        return _joined(found), tangents
+        every = self.team.gather(own)
+        start = sum(len(part[0][0]) for part in every[: self.team.rank] if part)
+        rows, tangents = zip(*filter(None, every), strict=True)
+        return _Observed(_joined(rows), Tangents.joined(tangents), kept, start)
 
     def estimate(self) -> Estimate:
-        """The same on every worker. A costly model or many outputs get fewer rows."""
-        shrink = len(self.channels) ** (-1 / 3) if self.is_regression else 1
-        limit = min(self.sample.limit, max(2**27 / (self.cost or 1), self.count / 8, 400)) * shrink
-        limit, kept = min(self.team.gather(lambda: limit)), list[Any]()
-        parts = self.team.gather(lambda: self._tangents(limit, kept))
-        rows = _joined([part[0] for part in parts if part])
-        tangents = Tangents.joined([part[1] for part in parts if part])
-        if self.is_regression:
-            found = self._regression(
-                rows, tangents, math.ceil(min(_BASIS_ROWS * shrink, limit / 2))
-            )
-        else:
-            sizes = [len(part[0].slope) if part else 0 for part in parts]
-            found = self._classes(rows, tangents, kept, sizes)
+        """The same on every worker. A costly model gets fewer rows."""
+        limit = min(self.sample.limit, max(2**27 / (self.cost or 1), self.count / 8, 400))
+        limit = min(self.team.gather(lambda: limit))
+        found = self._regression(limit) if self.is_regression else self._classes(limit)
         return self.team.gather(lambda: found)[0]
 
-    def _regression(self, rows: regression.Observed, tangents: Tangents, basis: int) -> Estimate:
+    def _regression(self, limit: float) -> Estimate:
+        limit *= len(self.channels) ** (-1 / 3)  # each output has a kernel of its own
+        rows, tangents, *_ = self._observed(self.observe, limit)
         np, rows, pairs = numpy(), rows.relative(), enumerate(self.channels)
         error, noise, prior = np.transpose(
-            [regression.estimate(rows, tangents, k, channel, basis) for k, channel in pairs]
+            [regression.estimate(rows, tangents, *pair, math.ceil(limit / 2)) for pair in pairs]
         )
         errors = regression.for_all_outputs(rows, self.channels, error)
         if not errors.all():
             raise NoOptimumError(
-                "The outputs and the targets are all 0, so they show no noise. Pass noise_variance=."
+                "All outputs and targets are 0, so they show no noise. Pass noise_variance=."
             )
         training = np.average(rows.squares, axis=0, weights=rows.copies)
         sizes = len(rows.copies), len(tangents.layers)
@@ -159,28 +167,22 @@ class Estimator:
         figures = tuple(training.tolist()), tuple(errors.tolist())
         return Estimate(*sizes, *figures, share, float(np.exp(np.log(prior).mean())))
 
-    def _classes(
-        self,
-        rows: classes.Margins,
-        tangents: Tangents,
-        kept: list[classes.Labels],
-        sizes: list[int],
-    ) -> Estimate:
-        np, fall = numpy(), classes.falls(rows, tangents)
-        start = sum(sizes[: self.team.rank])
+    def _classes(self, limit: float) -> Estimate:
+        rows, tangents, kept, start = self._observed(self.observe, 0.75 * limit, hard=2 / 3)
+        fall, layers, by_ridge = classes.falls(rows, tangents), len(tangents.layers), None
+        del tangents
+        # One layer learns no features, so its own margins are the better guide.
+        if layers > 1 and not any(self.team.gather(lambda: self.sample.has_positions)):
+            labels = partial(classes.by_labels, binary=self.sample.likelihood.is_separable)
+            by_ridge = classes.by_ridge_regression(*self._observed(labels, limit / 2)[:2])
+        fall = classes.step(by_ridge is not None) * fall[start:, None, None]
 
-        def own_losses() -> tuple[HostArray, bool]:
-            ends = start + np.cumsum([0, *(len(own.weight) for own in kept)])
-            spans = list(map(slice, ends[:-1], ends[1:]))
-            pairs = list(zip(kept, spans, strict=True))
-            sums = sum(classes.losses(own, rows.copies[k], fall[k]) for own, k in pairs)
-            return sums, all(own.weight.shape[1] == 1 for own in kept)
+        def own_tally() -> HostArray:
+            pairs = zip(kept, spans_of(len(own.weight) for own in kept), strict=True)
+            return sum(classes.tally(own, own.logits - fall[k] * own.shift) for own, k in pairs)
 
-        sums, single = zip(*self.team.gather(own_losses), strict=True)
-        # With fewer layers, rows or labels than the network has learnt by, falls are too short.
-        may_sharpen = self.whole and all(single) and len(fall) == self.count
-        softening = classes.softening(sum(sums), may_sharpen)
-        return Estimate(len(fall), len(tangents.layers), softening=softening)
+        softening = classes.softening(sum(self.team.gather(own_tally)), by_ridge, self.whole)
+        return Estimate(len(rows.slope), layers, softening=softening)
 
 
 class LevelSample(Sample):

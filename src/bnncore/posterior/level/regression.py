@@ -1,6 +1,5 @@
 """A regression's error on unseen rows, as the linearised network's evidence gives it."""
 
-import math
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
@@ -12,15 +11,19 @@ from bnncore.typing import HostArray
 
 MOST_OUTPUTS = 16
 _UPDATES = 200
+# Measured: the excess over the training error is too small where it is a large share of the targets'
+# variance, as when noise was learnt, and too large where the kernel's own residuals are smaller.
+_GAIN, _BY_SHARE, _BY_AGREEMENT = 1.8, 0.15, 0.4
 
 
 class Observed(NamedTuple):
-    """One position of each row: its `outputs` ``(n, c)``, and its `weight` and `copies` ``(n,)``.
+    """One position of each row: `outputs` and `residuals` ``(n, c)``, its `weight` and `copies`.
 
     `squares` and `targets` ``(n, c)`` and `mean_weight` are means over all of the row's positions.
     """
 
     outputs: HostArray
+    residuals: HostArray
     weight: HostArray
     copies: HostArray
     place: HostArray
@@ -46,8 +49,10 @@ def observe(rows: Rows, channels: HostArray) -> tuple[Observed, HostArray]:
     outputs, rounding = rows.outputs.astype(float), np.finfo(rows.outputs.dtype).eps
     squares = rows.weight[..., None] * ((rows.targets - outputs) ** 2 + (rounding * outputs) ** 2)
     means = (x.sum(1) / counts[:, None] for x in (squares, rows.targets * seen[..., None]))
-    own = outputs[each, position], rows.weight[each, position], rows.copies * counts, rows.place
-    return Observed(*own, *means, rows.weight.sum(1) / counts), directions
+    own = (x[each, position] for x in (outputs, rows.targets - outputs, rows.weight))
+    return Observed(
+        *own, rows.copies * counts, rows.place, *means, rows.weight.sum(1) / counts
+    ), directions
 
 
 class Evidence(NamedTuple):
@@ -88,10 +93,16 @@ def estimate(
     inside = phi**2 @ (1 / (values / noise + prior))
     outside = np.maximum(squares - ops.sum_squares(phi), 0) / prior
     free = np.maximum(1 - weight * inside / noise, 1e-12)
-    deviations = np.sqrt(noise + inside / free + outside)
-    # A mean of variances would follow the few rows that lie far from all others.
+    variances, training = noise + inside / free + outside, misfit / count
     judged = others if 4 * len(others) > len(basis) else order
-    return Evidence(math.fsum(deviations[judged] / len(judged)) ** 2, noise, prior)
+    # A mean of variances would follow the few rows that lie far from all others.
+    excess = max(np.sqrt(variances[judged]).mean() ** 2 - training, 0)
+    z = z + rows.residuals[:, channel]
+    misses = (z - phi @ ((root**2 * z) @ phi / (values + prior * noise))) / free
+    agreement = np.clip((weight * misses**2 / variances)[judged].mean(), 0.1, 3)
+    share = excess / (rows.targets[:, channel].var() + training + excess)
+    error = training + excess * _GAIN * share**_BY_SHARE * agreement**_BY_AGREEMENT
+    return Evidence(float(error), min(noise, error), prior)
 
 
 def for_all_outputs(rows: Observed, channels: HostArray, errors: HostArray) -> HostArray:

@@ -19,7 +19,7 @@ from bnncore.maths.sequences import golden_sequence
 from bnncore.posterior.run import Jacobians, Labelled, Run
 from bnncore.typing import Array, HostArray
 
-_ENTRIES = 2**25
+_ROWS, _ENTRIES = 2000, 2**25
 _PER_OUTPUT = 4  # an output is worked on in float64, with temporaries
 TRACED = (
     "The default prior and noise are chosen by reading the data, which a tracer hides. Pass "
@@ -151,7 +151,7 @@ class Sample(ABC):
     def clear(self) -> None:
         self._pieces, self._held, self.count = list[Piece](), 0, 0
         self._bounds, self.widths = (1.0, 0.0), set[int]()
-        self.limit = 1500 if self.likelihood._level == "temperature" else 2000
+        self.limit, self.has_positions = _ROWS, False
 
     def add(self, labelled: Labelled) -> None:
         """Offer some rows. Those of weight 0 are no observations."""
@@ -163,6 +163,7 @@ class Sample(ABC):
             return
         shape = n, math.prod(run.outputs.shape[:-1]) // n, run.outputs.shape[-1]
         self.widths.add(shape[2])
+        self.has_positions |= shape[1] > 1
         weight = np.ones((n, 1)) if given is None else ops.to_host(given).reshape(n, -1)
         weight, loss = np.broadcast_to(weight, shape[:2]), np.zeros(n)
         if self.likelihood._level == "temperature":
@@ -181,7 +182,7 @@ class Sample(ABC):
             self._pieces.append(Piece(source, rows).take(index))
             self._held += index.size
         if self._held > 1.5 * self.limit:
-            self._bounds = self._bounds_for(self.limit)
+            self._bounds = self._bounds_for(self.limit, 0.5)
             self._pieces = self._within(self._bounds)
             self._held = sum(len(piece.rows.place) for piece in self._pieces)
 
@@ -189,14 +190,17 @@ class Sample(ABC):
     def _chance(loss: HostArray, bounds: tuple[float, float]) -> HostArray:
         return numpy().clip(loss * bounds[1], bounds[0], 1)
 
-    def _bounds_for(self, limit: int) -> tuple[float, float]:
-        """The chance of any row, and that for each unit of loss, which keep about `limit` rows."""
+    def _bounds_for(self, limit: int, share: float) -> tuple[float, float]:
+        """The chance of any row, and that for each unit of loss, which keep about `limit` rows.
+
+        That `share` of them are kept for their loss.
+        """
         np = numpy()
         if self.count <= limit:
             return 1.0, 0.0
         place, loss = (np.concatenate([piece.rows[k] for piece in self._pieces]) for k in (3, 4))
         ranks = np.sort(place[loss > 0] / np.maximum(loss[loss > 0], 1e-300))
-        hard = min(2 * limit // 3, len(ranks))
+        hard = min(int(share * limit), len(ranks))
         even = np.sort(place)[min(limit - hard, len(place)) - 1]
         factor = ranks[hard - 1] * (1 + 1e-9) if hard else 0.0
         if self._bounds[0] < 1:  # rows beyond the earlier bounds are gone
@@ -208,9 +212,12 @@ class Sample(ABC):
         pairs = zip(self._pieces, masks, strict=True)
         return [p if mask.all() else p.take(mask.nonzero()[0]) for p, mask in pairs if mask.any()]
 
-    def drawn(self, limit: int) -> Iterator[Piece]:
-        """At most about so many rows, with their `copies`, joined into as few pieces as may be."""
-        np, bounds = numpy(), self._bounds_for(max(3, min(limit, self.limit)))
+    def drawn(self, limit: int, hard: float = 0.0) -> Iterator[Piece]:
+        """At most about so many rows, with their `copies`, joined into as few pieces as may be.
+
+        The share `hard` of them are drawn for their loss.
+        """
+        np, bounds = numpy(), self._bounds_for(max(3, min(limit, self.limit)), hard)
         groups, most = (
             dict[object, list[Piece]](),
             max((p.source.most for p in self._pieces), default=1),

@@ -1,7 +1,7 @@
 """The tangent kernel of sampled rows, under a prior that follows each layer's own scale."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
@@ -71,16 +71,12 @@ class Tangents(NamedTuple):
     changes: Mapping[str, HostArray]
 
     @classmethod
-    def of(cls, runs: Iterable[Jacobians], weights: Mapping[str, Weights], rows: int) -> "Tangents":
-        """Keep as many columns as fit for so many `rows` times directions."""
+    def of(cls, jacobians: Jacobians, weights: Mapping[str, Weights], rows: int) -> "Tangents":
+        """Keep as many columns as fit for so many `rows` times directions in all."""
         columns = min(max(_ENTRIES // (rows * len(weights)), _FEWEST_COLUMNS), _MOST_COLUMNS)
-
-        def one(jacobians: Jacobians) -> Tangents:
-            found = {k: _reduced(jacobians[k], own, columns) for k, own in weights.items()}
-            layers, changes = ({k: pair[j] for k, pair in found.items()} for j in (0, 1))
-            return cls(layers, {k: weights[k].variance for k in found}, changes)
-
-        return cls.joined([one(jacobians) for jacobians in runs])
+        found = {k: _reduced(jacobians[k], own, columns) for k, own in weights.items()}
+        layers, changes = ({k: pair[j] for k, pair in found.items()} for j in (0, 1))
+        return cls(layers, {k: own.variance for k, own in weights.items()}, changes)
 
     @classmethod
     def joined(cls, parts: Sequence["Tangents"]) -> "Tangents":
