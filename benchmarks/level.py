@@ -31,7 +31,7 @@ def ours(case, **options):
 
 
 def peer(case, functional):
-    """laplace-torch's prediction as a function of the inputs, or None if it fails or is too large."""
+    """laplace-torch's prediction function, or None if it fails or is too large."""
     from laplace import FunctionalLaplace, Laplace
 
     outputs = case.model(case.train[0][:1]).shape[1]
@@ -66,7 +66,7 @@ def peer(case, functional):
 
 
 def regression(case, peers):
-    """Coverage, median width over what the test error needs, and log loss less the best constant's."""
+    """Coverage, median width over that needed, and log loss less the best constant noise's."""
     x, y = (torch.cat(parts)[:TEST_ROWS] for parts in zip(case.test, case.held_out, strict=True))
     errors = y - case.model(x).detach()
     training = (case.train[1] - case.model(case.train[0]).detach()).square().mean(0)

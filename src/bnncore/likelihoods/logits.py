@@ -108,7 +108,7 @@ class LogitLikelihood(Likelihood):
         return label_log_probs(targets, logs, mean.shape, self.binary)
 
     def _tempered_sums(self, rows: ScoredRows) -> HostArray:
-        """``(temperatures, 3, priors)``: the losses of the labels and of even ones, and the count."""
+        """``(temperatures, 3, priors)``: the losses of the labels and of even ones, and a count."""
         xp, sums = backend_of(rows.variance).xp, []
         for temperature in TEMPERATURES:
             logs = self.class_log_probs(rows.outputs, tempered(rows.variance, temperature))

@@ -37,8 +37,8 @@ from bnncore.posterior.run import Labelled
 from bnncore.typing import A, ArrayLike, MaybeNone, Rng
 
 _NO_ESTIMATE = (
-    "The fit made no estimate of the error on unseen rows, since it was given its prior. Fit without "
-    "one, or pass validation= (held-out batches), leave_one_out= (the training batches) or "
+    "The fit made no estimate of the error on unseen rows, since it was given its prior. Fit "
+    "without one, or pass validation= (held-out batches), leave_one_out= (the training batches) or "
     'method="evidence".'
 )
 
@@ -192,7 +192,7 @@ class NetworkLaplace(Generic[A]):
 
     @property
     def temperature(self) -> float:
-        """What divides the logits behind ``probs`` and ``log_prob``. It is 1 if a prior was given."""
+        """The divisor of the logits behind ``probs`` and ``log_prob``: 1 if a prior was given."""
         return self.posterior.temperature
 
     @property

@@ -90,16 +90,16 @@ class _Inputs:
                 now.ravel(), before, slack, slack * np.median(abs(before)) + 1e-30
             ):
                 raise InvalidValueError(
-                    "Some rows give other outputs when they run again after the fit, so they cannot "
-                    'show the error on unseen rows. Pass prior_precision= and, for "regression", '
-                    "noise_variance=."
+                    "Some rows give other outputs when they run again after the fit, so they "
+                    "cannot show the error on unseen rows. Pass prior_precision= and, for "
+                    '"regression", noise_variance=.'
                 )
             own = directions[run.rows].reshape(run.shape[0], -1, *(run.shape[1:] or (1,)))
             yield run._along(move_like(own, run.outputs))
 
 
 class ModelSample(LevelSample):
-    """A sample of a tapped model's rows. The kernel has all of its layers, if that is affordable."""
+    """A sample of a tapped model's rows. The kernel has all its layers, if it can afford to."""
 
     def __init__(self, tap: Tap, likelihood: Likelihood) -> None:
         self.tap = tap

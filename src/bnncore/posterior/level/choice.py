@@ -26,12 +26,13 @@ _MULTIPLES = tuple(10 ** (k / 4) for k in range(41))
 # layers knows which rows the rest belongs to.
 _NOISE_IF_EXACT, _NOISE = 0.2, 0.75
 # The share of a classifier's softening that its variance may take, and what it may always add.
-_VARIANCE, _SPARE = 0.5, 0.02
+# The variance grows with the features' length, so more of it softens the surest rows most.
+_VARIANCE, _SPARE = 0.15, 0.01
 
 
 @record(static=("prior_precision", "noise_variance", "estimate"))
 class Level:
-    """A prior (one number, or one by layer), a noise, a temperature, and the `Estimate` behind them.
+    """A prior (a number, or one by layer), a noise, a temperature, and their `Estimate`.
 
     It holds no training row. Without an estimate, it stands for the marginal likelihood's maximum.
     """

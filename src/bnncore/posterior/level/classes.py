@@ -2,8 +2,8 @@
 
 Each gives an error rate, and so the temperature at which the network's doubt equals that rate.
 Kernel ridge regression on the labels is close for few classes, but far too high where it learns
-worse than the network. A Newton step on the network's own margins is rougher, and does not fail
-there. The milder of the two is taken.
+worse than the network, and too low where the features have learnt the labels. A Newton step on the
+network's own margins is rougher, and fails in neither way, so it bounds the first on both sides.
 """
 
 import math
@@ -22,10 +22,12 @@ from bnncore.typing import HostArray
 _RESOLVED = 1e-3  # of the mean eigenvalue: weaker directions do not count as learnt
 _ALIGNED = 0.25  # a cosine that rows reach only if the weights were trained on them
 _RIDGES, _MIXES = (0.01, 0.1, 1.0), 2
-# Measured: how much farther margins fall where features are learnt too, and by what factor the
-# temperature that follows is then too high. The second pair has no other estimate to check it.
-_CHECKED, _ALONE = (2.5, 1.3), (1.0, 1.8)
-_DOUBT, _CLEARLY_SHARPER, _TRUST = 0.7, 0.85, 0.7
+# These were fitted on the networks of benchmarks/zoo.py, outside its reported sets.
+STEP_WITH_RIDGE = 2.5  # margins fall so much farther where features are learnt too
+_TOO_HIGH = (1.4, 2.4)  # the least and most factor by which that step's temperature errs
+_TOO_HIGH_ALONE = 1.8  # the same for a step of 1, which no ridge regression checks
+_RIDGE_SCALE, _RIDGE_POWER = 0.75, 1.2  # a temperature near 1 is within the estimate's own error
+_CLEARLY_SHARPER, _TRUST = 0.85, 0.7
 
 
 class Margins(NamedTuple):
@@ -144,17 +146,13 @@ def by_ridge_regression(rows: Labels, tangents: Tangents) -> float:
     return _matching(tally(rows, *scores))
 
 
-def step(is_checked: bool) -> float:
-    """The multiple of the `falls` that `softening` expects."""
-    return (_CHECKED if is_checked else _ALONE)[0]
-
-
 def softening(sums: HostArray, by_ridge: float | None, may_sharpen: bool) -> float:
     """The factor by which the logits are too large, from the `tally` of the fallen logits."""
     by_falls = _matching(sums)
     if by_ridge is None:
-        return max(1.0, by_falls / _ALONE[1])
+        return max(1.0, by_falls / _TOO_HIGH_ALONE)
     if may_sharpen and (milder := max(by_falls, by_ridge)) < _CLEARLY_SHARPER:
         return float(milder**_TRUST)
-    # A temperature near 1 gains little, and is within the estimate's own error.
-    return float(max(1.0, min(by_falls / _CHECKED[1], by_ridge, _DOUBT * by_ridge**1.5)))
+    most, least = (by_falls / factor for factor in _TOO_HIGH)
+    least = min(least, by_ridge**2)  # the margins alone never soften
+    return float(max(1.0, least, min(_RIDGE_SCALE * by_ridge**_RIDGE_POWER, most)))

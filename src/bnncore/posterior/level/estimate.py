@@ -175,7 +175,7 @@ class Estimator:
         if layers > 1 and not any(self.team.gather(lambda: self.sample.has_positions)):
             labels = partial(classes.by_labels, binary=self.sample.likelihood.is_separable)
             by_ridge = classes.by_ridge_regression(*self._observed(labels, limit / 2)[:2])
-        fall = classes.step(by_ridge is not None) * fall[start:, None, None]
+        fall = (1.0 if by_ridge is None else classes.STEP_WITH_RIDGE) * fall[start:, None, None]
 
         def own_tally() -> HostArray:
             pairs = zip(kept, spans_of(len(own.weight) for own in kept), strict=True)

@@ -11,8 +11,9 @@ from bnncore.typing import HostArray
 
 MOST_OUTPUTS = 16
 _UPDATES = 200
-# Measured: the excess over the training error is too small where it is a large share of the targets'
+# The excess over the training error is too small where it is a large share of the targets'
 # variance, as when noise was learnt, and too large where the kernel's own residuals are smaller.
+# The correction was fitted on the networks of benchmarks/zoo.py, outside its reported sets.
 _GAIN, _BY_SHARE, _BY_AGREEMENT = 1.8, 0.15, 0.4
 
 
@@ -48,10 +49,15 @@ def observe(rows: Rows, channels: HostArray) -> tuple[Observed, HostArray]:
     # An output is known only to its rounding, so even a perfect fit has that much error.
     outputs, rounding = rows.outputs.astype(float), np.finfo(rows.outputs.dtype).eps
     squares = rows.weight[..., None] * ((rows.targets - outputs) ** 2 + (rounding * outputs) ** 2)
-    means = (x.sum(1) / counts[:, None] for x in (squares, rows.targets * seen[..., None]))
-    own = (x[each, position] for x in (outputs, rows.targets - outputs, rows.weight))
     return Observed(
-        *own, rows.copies * counts, rows.place, *means, rows.weight.sum(1) / counts
+        outputs=outputs[each, position],
+        residuals=(rows.targets - outputs)[each, position],
+        weight=rows.weight[each, position],
+        copies=rows.copies * counts,
+        place=rows.place,
+        squares=squares.sum(1) / counts[:, None],
+        targets=(rows.targets * seen[..., None]).sum(1) / counts[:, None],
+        mean_weight=rows.weight.sum(1) / counts,
     ), directions
 
 

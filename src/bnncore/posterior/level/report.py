@@ -33,7 +33,7 @@ def _source(level: Level) -> list[str]:
 
 
 def describe(posterior: Tunable, temperature: float, level: Level | None) -> list[str]:
-    """Lines that give the prior, the noise and the temperature, and which the `level` has chosen."""
+    """Lines that give the prior, the noise and the temperature, and which the `level` chose."""
     likelihood, prior = posterior.summary.likelihood, posterior.prior_precision
     values: dict[str, Any] = {} if isinstance(prior, Precision) else {"prior_precision": prior}
     if (noise := likelihood.observation_noise()) is not None:

@@ -46,7 +46,7 @@ def _some_columns(x: HostArray, count: int) -> HostArray:
 
 
 def _reduced(jacobian: Jacobian, weights: Weights, columns: int) -> tuple[OuterProducts, HostArray]:
-    """The Jacobian in some `weights`, in about so many `columns`, and its product ``(n, k)`` with them."""
+    """The Jacobian in about so many `columns`, and its product ``(n, k)`` with the `weights`."""
     np, flat = numpy(), weights.flat
     if isinstance(jacobian, FactoredJacobian):
         own = on_host(jacobian)
