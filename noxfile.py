@@ -36,6 +36,7 @@ BENCHMARKS = [
     "kronecker",
     "checks",
     "level",
+    "level_cost",
     "kernel",
     "marglik",
     "cluster",

@@ -177,10 +177,11 @@ def sentiment():
 
     def report(what, probs, target=""):
         loss, gap = metrics.log_loss(probs, labels), metrics.calibration_error(probs, labels)
-        cut = 1 - loss / metrics.log_loss(own["plain"], labels)
+        cut = 1 - loss / metrics.log_loss(own["results"]["LoRA"], labels)
         show(f"SST-2, {what}", f"loss {loss:.3f} (cut {cut:.0%}), calibration {gap:.3f}", target)
 
-    report("bnncore", torch.cat([p.probs for p in own["predictions"]]), "a cut of 20%")
+    report("bnncore, at its defaults", own["results"]["Default"])
+    report("bnncore, with held-out rows", own["results"]["Held-out"], "a cut of 20%")
     with torch.no_grad():
         logits = torch.cat([model(batch) for batch in held_out])
     truth = torch.cat([batch["labels"] for batch in held_out])

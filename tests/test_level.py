@@ -16,7 +16,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import bnn_adapters.jax
 import bnncore
-from bnn_adapters.torch import attach, fit_laplace
+from bnn_adapters.torch import LearntPrior, attach, fit_laplace
 from bnncore import metrics
 from bnncore.likelihoods import Categorical
 from bnncore.posterior.level.estimate import ArraySample
@@ -86,7 +86,8 @@ def test_each_outputs_intervals_cover_unseen_rows(steps, subset, structure):
     lower, upper = prediction.interval(0.95)
     assert ((lower < y) & (y < upper)).float().mean(0).min() > 0.87
     needed = (y - prediction.mean).square().mean(0).sqrt()
-    assert (prediction.total_variance.sqrt().median(0)[0] < 1.7 * needed).all()
+    widths = prediction.total_variance.sqrt().median(0)[0] / needed
+    assert widths.mean() < 1.6 and widths.max() < 2
     if steps == 600:  # the training error alone would be far off
         assert ((model(rows[0]) - rows[1]).square().mean(0).sqrt() < needed / 3).all()
 
@@ -207,8 +208,8 @@ def test_what_is_given_stays_and_the_rest_is_chosen():
     fit = functools.partial(fit_laplace, model, [rows], likelihood="regression")
     default, with_prior, with_noise = fit(), fit(prior_precision=3.0), fit(noise_variance=0.7)
     assert with_prior.prior_precision == 3 and with_noise.noise_variance == pytest.approx(0.7)
-    ratios = with_prior.noise_variance / (y - model(x)).square().mean(0)
-    assert ((ratios > 0.5) & (ratios < 3)).all()
+    widths = (with_prior.noise_variance / (y - model(x)).square().mean(0)).sqrt()
+    assert ((widths > 0.8) & (widths < 2)).all()
     again = fit(prior_precision=default.prior_precision, noise_variance=default.noise_variance)
     close(again.predict(x).total_variance, default.predict(x).total_variance, 1e-4)
     close(level_of(with_prior.tune()), level_of(default), 1e-5)
@@ -231,6 +232,15 @@ def test_the_marginal_likelihood_does_not_depend_on_the_chosen_level():
     close(*(level_of(own.tune(method="evidence")) for own in (fit(), given)), 1e-3)
     with pytest.raises(bnncore.InvalidValueError, match="method"):
         given.tune(method="marglik")
+
+
+def test_a_learnt_prior_takes_a_default_fit_of_several_outputs():
+    model, rows, _ = regression(15)
+    laplace = fit_laplace(model, [rows], likelihood="regression", subset="all")
+    prior, updated = LearntPrior.of(model).update(laplace, rate=1)
+    best = laplace.tune(per_layer=True)
+    close(level_of(updated), level_of(best), 1e-3)
+    close(prior.update(laplace)[0].noise_variance, best.noise_variance, 1e-3)
 
 
 def test_other_likelihoods_take_the_evidence():

@@ -125,7 +125,8 @@ class LearntPrior(Generic[A]):
         ----------
         laplace
             A fit to all the training rows, usually with ``subset="all"``. Its own prior and noise
-            do not matter. Parameters that it leaves out keep their precision.
+            do not matter, but for the ratios of a noise for each output. Parameters that it leaves
+            out keep their precision.
         rate
             The share of the way to go, in the logarithms. The default suits twenty updates or
             more. For only a few, use 1, which goes to the maximum.
@@ -148,9 +149,11 @@ class LearntPrior(Generic[A]):
             )
         parts, has_noise = laplace._tap.parts, laplace.noise_variance is not None
         before = {part.name: self._precision_of(part) for part in parts}
-        start = laplace.with_prior(
-            before, noise_variance=self.noise_variance if has_noise else None
-        ).posterior
+        variance = self.noise_variance
+        if has_noise and noise and (fitted := laplace.noise_variance).ndim:
+            xp = backend_of(fitted).xp  # the outputs' ratios are inside the curvature
+            variance = fitted * (xp.mean(variance) / xp.mean(fitted))
+        start = laplace.with_prior(before, noise_variance=variance if has_noise else None).posterior
         try:
             best = by_evidence(_constant(start), per_layer=True, noise=noise)
         except NoOptimumError as error:
@@ -164,7 +167,6 @@ class LearntPrior(Generic[A]):
 
         ends = cast("dict[str, A]", best.prior_precision)
         after = {name: towards(own, ends[name]) for name, own in before.items()}
-        variance = self.noise_variance
         if has_noise:
             variance = towards(variance, best.noise_variance)
         precisions = self.precisions | _by_parameter(parts, after)
