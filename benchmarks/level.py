@@ -1,7 +1,8 @@
 """The default prior, noise and temperature, on the trained networks of zoo.py.
 
 It needs BNNCORE_DATA. Beside ours stand the plain network, temperature scaling on held-out rows,
-and laplace-torch tuned by its marginal likelihood, in its default and its functional form.
+and laplace-torch tuned by its marginal likelihood, in its default and its functional form. A
+network on which a peer fails or gives NaN is left out of that peer's row.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 import zoo
 from scipy import optimize
-from torch.distributions import Categorical, Normal
+from torch.distributions import Normal
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -128,10 +129,11 @@ def classification(case, peers):
         ]
         entropy = math.nan
         if case.unseen is not None:
-            entropy = Categorical(predict(case.unseen[:rows])).entropy().mean()
+            entropy = torch.special.entr(predict(case.unseen[:rows])).sum(1).mean()
         return float(losses[0] / losses[1]), float(entropy)
 
-    return {name: scores(name, predict) for name, predict in methods.items()}
+    found = {name: scores(name, predict) for name, predict in methods.items()}
+    return {name: own for name, own in found.items() if name not in peers or math.isfinite(own[0])}
 
 
 def summarise_regression(results):
