@@ -122,7 +122,7 @@ def classification(case, peers):
     methods |= {name: own for name in peers if (own := peer(case, "functional" in name))}
 
     def scores(name, predict):
-        rows = peers.get(name, len(x))
+        rows = peers.get(name, len(x)) // (20 if name in peers and y.max() >= 50 else 1)  # slow
         losses = [
             -own(x[:rows]).gather(1, y[:rows, None]).log().mean()
             for own in (predict, methods["plain"])

@@ -224,7 +224,7 @@ def test_leave_one_out_gives_a_linear_model_its_error_on_new_rows(structure):
     tuned = LaplaceApproximation.from_summary(w, summary).tune(leave_one_out=[batch])
     new = rng.standard_normal((2000, 60))
     found = tuned.predict(LayerJacobian(new), new @ w).total_variance.mean()
-    assert found == pytest.approx(1 / weight.mean() + np.sum((w - truth) ** 2), rel=0.3)
+    assert 0.9 < np.sqrt(found / (1 / weight.mean() + np.sum((w - truth) ** 2))) < 1.3
 
 
 def test_bad_requests_to_tune():

@@ -273,8 +273,9 @@ def test_a_table_that_was_fitted_without_factors_still_predicts():
     x, model = tokens(), tied(language_model)
     tap, data = TorchTap(model, "all"), [(x, x.flip(0))]
     tap.parts = (extend.Part.other("embed.weight", model.embed.weight),)
-    saved = extend.fit_tap(tap, data, likelihood="classification").detach()
-    wanted = fit_laplace(model, data, likelihood="classification", structure="diag")
+    given = {"likelihood": "classification", "prior_precision": 1.0}
+    saved = extend.fit_tap(tap, data, **given).detach()
+    wanted = fit_laplace(model, data, structure="diag", **given)
     close(attach(saved, model).predict(x).variance, wanted.predict(x).variance)
 
 
