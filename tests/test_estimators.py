@@ -17,8 +17,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import bnncore
 from bnn_adapters.sklearn import BayesianClassifier, BayesianRegressor, base
 from bnncore.models.ensemble.fitted import Problem
-from bnncore.models.ensemble.heads import ClassHead, CountHead, RealHead, resolution_of
+from bnncore.models.ensemble.link import Link
 from bnncore.models.ensemble.prior import initial_positions
+from bnncore.models.ensemble.support import NAMES, Targets, link_for
 
 TINY = {"hidden_layer_sizes": 8, "n_chains": 2, "n_steps": 40, "n_draws": 20, "random_state": 0}
 SMALL = {"hidden_layer_sizes": (12, 12), "n_chains": 2, "n_steps": 600, "random_state": 0}
@@ -34,7 +35,15 @@ def rms(x):
     return np.sqrt(np.mean(np.square(x)))
 
 
-@parametrize_with_checks([BayesianRegressor(**TINY), BayesianClassifier(**TINY)])
+def known_failures(estimator):
+    check = "check_sample_weight_equivalence_on_dense_data"
+    return {check: "it takes weights to be counts"} if estimator.weighting == "relative" else {}
+
+
+@parametrize_with_checks(
+    [BayesianRegressor(**TINY), BayesianClassifier(weighting="counts", **TINY)],
+    expected_failed_checks=known_failures,
+)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -94,10 +103,10 @@ def test_grades_bound_the_noise():
     x, _ = inputs(200)
     y = np.floor(x[:, 0]) * 10
     y[0] = 3.3  # a stray value, as an imputed one is
-    assert resolution_of(y, np.ones(200)) == 10
-    model = BayesianRegressor(**SMALL).fit(x, y)
+    assert Targets.of(y, np.ones(200)).resolution() == 10
+    model = BayesianRegressor(likelihood="heteroscedastic", **SMALL).fit(x, y)
     assert np.log(0.09) < model.predict_distribution(x).log_prob(y).max() <= np.log(1 / 10)
-    exact = BayesianRegressor(resolution=0, **SMALL).fit(x, y)
+    exact = model.set_params(resolution=0).fit(x, y)
     assert exact.predict_distribution(x).log_prob(y).max() > np.log(5 / 10)
 
 
@@ -111,11 +120,12 @@ def test_constant_noise_by_sampling():
 
 @pytest.mark.parametrize("likelihood", ["heteroscedastic", "student_t"])
 def test_a_mixture_is_that_of_scipy(likelihood):
-    head = RealHead(5.0, 2.0, 0.1, robust=likelihood == "student_t")
+    own = link_for(likelihood, np.arange(3.0), np.ones(3)).likelihood
+    link = Link(own, (None, (0.1, 1.0, 1.0)), centre=5.0, unit=2.0)
     draws = np.random.default_rng(0).normal(size=(3, 1, 2))
     means, scales = 5 + 2 * draws[:, 0, 0], 2 * (0.1 + np.log1p(np.exp(draws[:, 0, 1])))
     law = stats.t(4, means, scales) if likelihood == "student_t" else stats.norm(means, scales)
-    own = head.mixture(draws)
+    own = link.mixture(link.restored(draws, None))
     for y in (-40.0, 4.0, 9.0):
         assert own.log_prob([y]) == pytest.approx(special.logsumexp(law.logpdf(y), b=1 / 3))
         assert own.cdf([y]) == pytest.approx(law.cdf(y).mean(), rel=1e-10, abs=0)
@@ -130,30 +140,38 @@ def test_a_mixture_is_that_of_scipy(likelihood):
     assert stats.kstest(drawn, lambda y: law.cdf(y[:, None]).mean(axis=1)).pvalue > 0.01
 
 
-HEADS = [RealHead(0.0, 1.0, 0.2, **traits) for traits in ({}, {"robust": True}, {"constant": True})]
+def link_of(name, y):
+    if name == "classification":
+        return Link.of_classes(3)
+    exposure = 1 + y if name == "negative_binomial" else None
+    return link_for(name, y, np.ones(len(y)), exposure=exposure)
 
 
-@pytest.mark.parametrize("head", [*HEADS, CountHead(2.0), ClassHead(3)], ids=repr)
-def test_the_posteriors_gradient_is_that_of_autograd(head):
+@pytest.mark.parametrize("name", [*NAMES, "classification"])
+def test_the_posteriors_gradient_is_that_of_autograd(name):
     import torch
 
     rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(9, 2)), np.arange(9.0) % 3
-    problem = Problem.of(x, y, rng.random(9), head, (4, 3), "torch", None)
+    x, y = rng.normal(size=(9, 2)), np.arange(9.0) % 3 + (name == "gamma")
+    link = link_of(name, y)
+    exposure = 1 + rng.random(9) if link.is_exposed else None
+    problem = Problem.of(x, y, rng.random(9), link, (4, 3), "torch", None, exposure)
     position = initial_positions(problem.network, 2, rng)
     position = torch.tensor(position + 0.3 * rng.normal(size=position.shape), requires_grad=True)
     value, gradient = bnncore.convert(problem.posterior(), dtype="float64")(position)
     torch.testing.assert_close(gradient, torch.autograd.grad(value.sum(), position)[0])
 
 
-@pytest.mark.parametrize("head", [*HEADS[:2], CountHead(2.0)], ids=repr)
-def test_the_curvature_is_the_variance_of_the_gradient(head):
-    outputs = np.array([[0.3, -0.5]])[:, : head.width]
-    y = head.mixture(outputs[None]).sample_targets(100_000, rng=0)
-    y = y if head.width == 1 else y[:, 0]
-    gradients = head.gradient(np.repeat(outputs, len(y), axis=0), y)
-    root = head.fisher_root(outputs, y[:1]).scale
-    np.testing.assert_allclose(root[0] ** 2, gradients.var(axis=0), rtol=0.05)
+@pytest.mark.parametrize("name", ["heteroscedastic", "student_t", "poisson", "bounded", "two_part"])
+def test_the_curvature_is_the_variance_of_the_gradient(name):
+    y = np.arange(9.0) % 3
+    link = link_of(name, y).standardised(y)[0]
+    outputs = np.array([[0.3, -0.5, 0.4]])[:, : link.width]
+    y = link.mixture(link.restored(outputs[None], None)).sample_targets(100_000, rng=0)[:, 0]
+    gradients = link.gradient(np.repeat(outputs, len(y), axis=0), y)
+    root = link.fisher_root(outputs, y[:1])
+    squares = root.scale[0] ** 2 if hasattr(root, "scale") else np.square(root[0]).sum(1)
+    np.testing.assert_allclose(squares, gradients.var(axis=0), rtol=0.05)
 
 
 @pytest.mark.parametrize("method", ["sampling", "laplace"])
@@ -193,8 +211,8 @@ def test_frames_with_categories_and_gaps():
     noise = 0.1 * np.random.default_rng(1).normal(size=250)
     model = BayesianRegressor(**SMALL).fit(table[:250], y[:250] + noise)
     assert rms(model.predict(table[250:]) - y[250:]) < 0.15
-    with pytest.warns(bnncore.BnnWarning, match=r"'colour' .* \['Red'\]"):
-        model.predict(table[:2].assign(colour="Red"))
+    with pytest.warns(bnncore.BnnWarning, match=r"'colour' .* \['blue'\]"):
+        model.predict(table[:2].assign(colour="blue"))
     as_floats = table[:9].astype({"code": float, "size": float})
     np.testing.assert_array_equal(model.predict(as_floats), model.predict(table[:9]))
 
@@ -203,7 +221,7 @@ def test_frames_with_categories_and_gaps():
     ("change", "words"),
     [
         ({"size": np.inf}, "'size' of X has infinity"),
-        ({"size": pd.Timestamp("2020-01-01")}, "'size' of X must hold real numbers"),
+        ({"size": [f"{k}%" for k in range(30)]}, "'size' of X seems to hold numbers"),
     ],
 )
 def test_a_failed_fit_names_the_column_and_changes_nothing(change, words):
@@ -215,9 +233,9 @@ def test_a_failed_fit_names_the_column_and_changes_nothing(change, words):
     np.testing.assert_array_equal(model.predict(table), before)
 
 
-def test_numbers_that_were_read_as_text_are_pointed_out():
-    x = pd.DataFrame({"price": [*map(str, range(80)), "?"]})
-    with pytest.warns(bnncore.BnnWarning, match="'price' of X has 81 categories"):
+def test_identifiers_are_pointed_out():
+    x = pd.DataFrame({"name": [f"customer {k}" for k in range(81)]})
+    with pytest.warns(bnncore.BnnWarning, match="'name' of X has 81 categories"):
         BayesianRegressor(**TINY).fit(x, np.arange(81))
 
 
@@ -225,9 +243,16 @@ def test_numbers_that_were_read_as_text_are_pointed_out():
     ("settings", "words"),
     [
         ({"method": "mcmc"}, "method must be one of"),
-        ({"likelihood": "gamma"}, "likelihood must be one of"),
+        ({"likelihood": "cauchy"}, "likelihood must be one of"),
+        ({"likelihood": "gamma"}, "y must be above 0"),
+        ({"weighting": "survey"}, "weighting must be one of"),
+        ({"bounds": 100}, "bounds must be a pair"),
+        ({"bounds": (0, 1)}, "y must be from 0 to 1"),
+        ({"bounds": (-2, 2), "likelihood": "student_t"}, "bounds is for"),
+        ({"exposure": "years"}, "exposure must name a column"),
+        ({"exposure": 0}, "exposure, column 0 of X, must be above 0"),
         ({"method": "pbp", "likelihood": "student_t"}, "only constant Gaussian noise"),
-        ({"method": "pbp"}, "whole numbers as sample_weight"),
+        ({"method": "pbp", "weighting": "counts"}, "whole numbers as sample_weight"),
         ({"hidden_layer_sizes": ()}, "hidden_layer_sizes"),
         ({"n_steps": 0}, "n_steps"),
         ({"resolution": -1}, "resolution"),
@@ -266,6 +291,8 @@ KINDS = {
     "sampling": BayesianRegressor(likelihood="student_t", **TINY),
     "laplace": BayesianRegressor(method="laplace", **TINY),
     "linearised": BayesianRegressor(method="laplace", likelihood="poisson", **TINY),
+    "bounded": BayesianRegressor(bounds=(0, None), **TINY),
+    "amounts": BayesianRegressor(method="laplace", likelihood="two_part", **TINY),
     "pbp": BayesianRegressor(method="pbp", **TINY),
     "classes": BayesianClassifier(**TINY | {"hidden_layer_sizes": (4, 4)}),
 }

@@ -28,7 +28,9 @@ from bnncore.likelihoods.scoring import (
     read_class_weight,
     read_weight,
 )
+from bnncore.likelihoods.targets import TargetPrediction
 from bnncore.maths.axes import move_axis, row_weights, sum_by_row, with_axes
+from bnncore.maths.linalg import epsilon
 from bnncore.maths.special import safe_log
 from bnncore.typing import A, Array, ArrayLike
 
@@ -372,8 +374,8 @@ def interval_coverage(
     fractional
         An interval of counts holds more than `level`, since it includes its ends. With True, a
         count at an end is covered only by the share of its probability that `level` needs. That is
-        the expected coverage of the randomised probability integral transform. It changes nothing
-        for real values.
+        the expected coverage of the randomised probability integral transform. It treats a point
+        mass, as at 0 or at a bound, in the same way.
     sample_weight
         Weights by row, by position, or in the targets' shape.
 
@@ -397,8 +399,10 @@ def interval_coverage(
         values = call.require(
             "targets", values, (values >= 0) & (values == xp.floor(values)), "counts"
         )
-    if prediction.discrete and fractional:
-        tail, before, after = tail_chance(level), prediction.cdf(values - 1), prediction.cdf(values)
+    if fractional and isinstance(prediction, TargetPrediction):
+        step = 1.0 if prediction.discrete else epsilon(values) * xp.abs(values) + 1e-30
+        before, after = prediction.cdf(values - step), prediction.cdf(values)
+        tail = tail_chance(level)
         held = xp.clip(after, tail, 1 - tail) - xp.clip(before, tail, 1 - tail)
         at_end = ((values == lower) | (values == upper)) & (after > before)
         inside = xp.where(

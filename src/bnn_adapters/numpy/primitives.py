@@ -36,6 +36,17 @@ def _fortran(x: np.ndarray) -> tuple[np.ndarray, bool]:
     return (x, False) if x.flags.f_contiguous else (x.T, True)
 
 
+def _gamma_tail(u: np.ndarray, shape: np.ndarray, side: np.ndarray) -> np.ndarray:
+    x, found = shape * np.exp(u, dtype=float), np.empty(u.shape, u.dtype)
+    for function, own in (special.gammainc, side < 0), (special.gammaincc, side >= 0):
+        found[own] = function(shape[own], x[own])
+    return found
+
+
+def _beta_below(t: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return special.betainc(a, b, special.expit(t + np.log(a / b.astype(float)))).astype(t.dtype)
+
+
 def _mirror(a: np.ndarray) -> None:
     """Copy the lower half over the upper, in tiles that stay in the cache."""
     for start in range(0, len(a), _TILE):
@@ -175,6 +186,9 @@ class NumPyPrimitives(Primitives[np.ndarray]):
 
     def erfc(self, x: np.ndarray) -> np.ndarray:
         return special.erfc(x)
+
+    def _kernel(self, name: str) -> Callable[..., np.ndarray]:
+        return {"gamma_tail": _gamma_tail, "beta_below": _beta_below}[name]
 
     def sigmoid(self, x: np.ndarray) -> np.ndarray:
         return special.expit(x)

@@ -2,5 +2,6 @@
 
 from bnn_adapters.sklearn.classifier import BayesianClassifier
 from bnn_adapters.sklearn.regressor import BayesianRegressor
+from bnn_adapters.sklearn.scorers import neg_crps, neg_log_loss
 
-__all__ = ["BayesianClassifier", "BayesianRegressor"]
+__all__ = ["BayesianClassifier", "BayesianRegressor", "neg_crps", "neg_log_loss"]

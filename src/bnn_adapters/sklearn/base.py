@@ -2,27 +2,35 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, cast
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import joblib
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
+from sklearn.utils import (
+    Tags,
+    _safe_indexing,
+    check_array,
+    check_consistent_length,
+    check_random_state,
+)
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from bnn_adapters.sklearn.columns import Columns
-from bnn_adapters.sklearn.features import Features, distinct_rows
-from bnncore.arrays.inputs import accept, check_integer, same_shape
+from bnn_adapters.sklearn.features import FILLS, Features, distinct_rows
+from bnncore.arrays.inputs import accept, check_integer, check_option, same_shape
 from bnncore.arrays.memory import chunks
 from bnncore.arrays.transfer import to_backend
 from bnncore.backend import get_backend
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError
+from bnncore.likelihoods.mixture import MixturePrediction
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.models.ensemble.fitted import Diagnostics, Ensemble, Problem
-from bnncore.models.ensemble.heads import Head
 from bnncore.models.ensemble.laplace import laplace_ensemble
+from bnncore.models.ensemble.link import Link
 from bnncore.models.ensemble.sampling import Plan, sample_ensemble
 from bnncore.models.regressor.estimator import LaplaceRegressor
 from bnncore.models.sampler.chains import Chains
@@ -34,7 +42,10 @@ _MOST_SAMPLED = 5e7  # rows times weights: beyond it, sampling takes over three 
 _CATEGORICAL = ("categor", "enum")
 
 
-@record(static=("features_in", "labels"), tag="bnn_adapters.sklearn.EstimatorState")
+@record(
+    static=("features_in", "labels", "likelihood", "exposure"),
+    tag="bnn_adapters.sklearn.EstimatorState",
+)
 class EstimatorState(FittedState):
     """Everything that a fitted estimator holds. `settings` is its parameters as JSON."""
 
@@ -46,6 +57,8 @@ class EstimatorState(FittedState):
     columns: Columns
     features: Features
     model: Ensemble | FittedState
+    likelihood: str | None = None
+    exposure: int | None = None  # the number of its column
 
     @property
     def scaling(self) -> Scaling:  # type: ignore[override]
@@ -55,6 +68,39 @@ class EstimatorState(FittedState):
         settings = json.loads(self.settings).items()
         own = {name: tuple(x) if isinstance(x, list) else x for name, x in settings}
         return BayesianEstimator._kinds[self.kind](**own)._adopt(to_backend(self, "numpy"))
+
+
+class Rows(NamedTuple):
+    """Rows as numbers: the inputs `x`, with NaN for gaps, and any `exposure`."""
+
+    x: HostArray
+    exposure: HostArray | None
+
+    @classmethod
+    def of(cls, columns: Columns, table: Sequence[HostArray], exposure: int | None) -> "Rows":
+        parts = columns.read(table)
+        if exposure is None:
+            return cls(np.concatenate(parts, axis=1), None)
+        own = parts[exposure]
+        if columns.categories[exposure] is not None or not (own > 0).all():
+            name = columns.names[exposure]
+            raise InvalidValueError(
+                f"The exposure, column {name} of X, must be above 0 in all rows."
+            )
+        parts[exposure] = np.zeros_like(own)
+        return cls(np.concatenate(parts, axis=1), own[:, 0])
+
+    def take(self, index: slice) -> "Rows":
+        return Rows(self.x[index], None if self.exposure is None else self.exposure[index])
+
+
+class Fitted(NamedTuple):
+    """What a fit gives: the names of its `method` and its `likelihood`, and what it has learnt."""
+
+    method: str
+    likelihood: str
+    features: Features
+    model: Ensemble | FittedState
 
 
 def _on_one_thread(run: Callable[[], Chains]) -> Chains:
@@ -86,6 +132,7 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
     n_jobs: int | None
     random_state: int | np.random.RandomState | None
     verbose: bool
+    weighting: str = "relative"  # an older pickle lacks it
 
     def __init_subclass__(cls, **more: object) -> None:
         super().__init_subclass__(**more)
@@ -105,9 +152,12 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
 
     @abstractmethod
     def _fit_model(
-        self, x: HostArray, y: HostArray, weight: HostArray, seed: int
-    ) -> tuple[str, Features, Ensemble | FittedState]:
-        """Fit distinct rows, and give the name of the method, the features and the model."""
+        self, rows: Rows, y: HostArray, weight: HostArray, classes: int, seed: int
+    ) -> Fitted:
+        """Fit distinct rows."""
+
+    def _exposure_column(self, names: Sequence[object]) -> int | None:
+        return None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit from the beginning. If it fails, an earlier fit stays as it was.
@@ -115,12 +165,12 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
         Parameters
         ----------
         X
-            An array or a data frame, ``(n, columns)``. Columns of text or of a categorical dtype
-            hold categories. Values may be missing.
+            An array or a data frame, ``(n, columns)``. Columns may hold numbers, dates or
+            categories, also as text. Values may be missing.
         y
             The targets, ``(n,)``.
         sample_weight
-            ``(n,)``: how many observations each row counts as.
+            ``(n,)``: the rows' weights, in the sense of ``weighting``.
 
         Returns
         -------
@@ -132,27 +182,33 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
             name = type(self).__name__
             raise InvalidValueError(f"{name} requires y to be passed, but the target y is None.")
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
-        check_consistent_length(table, y)
-        weight = _weights(sample_weight, len(y))
-        table, y, weight = (own[weight > 0] for own in (table, y, weight))
-        y, classes = self._read_targets(y)
+        check_consistent_length(table[0], y)
+        weight, (y, classes) = _weights(sample_weight, len(y)), self._read_targets(y)
+        table, y, weight = [own[weight > 0] for own in table], y[weight > 0], weight[weight > 0]
+        if check_option("weighting", self.weighting, ("relative", "counts")) == "relative":
+            weight = weight / weight.max()
+            weight *= weight.sum() / (weight @ weight)  # their sum is Kish's effective sample size
         given = getattr(reader, "feature_names_in_", None)
-        names = [repr(name) for name in (range(table.shape[1]) if given is None else given)]
-        dtypes = X.dtypes if hasattr(X, "columns") else [None] * len(names)
+        names = list(range(len(table)) if given is None else given)
+        dtypes = X.dtypes if hasattr(X, "dtypes") else [None] * len(names)
         declared = [str(dtype).lower().startswith(_CATEGORICAL) for dtype in dtypes]
-        columns = Columns.of(table, weight, names, declared)
+        columns = Columns.of(table, weight, list(map(repr, names)), declared)
+        rows = Rows.of(columns, table, exposure := self._exposure_column(names))
+        both = rows.x if rows.exposure is None else np.column_stack([rows.x, rows.exposure])
+        both, y, weight = distinct_rows(both, y, weight)
+        rows = Rows(both, None) if rows.exposure is None else Rows(both[:, :-1], both[:, -1])
         seed = int(check_random_state(self.random_state).randint(2**31))
-        x, y, weight = distinct_rows(columns.read(table), y, weight)
-        method, features, model = self._fit_model(x, y, weight, seed)
+        own = self._fit_model(rows, y, weight, 0 if classes is None else len(classes), seed)
         known = BayesianEstimator._kinds[self._kind]._get_param_names()
         settings = json.dumps({name: getattr(self, name) for name in known}, default=_as_json)
         labels = None if classes is None else (classes.dtype.str, tuple(classes.tolist()))
         features_in = None if given is None else tuple(given)
-        parts = method, features_in, labels, columns, features, model
-        return self._adopt(EstimatorState(self._kind, settings, *parts))
+        parts = own.method, features_in, labels, columns, own.features, own.model
+        return self._adopt(EstimatorState(self._kind, settings, *parts, own.likelihood, exposure))
 
     def _adopt(self, state: EstimatorState) -> Self:
         self._state, self.method_ = state, state.method
+        self.likelihood_ = state.likelihood
         self.n_features_in_ = len(state.columns.names)
         self.diagnostics_: Diagnostics | None = getattr(state.model, "diagnostics", None)
         if state.features_in is not None:
@@ -177,38 +233,66 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
         return chains, steps
 
     def _fit_ensemble(
-        self, x: HostArray, y: HostArray, weight: HostArray, head: Head, seed: int
-    ) -> tuple[str, Features, Ensemble]:
+        self, rows: Rows, y: HostArray, weight: HostArray, name: str, link: Link, seed: int
+    ) -> Fitted:
         (chains, steps), hidden = self._counts(), self._hidden((24, 24, 24))
-        draws, features = check_integer("n_draws", self.n_draws, 2), Features.of(x, ranks=True)
-        where = self.backend, self.device
-        problem = Problem.of(features.transform(x), y, weight, head, hidden, *where)
+        draws, features = check_integer("n_draws", self.n_draws, 2), Features.of(rows.x, ranks=True)
+        where, x = (self.backend, self.device), features.transform(rows.x)
+        problem = Problem.of(x, y, weight, link, hidden, *where, rows.exposure)
         if self.method == "laplace" or (self.method == "auto" and problem.work > _MOST_SAMPLED):
             with get_backend("numpy").one_thread():
-                return "laplace", features, laplace_ensemble(problem, chains, steps, draws, seed)
+                model = laplace_ensemble(problem, chains, steps, draws, seed, self.verbose)
+            return Fitted("laplace", name, features, model)
 
-        def spread(runs: Sequence[Callable[[], Chains]]) -> Sequence[Chains]:
-            jobs = joblib.Parallel(self.n_jobs if len(runs) > 1 else 1)
-            return list(jobs(joblib.delayed(_on_one_thread)(run) for run in runs))
+        def spread(runs: Sequence[Callable[[], Chains]]) -> Iterable[Chains]:
+            jobs = joblib.Parallel(self.n_jobs if len(runs) > 1 else 1, return_as="generator")
+            return cast("Iterable[Chains]", jobs(map(joblib.delayed(_on_one_thread), runs)))
 
         plan = Plan.of(problem, chains, steps, draws)
-        return "sampling", features, sample_ensemble(problem, plan, seed, spread, self.verbose)
+        model = sample_ensemble(problem, plan, seed, spread, self.verbose)
+        return Fitted("sampling", name, features, model)
 
-    def _inputs(self, X: Any) -> HostArray:
+    def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)
-        return self.state.features.transform(self.state.columns.read(_table(self, X, reset=False)))
+        columns = self.state.columns
+        table = _table(self, X, reset=False, by_column=columns.dates is not None)
+        return Rows.of(columns, table, self.state.exposure)
 
-    def _predict(self, inputs: HostArray) -> Prediction:
-        model = self.state.model
+    def _outputs(self, rows: Rows) -> HostArray:
+        """The likelihood's outputs ``(draws, n, c)``. Each draw fills a new gap in its own way."""
+        features, model = self.state.features, cast("Ensemble", self.state.model)
+        outputs = model.outputs(features.transform(rows.x))
+        if (lacking := features.new_gaps(rows.x).any(axis=1)).any():
+            for k, inputs in enumerate(features.fills(rows.x[lacking])):
+                outputs[k::FILLS, lacking] = model.outputs(inputs)[k::FILLS]
+        return model.head.restored(
+            outputs, None if rows.exposure is None else np.log(rows.exposure)
+        )
+
+    def _predict(self, rows: Rows) -> Prediction:
+        features, model, labels = self.state.features, self.state.model, self.state.labels
         if isinstance(model, Ensemble):
-            return model.predict(inputs)
-        return cast("LaplaceRegressor", model.estimator()).predict(inputs)  # or PBP, which is alike
+            own = model.head.mixture(self._outputs(rows))
+            return own if labels is None else replace(own, classes=labels[1])  # type: ignore[call-arg]
+        predict = cast("LaplaceRegressor", model.estimator()).predict  # or PBP, which is alike
+        if not features.new_gaps(rows.x).any():
+            return predict(features.transform(rows.x))
+        parts = [predict(inputs) for inputs in features.fills(rows.x)]
+        means, totals = map(np.concatenate, zip(*(own._members() for own in parts), strict=True))
+        noise = np.broadcast_to(parts[0].noise_variance, means.shape)
+        return MixturePrediction.of(means, totals - noise, noise)
 
-    def _in_runs(self, X: Any, read: Callable[[Prediction], HostArray]) -> HostArray:
-        """What `read` takes from the predictions, which are made for few rows at a time."""
-        inputs = self._inputs(X)
-        runs = chunks(len(inputs), 1, 1024)
-        return np.concatenate([read(self._predict(inputs[rows])) for rows in runs])
+    def _in_runs(self, X: Any, read: Callable[[Rows], HostArray]) -> HostArray:
+        """What `read` gives for all rows. It gets few at a time, on a thread for each core."""
+        rows = self._rows(X)
+        runs = [rows.take(some) for some in chunks(len(rows.x), 1, 1024)]
+        jobs = joblib.Parallel((self.n_jobs or -1) if len(runs) > 1 else 1, require="sharedmem")
+        with get_backend("numpy").one_thread():
+            return np.concatenate(jobs(map(joblib.delayed(read), runs)))
+
+    def _read(self, X: Any, read: Callable[[Prediction], HostArray]) -> HostArray:
+        """What `read` takes from the predictions of all rows."""
+        return self._in_runs(X, lambda rows: read(self._predict(rows)))
 
     def predict_distribution(self, X: Any) -> Prediction:
         """Compute the whole predictive distribution of each row.
@@ -222,21 +306,27 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
         -------
         A `~bnncore.Prediction` of NumPy arrays, which `bnncore.metrics` takes. For a regressor, its
         ``mean`` is the target's, its ``variance`` is the model's share and its ``noise_variance``
-        the data's. For a classifier, its labels are positions in ``classes_``.
+        the data's. For a classifier, it and the metrics take the labels of ``classes_``.
         """
-        return self._predict(self._inputs(X))
+        return self._predict(self._rows(X))
 
 
-def _table(estimator: BaseEstimator, X: Any, reset: bool) -> HostArray:
-    """`X` as a matrix of any dtype, after scikit-learn's checks of its shape and column names."""
-    # Through objects, a list's numbers do not turn into text, and a frame's dtypes need no union.
-    mixed = isinstance(X, list | tuple) or hasattr(X, "columns")
-    plain = np.asarray(X) if mixed else X
-    if mixed and plain.dtype.kind in "US":
-        plain = np.asarray(X, dtype=object)
-    table = check_array(plain, dtype=None, ensure_all_finite=False, input_name="X")
+def _table(
+    estimator: BaseEstimator, X: Any, reset: bool, by_column: bool = True
+) -> list[HostArray]:
+    """The columns of `X`, after scikit-learn's checks of its shape and column names.
+
+    A frame's columns keep their own dtypes. Format 2 read them in one, and not `by_column`.
+    """
+    if by_column and hasattr(X, "dtypes") and len(X.shape) == 2 and all(X.shape):
+        columns = [np.asarray(_safe_indexing(X, k, axis=1)) for k in range(X.shape[1])]
+    else:
+        plain = np.asarray(X) if isinstance(X, list | tuple) or hasattr(X, "columns") else X
+        if plain is not X and plain.dtype.kind in "US":  # a list's numbers would turn into text
+            plain = np.asarray(X, dtype=object)
+        columns = list(check_array(plain, dtype=None, ensure_all_finite=False, input_name="X").T)
     validate_data(estimator, X, reset=reset, skip_check_array=True)
-    return table
+    return columns
 
 
 def _weights(given: Any, rows: int) -> HostArray:

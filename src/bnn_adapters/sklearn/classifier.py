@@ -7,15 +7,13 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
-from bnn_adapters.sklearn.base import BayesianEstimator
-from bnn_adapters.sklearn.features import Features
+from bnn_adapters.sklearn.base import BayesianEstimator, Fitted, Rows
 from bnncore.arrays.inputs import check_option
 from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.class_prediction import ClassPrediction
 from bnncore.likelihoods.prediction import Prediction, tail_chance
 from bnncore.maths.special import log_softmax
-from bnncore.models.ensemble.fitted import Ensemble
-from bnncore.models.ensemble.heads import ClassHead
+from bnncore.models.ensemble.link import Link
 from bnncore.typing import Device, HostArray
 
 
@@ -27,8 +25,10 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):  # type: ignore[mi
     method
         ``"sampling"`` or ``"laplace"``. ``"auto"`` samples, unless that would take over about
         three minutes.
-    hidden_layer_sizes, n_chains, n_steps, n_draws, backend, device, n_jobs, random_state, verbose
+    hidden_layer_sizes, n_chains, n_steps, n_draws, weighting
         As for `BayesianRegressor`.
+    backend, device, n_jobs, random_state, verbose
+        The same.
 
     Attributes
     ----------
@@ -55,31 +55,30 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):  # type: ignore[mi
         n_chains: int | None = None,
         n_steps: int | None = None,
         n_draws: int = 400,
+        weighting: Literal["relative", "counts"] = "relative",
         backend: str = "numpy",
         device: Device = None,
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
-        verbose: bool = False,
+        verbose: bool = True,
     ) -> None:
         self.method, self.hidden_layer_sizes = method, hidden_layer_sizes
         self.n_chains, self.n_steps, self.n_draws = n_chains, n_steps, n_draws
         self.backend, self.device, self.n_jobs = backend, device, n_jobs
-        self.random_state, self.verbose = random_state, verbose
+        self.weighting, self.random_state, self.verbose = weighting, random_state, verbose
 
     def _read_targets(self, y: HostArray) -> tuple[HostArray, HostArray]:
         check_classification_targets(y)
         classes, numbers = np.unique(y, return_inverse=True)
         if len(classes) < 2:
-            raise InvalidValueError(
-                f"y has only one class, {classes.tolist()[0]!r}, in its rows of weight above 0."
-            )
+            raise InvalidValueError(f"y has only one class, {classes.tolist()[0]!r}.")
         return numbers.astype(float), classes
 
     def _fit_model(
-        self, x: HostArray, y: HostArray, weight: HostArray, seed: int
-    ) -> tuple[str, Features, Ensemble]:
+        self, rows: Rows, y: HostArray, weight: HostArray, classes: int, seed: int
+    ) -> Fitted:
         check_option("method", self.method, ("auto", "sampling", "laplace"))
-        return self._fit_ensemble(x, y, weight, ClassHead(int(y.max()) + 1), seed)
+        return self._fit_ensemble(rows, y, weight, "classification", Link.of_classes(classes), seed)
 
     def predict_log_proba(self, X: Any) -> HostArray:
         """Predict the logarithms of `predict_proba`, which keep their digits near 0.
@@ -93,7 +92,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):  # type: ignore[mi
         -------
         ``(n, classes)``.
         """
-        return self._in_runs(X, lambda own: own.log_probs)
+        return self._read(X, lambda own: own.log_probs)
 
     def predict_proba(self, X: Any) -> HostArray:
         """Predict the probability of each class, averaged over the posterior.
@@ -142,7 +141,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):  # type: ignore[mi
             data: HostArray = cast("ClassPrediction", own).data_entropy
             return np.column_stack([np.maximum(own.entropy - data, 0), data])  # 0 but for rounding
 
-        model, data = self._in_runs(X, shares).T
+        model, data = self._read(X, shares).T
         return model, data
 
     def sample_proba(self, X: Any) -> HostArray:
@@ -157,9 +156,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):  # type: ignore[mi
         -------
         ``(draws, n, classes)``. Their mean is `predict_proba`.
         """
-        inputs = self._inputs(X)
-        logits: HostArray = cast("Ensemble", self.state.model).outputs(inputs)
-        return np.exp(log_softmax(logits))
+        return np.exp(log_softmax(self._outputs(self._rows(X))))
 
     def predict_quantiles(self, X: Any, quantiles: float | Sequence[float]) -> HostArray:
         """Predict quantiles of each class's probability, over the posterior.

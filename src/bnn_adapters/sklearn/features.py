@@ -13,6 +13,7 @@ from bnncore.backend.records import record
 from bnncore.typing import HostArray
 
 _QUANTILES = 101
+FILLS = 16  # how many values stand in for a gap that the fit never saw
 
 
 def distinct_rows(x: HostArray, y: HostArray, weight: HostArray) -> tuple[HostArray, ...]:
@@ -22,28 +23,36 @@ def distinct_rows(x: HostArray, y: HostArray, weight: HostArray) -> tuple[HostAr
     return x[first], y[first], np.bincount(inverse.ravel(), weight)
 
 
-@record(static=("ranked", "gaps"), quantiles="q d")
+@record(static=("ranked", "gaps"), quantiles="q d", tag="bnn_adapters.sklearn.features.Features")
 class Features:
     """The `quantiles` of each column, and the numbers of the columns that are ranked or had gaps.
 
     A column's ranks let the network resolve a skewed column where its values are dense, while the
     values themselves let it extrapolate. scikit-learn's transformers are fitted to the quantiles,
     so that they can be rebuilt from a file that holds no pickle.
+
+    Beyond its `limits` ``(2, d)``, a column's values grow only as a logarithm, and a constant one
+    stays constant. Format 2 has no limits, and fills every gap with the median.
     """
 
     quantiles: HostArray
     ranked: tuple[int, ...]
     gaps: tuple[int, ...]
+    limits: HostArray | None = None
 
     @classmethod
     def of(cls, x: HostArray, ranks: bool) -> Self:
         """Describe a matrix that may hold NaN."""
         columns = [column[~np.isnan(column)] for column in x.T]
         levels = np.linspace(0, 1, _QUANTILES)
-        quantiles = [np.quantile(own if len(own) else [0.0], levels) for own in columns]
-        ranked = [k for k, own in enumerate(columns) if ranks and _is_graded(own)]
-        gaps = [k for k, own in enumerate(columns) if len(own) < len(x)]
-        return cls(np.column_stack(quantiles), tuple(ranked), tuple(gaps))
+        filled = [own if len(own) else np.zeros(1) for own in columns]
+        quantiles = np.column_stack([np.quantile(own, levels) for own in filled])
+        varies = np.array([_varies(own) for own in filled])
+        ranked = [k for k in np.flatnonzero(varies & ranks) if len(np.unique(filled[k])) > 2]
+        gaps = [k for k, own in enumerate(columns) if 0 < len(own) < len(x)]
+        inner, whole = quantiles[[2, -3]], quantiles[[0, -1]]
+        limits = np.where(varies, np.where(inner[0] < inner[1], inner, whole), quantiles[50])
+        return cls(quantiles, tuple(map(int, ranked)), tuple(gaps), limits)
 
     @functools.cached_property
     def _transformer(self) -> ColumnTransformer:
@@ -57,9 +66,31 @@ class Features:
 
     def transform(self, x: HostArray) -> HostArray:
         """The inputs for the rows `x`."""
-        return np.column_stack([self._transformer.transform(x), np.isnan(x[:, list(self.gaps)])])
+        inputs = np.column_stack([self._transformer.transform(x), np.isnan(x[:, list(self.gaps)])])
+        if self.limits is not None:
+            values, half = inputs[:, : x.shape[1]], np.ptp(self.limits, axis=0) / 2
+            inside = np.clip(values, *self.limits)
+            values[:] = inside + half * np.arcsinh((values - inside) / np.where(half, half, np.inf))
+        return inputs
+
+    def new_gaps(self, x: HostArray) -> HostArray:
+        """Where `x` lacks a value that matters, in a column that had no gaps in the fit."""
+        is_new = np.zeros(x.shape[1], bool) if self.limits is None else np.ptp(self.limits, 0) > 0
+        is_new[list(self.gaps)] = False
+        return np.isnan(x) & is_new
+
+    def fills(self, x: HostArray) -> HostArray:
+        """`FILLS` times the inputs, whose new gaps are spread over their columns' quantiles."""
+        levels = (np.arange(FILLS) + 0.5) / FILLS * (_QUANTILES - 1)
+        order = np.random.default_rng(0).permuted(np.tile(levels.round(), (x.shape[1], 1)), axis=1)
+        values = np.take_along_axis(self.quantiles, order.T.astype(int), axis=0)
+        filled = np.where(self.new_gaps(x), values[:, None], x).reshape(-1, x.shape[1])
+        return self.transform(filled).reshape(FILLS, len(x), -1)
 
 
-def _is_graded(values: HostArray) -> bool:
-    """Whether a column has more than two values, and they differ by more than rounding."""
-    return len(np.unique(values)) > 2 and bool(np.ptp(values) > 1e-14 * np.abs(values).max())
+def _varies(values: HostArray) -> bool:
+    """Whether a column's values differ by more than rounding, which may have been float32's."""
+    spread, size = np.ptp(values), np.abs(values).max()
+    if (values == values.round()).all() or len(np.unique(values)) > 5:
+        return bool(spread > 1e-14 * size)
+    return bool(spread > 4 * np.finfo(np.float32).eps * size)

@@ -7,24 +7,22 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_random_state
 
-from bnn_adapters.sklearn.base import BayesianEstimator
+from bnn_adapters.sklearn.base import BayesianEstimator, Fitted, Rows
 from bnn_adapters.sklearn.features import Features
 from bnncore.arrays.inputs import accept, check_number, check_option
+from bnncore.arrays.memory import chunks
 from bnncore.arrays.transfer import to_backend
 from bnncore.backend import get_backend
 from bnncore.conversion import convert
 from bnncore.errors import InvalidValueError
-from bnncore.likelihoods.poisson import Poisson
 from bnncore.models.ensemble.fitted import Ensemble
-from bnncore.models.ensemble.heads import CountHead, RealHead
+from bnncore.models.ensemble.support import AMOUNTS, COUNTS, NAMES, Bounds, link_for, suitable
 from bnncore.models.pbp.trainer import ProbabilisticBackpropagation
 from bnncore.models.regressor.estimator import LaplaceRegressor
 from bnncore.models.tables.model import FittedState
 from bnncore.typing import Device, HostArray
 
 _METHODS = "auto", "sampling", "laplace", "pbp"
-_LIKELIHOODS = "auto", "heteroscedastic", "student_t", "poisson", "regression"
-_NOISES = {"student_t": {"robust": True}, "regression": {"constant": True}}
 
 
 class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc]
@@ -36,9 +34,15 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         ``"sampling"``, ``"laplace"`` or ``"pbp"``. ``"auto"`` samples, unless that would take over
         about three minutes; it then takes ``"laplace"``.
     likelihood
-        ``"heteroscedastic"`` for Gaussian noise that depends on the inputs, ``"student_t"`` for the
-        same with heavy tails, ``"poisson"`` for counts, or ``"regression"`` for constant Gaussian
-        noise. ``"auto"`` is the first, or the last if ``"laplace"`` or ``"pbp"`` is asked for.
+        ``"auto"`` takes the one that suits the targets: ``"heteroscedastic"`` for real values,
+        ``"gamma"`` for skewed amounts, ``"two_part"`` for zeros beside amounts,
+        ``"negative_binomial"`` for counts, or ``"bounded"``. There are also ``"student_t"`` for
+        outliers, ``"poisson"``, and ``"regression"`` for constant Gaussian noise, which ``"auto"``
+        is if ``"laplace"`` or ``"pbp"`` is asked for.
+    bounds
+        The least and the largest value that a target can take. None in the pair is no bound.
+    exposure
+        For counts: the name or the number of a column of ``X`` to which their mean is proportional.
     hidden_layer_sizes
         The widths of the hidden layers. The default is three of 24, or one of 50 where constant
         noise is fitted without sampling.
@@ -50,10 +54,14 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
     resolution
         The spacing of the values that a target can take, which bounds the noise from below. By
         default it is found from the targets.
+    weighting
+        Whether ``sample_weight`` is ``"relative"``, so that its scale does not matter, or
+        ``"counts"`` of observations.
     backend, device
         Where to fit. The fitted estimator is always in NumPy.
     n_jobs
-        The number of processes that run chains, as joblib counts them. It changes no result.
+        The number of processes that run chains, as joblib counts them, and of threads that
+        predict, which by default are one for each core. It changes no result.
     random_state
         A seed, for the same fit every time.
     verbose
@@ -61,8 +69,8 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
 
     Attributes
     ----------
-    method_
-        The method that was used.
+    method_, likelihood_
+        The method and the likelihood that were used.
     diagnostics_
         After sampling: each chain's ``step_size`` and share of ``rejected`` steps, and the
         ``r_hat`` and ``effective_sample_size`` of the outputs at some training rows. Else None.
@@ -76,61 +84,82 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
     """
 
     _kind: ClassVar[str] = "regressor"
+    bounds: Bounds | None = None  # an older pickle lacks these
+    exposure: str | int | None = None
 
     def __init__(
         self,
         *,
         method: Literal["auto", "sampling", "laplace", "pbp"] = "auto",
         likelihood: str = "auto",
+        bounds: Bounds | None = None,
+        exposure: str | int | None = None,
         hidden_layer_sizes: Sequence[int] | int | None = None,
         n_chains: int | None = None,
         n_steps: int | None = None,
         n_draws: int = 400,
         resolution: float | None = None,
+        weighting: Literal["relative", "counts"] = "relative",
         backend: str = "numpy",
         device: Device = None,
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
-        verbose: bool = False,
+        verbose: bool = True,
     ) -> None:
         self.method, self.likelihood, self.resolution = method, likelihood, resolution
-        self.hidden_layer_sizes = hidden_layer_sizes
+        self.bounds, self.exposure, self.hidden_layer_sizes = bounds, exposure, hidden_layer_sizes
         self.n_chains, self.n_steps, self.n_draws = n_chains, n_steps, n_draws
         self.backend, self.device, self.n_jobs = backend, device, n_jobs
-        self.random_state, self.verbose = random_state, verbose
+        self.weighting, self.random_state, self.verbose = weighting, random_state, verbose
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self.likelihood == "poisson"
+        tags.target_tags.positive_only = self.likelihood in (*COUNTS, *AMOUNTS)
         return tags
 
     def _read_targets(self, y: HostArray) -> tuple[HostArray, None]:
         call, (values,) = accept(y=y, like=np.zeros(()))
-        values = call.finite("y", values)
-        if self.likelihood == "poisson":
-            values = Poisson().check_values(call, "y", values)
-        return values, None
+        return call.finite("y", values), None
+
+    def _exposure_column(self, names: Sequence[object]) -> int | None:
+        for known in (names, range(len(names))) if self.exposure is not None else ():
+            if self.exposure in known:
+                return known.index(self.exposure)  # type: ignore[arg-type]
+        if self.exposure is not None:
+            raise InvalidValueError(f"exposure must name a column of X, not {self.exposure!r:.60}.")
+        return None
+
+    def _likelihood(self, y: HostArray, weight: HostArray) -> str:
+        """The likelihood's name. Settings that only some likelihoods take must agree with it."""
+        name = check_option("likelihood", self.likelihood, ("auto", *NAMES))
+        if self.bounds is not None and np.shape(self.bounds) != (2,):
+            raise InvalidValueError(f"bounds must be a pair (low, high), not {self.bounds!r}.")
+        for setting, takers in ("bounds", ("bounded",)), ("exposure", COUNTS):
+            if getattr(self, setting) is not None:
+                name = takers[-1] if name == "auto" else name
+                if name not in takers:
+                    raise InvalidValueError(f'{setting} is for {takers}, not for "{name}".')
+        if name != "auto":
+            return name
+        return "regression" if self.method in ("laplace", "pbp") else suitable(y, weight)
 
     def _fit_model(
-        self, x: HostArray, y: HostArray, weight: HostArray, seed: int
-    ) -> tuple[str, Features, Ensemble | FittedState]:
-        method = check_option("method", self.method, _METHODS)
-        noise = check_option("likelihood", self.likelihood, _LIKELIHOODS)
-        traits = _NOISES.get(noise, {})
-        if method in ("laplace", "pbp") and traits.get("constant", noise == "auto"):
-            features = Features.of(x, ranks=False)
-            model = self._fit_constant_noise(features.transform(x), y, weight, seed)
-            return method, features, model
+        self, rows: Rows, y: HostArray, weight: HostArray, classes: int, seed: int
+    ) -> Fitted:
+        method, name = check_option("method", self.method, _METHODS), self._likelihood(y, weight)
+        if method in ("laplace", "pbp") and name == "regression":
+            features = Features.of(rows.x, ranks=False)
+            model = self._fit_constant_noise(features.transform(rows.x), y, weight, seed)
+            return Fitted(method, name, features, model)
         if method == "pbp":
             raise InvalidValueError(
-                f'method="pbp" has only constant Gaussian noise. For likelihood="{noise}", use '
+                f'method="pbp" has only constant Gaussian noise. For likelihood="{name}", use '
                 '"sampling" or "laplace".'
             )
-        if noise == "poisson":
-            return self._fit_ensemble(x, y, weight, CountHead.of(y), seed)
         step = self.resolution
         step = None if step is None else step and check_number("resolution", step, above=0)
-        return self._fit_ensemble(x, y, weight, RealHead.of(y, weight, step, **traits), seed)
+        link = link_for(name, y, weight, step, self.bounds, rows.exposure)
+        return self._fit_ensemble(rows, y, weight, name, link, seed)
 
     def _fit_constant_noise(
         self, x: HostArray, y: HostArray, weight: HostArray, seed: int
@@ -139,7 +168,8 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         if (weight != weight.round()).any():
             raise InvalidValueError(
                 f'With constant noise, method="{self.method}" takes only whole numbers as '
-                'sample_weight. Use "sampling", or "laplace" with likelihood="heteroscedastic".'
+                'sample_weight, with weighting="counts". Use "sampling", or "laplace" with '
+                'likelihood="heteroscedastic".'
             )
         ops, hidden, counts = get_backend(self.backend), self._hidden((50,)), self._counts()
         rows = np.repeat(np.arange(len(y)), weight.astype(int))
@@ -156,6 +186,11 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
             model.fit(data[0], data[1], progress=self.verbose)
         return convert(to_backend(model.state, "numpy"), dtype="float64")
 
+    def _mean(self, rows: Rows) -> HostArray:
+        if isinstance(model := self.state.model, Ensemble):
+            return model.head.means(self._outputs(rows)).mean(axis=0)
+        return self._predict(rows).mean
+
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict the mean of each row's target.
 
@@ -171,8 +206,8 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         The means ``(n,)``, or a pair of those and the deviations.
         """
         if not return_std:
-            return self._in_runs(X, lambda own: own.mean)
-        both = self._in_runs(X, lambda own: np.column_stack([own.mean, own.total_variance]))
+            return self._in_runs(X, self._mean)
+        both = self._read(X, lambda own: np.column_stack([own.mean, own.total_variance]))
         return both[:, 0], np.sqrt(both[:, 1])
 
     def predict_interval(self, X: Any, level: float = 0.95) -> tuple[HostArray, HostArray]:
@@ -189,7 +224,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         -------
         The lower and the upper ends, each ``(n,)``.
         """
-        lower, upper = self._in_runs(X, lambda own: np.column_stack(own.interval(level))).T
+        lower, upper = self._read(X, lambda own: np.column_stack(own.interval(level))).T
         return lower, upper
 
     def predict_quantiles(self, X: Any, quantiles: float | Sequence[float]) -> HostArray:
@@ -207,7 +242,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         ``(n,)``, or ``(n, len(quantiles))``.
         """
         chances = np.ravel(quantiles).tolist()
-        found = self._in_runs(X, lambda own: np.column_stack([own.quantile(q) for q in chances]))
+        found = self._read(X, lambda own: np.column_stack([own.quantile(q) for q in chances]))
         return found if np.ndim(quantiles) else found[:, 0]
 
     def predict_uncertainty(self, X: Any) -> tuple[HostArray, HostArray]:
@@ -222,7 +257,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         -------
         The model's share, which more rows would reduce, and the data's own noise. Each is ``(n,)``.
         """
-        model, data = self._in_runs(
+        model, data = self._read(
             X, lambda own: np.column_stack(np.broadcast_arrays(own.variance, own.noise_variance))
         ).T
         return model, data
@@ -243,5 +278,9 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         -------
         ``(n, n_samples)``.
         """
-        rng = np.random.default_rng(check_random_state(random_state).randint(2**31))
-        return self._in_runs(X, lambda own: own.sample_targets(n_samples, rng=rng).T)
+        rng, rows = (
+            np.random.default_rng(check_random_state(random_state).randint(2**31)),
+            self._rows(X),
+        )
+        parts = (self._predict(rows.take(some)) for some in chunks(len(rows.x), 1, 1024))
+        return np.concatenate([own.sample_targets(n_samples, rng=rng).T for own in parts])

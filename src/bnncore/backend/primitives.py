@@ -236,6 +236,10 @@ class Primitives(Generic[A]):
         """The complementary error function of each entry, with relative accuracy in the tail."""
         return erfc(self.xp, x)
 
+    def _kernel(self, name: str) -> Callable[..., A] | None:
+        """The library's own ``"gamma_tail"`` or ``"beta_below"``, for the core's integral."""
+        return None
+
     def softplus(self, x: A) -> A:
         """``log(1 + exp(x))``, with relative accuracy and with the gradient 1/2 at 0."""
         return self.xp.logaddexp(x, self.xp.zeros_like(x))

@@ -6,7 +6,7 @@ from bnncore.arrays.inputs import Call, check_option
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.likelihoods.base import Likelihood
-from bnncore.likelihoods.classes import centred_probit_log_probs
+from bnncore.likelihoods.classes import centred_probit_log_probs, expected_log, precise_residuals
 from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.likelihoods.roots import SoftmaxRoot
 from bnncore.maths.special import log_softmax
@@ -36,6 +36,13 @@ class Categorical(LogitLikelihood):
 
     def fisher_root(self, outputs: A, targets: A) -> SoftmaxRoot:
         return SoftmaxRoot(backend_of(outputs).xp.exp(0.5 * log_softmax(outputs)))
+
+    def log_prob_and_gradient(self, outputs: Array, targets: Array) -> tuple[Array, Array | None]:
+        if targets.shape != outputs.shape:
+            return super().log_prob_and_gradient(outputs, targets)
+        logs = log_softmax(outputs)
+        probs = backend_of(logs).xp.exp(logs)
+        return expected_log(targets, logs), precise_residuals(targets, probs)
 
     def merged(self, call: Call, other: Likelihood) -> Likelihood:
         if not isinstance(other, Categorical):

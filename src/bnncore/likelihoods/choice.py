@@ -9,18 +9,33 @@ from bnncore.backend.records import RECORDS, flatten, unflatten
 from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.bernoulli import Bernoulli
+from bnncore.likelihoods.bounded import Bounded
 from bnncore.likelihoods.categorical import Categorical
+from bnncore.likelihoods.gamma import Gamma
 from bnncore.likelihoods.gaussian import Gaussian
 from bnncore.likelihoods.heteroscedastic import Heteroscedastic
+from bnncore.likelihoods.negative_binomial import NegativeBinomial
 from bnncore.likelihoods.poisson import Poisson
 from bnncore.likelihoods.student import StudentT
+from bnncore.likelihoods.two_part import TwoPart
 from bnncore.typing import Array, ArrayLike
 
 LikelihoodLike: TypeAlias = Literal["regression", "classification", "binary"] | str | Likelihood
 """A built-in name, a name that a plugin offers, or an object."""
 Convert: TypeAlias = Callable[[object, str], ArrayLike[Array] | None]
 
-_DEFAULTS = Gaussian(), Categorical(), Bernoulli(), Poisson(), StudentT(), Heteroscedastic()
+_DEFAULTS = (
+    Gaussian(),
+    Categorical(),
+    Bernoulli(),
+    Poisson(),
+    StudentT(),
+    Heteroscedastic(),
+    NegativeBinomial(),
+    Gamma(),
+    TwoPart(),
+    Bounded(),
+)
 _BUILT_IN = {own.name: own for own in _DEFAULTS}
 
 

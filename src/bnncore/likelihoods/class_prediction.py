@@ -7,6 +7,7 @@ from typing import Self, cast
 from bnncore.arrays.inputs import accept
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
+from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.classes import check_labels, entropy, label_log_probs
 from bnncore.likelihoods.prediction import Prediction
@@ -20,7 +21,17 @@ def class_outcome(binary: bool) -> Outcome:
     return Outcome(functools.partial(check_labels, binary=binary), True, binary)
 
 
-@record(static=("binary", "columns", "ignore_index", "shift_labels"))
+def _positions(name: str, labels: object, classes: tuple[object, ...]) -> list[int]:
+    """Where each of an estimator's `labels` stands among its `classes`."""
+    known, own = {label: k for k, label in enumerate(classes)}, numpy().ravel(labels).tolist()
+    if strange := [label for label in own if label not in known]:
+        raise InvalidValueError(
+            f"{name} has {strange[0]!r}, which is none of the classes {list(classes)!r:.200}."
+        )
+    return [known[label] for label in own]
+
+
+@record(static=("binary", "columns", "ignore_index", "shift_labels", "classes"))
 class ClassPrediction(Prediction[A]):
     """Class probabilities. `mean`, `variance`, `interval` and `sample` are those of the logits.
 
@@ -35,6 +46,9 @@ class ClassPrediction(Prediction[A]):
     tokens
         The inputs ``(n, t)`` of a model whose own loss shifts, by which labels that were shifted
         already are refused. Without `shift_labels`, as in format 2, labels that equal them shift.
+    classes
+        An estimator's own labels, in the order of the probabilities. `log_prob` and the metrics
+        then take those in place of indices.
     """
 
     log_probs: A = None  # type: ignore[assignment]
@@ -44,6 +58,7 @@ class ClassPrediction(Prediction[A]):
     ignore_index: int | None = IGNORED
     shift_labels: bool | None = None
     tokens: A | None = None
+    classes: tuple[object, ...] | None = None
 
     @property
     def probs(self) -> A:
@@ -81,7 +96,7 @@ class ClassPrediction(Prediction[A]):
         Parameters
         ----------
         y
-            Class indices ``(n, ...)``, or probabilities in the shape of `mean`.
+            Class indices or `classes` ``(n, ...)``, or probabilities in the shape of `mean`.
 
         Returns
         -------
@@ -96,6 +111,8 @@ class ClassPrediction(Prediction[A]):
         self, scoring: Scoring, name: str, y: ArrayLike[A], weight: ArrayLike[A] | None
     ) -> tuple[Array, Scored]:
         """The log-probabilities with the outcomes last, and the labels that they are scored on."""
+        if self.classes is not None and numpy().shape(y) != tuple(self.mean.shape):
+            y = _positions(name, y, self.classes)
         call, (labels, weight) = accept(
             like=self.mean, check=True, **{name: y, "sample_weight": weight}
         )

@@ -66,7 +66,7 @@ class _Slices(NamedTuple):
         return [*knees, meeting, meeting - width, meeting + width]
 
 
-def _unless_blurred(call: Call[A], moments: Moments[A]) -> A:
+def unless_blurred(call: Call[A], moments: Moments[A]) -> A:
     """The centred variances, unless their rounding hides a correlation that matters."""
     xp, first, second = call.xp, moments.variance[..., :1], moments.variance[..., 1:]
     blur = xp.minimum(epsilon(first) * (first + second), xp.sqrt(first) * xp.sqrt(second))
@@ -110,7 +110,7 @@ class Heteroscedastic(ScalarLikelihood):
 
     def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
         self._target_shape(moments.mean.shape)
-        centred = call.ops.speculate(_unless_blurred, call, moments)
+        centred = call.ops.speculate(unless_blurred, call, moments)
         return super().predict(call, moments._replace(centred_variance=centred), noise)
 
     def target_distance(self, outputs: Array, y: Array) -> Array:

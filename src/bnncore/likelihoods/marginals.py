@@ -36,7 +36,11 @@ class Family(Protocol):
     """What a prediction asks of a `ScalarLikelihood`, which documents these methods."""
 
     discrete: ClassVar[bool]
+    _has_kernel: ClassVar[bool]
 
+    @property
+    def _support(self) -> tuple[float, float]: ...
+    def _interval(self, marginals: "Marginals", chance: float) -> Array: ...
     def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array: ...
     def target_tail(
         self, mean: Array, covariance: Array | None, y: Array, side: Array
@@ -90,8 +94,10 @@ class Marginals(NamedTuple):
         Each target takes `cost` integrals for each member.
         """
         (s, n, _), parts = self.means.shape, []
+        is_quick = self.covariances is None and self.family._has_kernel
+        points = 4 if is_quick and backend_of(self.means)._kernel("gamma_tail") else _POINTS
         with quiet(self.means):
-            for some in chunks(n, s * cost * _POINTS, run_entries(self.means)):
+            for some in chunks(n, s * cost * points, run_entries(self.means)):
                 part = self.changed(lambda x, some=some: x[:, some, ...])  # type: ignore[misc]
                 parts.append(function(part, *(x[..., some] for x in arrays)))
         return concat(parts, axis=-1)
@@ -179,7 +185,8 @@ def _with_gradient(marginals: Marginals, ends: Array, side: Array) -> Array:
     xp, fixed = ops.xp, marginals.changed(lambda x: ops.constant(x)[:, None, ...])
     found, density = _tail(marginals, ends, side), xp.exp(_log_prob(fixed, ends))
     move = side * (found - ops.constant(found)) / density
-    return ends + xp.where(density > 0, move, xp.zeros_like(move))
+    is_free = (density > 0) & (ends > marginals.family._support[0])
+    return ends + xp.where(is_free, move, xp.zeros_like(move))
 
 
 def interval(marginals: Marginals, chance: Array) -> Array:
@@ -193,7 +200,7 @@ def interval(marginals: Marginals, chance: Array) -> Array:
 def _squared_error(
     marginals: Marginals, y: Array, centre: Array, width: Array, start: Array
 ) -> Array:
-    """``int (F(x) - [x >= y])^2 dx`` from `start` on, where `centre` and `y` are not below it.
+    """``int (F(x) - [x >= y])^2 dx`` from `start` to the support's end. All points lie between.
 
     With ``Q`` for the tail on the far side from the centre, that is ``|y - centre|``, plus the
     integral of ``Q^2``, less that of ``2 Q`` between the centre and `y`.
@@ -201,9 +208,11 @@ def _squared_error(
     ops = backend_of(y)
     xp, most = ops.xp, ops.xp.full_like(y, 40.0)
     first = xp.maximum(_compress((start - centre) / width), -most)
+    stop = marginals.family._support[1]
+    last = xp.minimum(_compress((stop - centre) / width), most)
     target = _compress((ops.constant(y) - centre) / width)
     cuts = [xp.full_like(y, sign * cut) for cut in _CRPS_CUTS for sign in (-1, 1)]
-    t, weights = map(ops.transpose, quadrature_rule([first, 0 * most, target, *cuts, most], 10))
+    t, weights = map(ops.transpose, quadrature_rule([first, 0 * most, target, *cuts, last], 10))
     side = 2 * xp.astype(t > 0, t.dtype) - 1
     x = xp.maximum(centre + width * _expand(t), start)
     beyond = _tail(marginals, x, side)
@@ -213,12 +222,18 @@ def _squared_error(
         terms * (beyond - 2 * between), axis=0
     )
     # The range is too short for a tail that still counts at its end.
-    return nan_unless(width * (terms * beyond)[-1, :] < 1e-6 * (total + width), total)
+    is_short = width * (terms * beyond)[-1, :] >= 1e-6 * (total + width)
+    return nan_unless(~is_short | (last < most), total)
 
 
 def _real_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
-    low, high, start = ends[0, ...], ends[1, ...], backend_of(y).xp.full_like(y, -math.inf)
-    return _squared_error(marginals, y, (low + high) / 2, (high - low) / 2, start)
+    ops, (family, means, _), low, high = backend_of(y), marginals, ends[0, ...], ends[1, ...]
+    xp, width = ops.xp, (high - low) / 2
+    if family._support[0] == 0:  # both quartiles may be 0
+        size = mean_first(family.target_mean(means, marginals.dense_covariances()))
+        width = xp.where(low > 0, width, xp.maximum(width, ops.constant(size)))
+    centre = xp.clip((low + high) / 2, *family._support)
+    return _squared_error(marginals, y, centre, width, xp.full_like(y, family._support[0]))
 
 
 def _count_crps(marginals: Marginals, y: Array, ends: Array) -> Array:

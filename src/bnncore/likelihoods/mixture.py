@@ -1,6 +1,5 @@
 """The predictive distribution of an ensemble, or of draws of a model."""
 
-import math
 from dataclasses import replace
 from typing import Self
 
@@ -9,9 +8,8 @@ from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.prediction import Prediction, read_targets, tail_chance
 from bnncore.maths.axes import mean_first, move_axis, sum_by_row
-from bnncore.maths.gaussian import log_density
-from bnncore.maths.linalg import epsilon
-from bnncore.maths.special import log_mean_exp, normal_cdf, normal_quantile
+from bnncore.maths.gaussian import log_density, mixture_interval
+from bnncore.maths.special import log_mean_exp
 from bnncore.typing import A, ArrayLike, Rng
 
 
@@ -49,8 +47,8 @@ class MixturePrediction(Prediction[A]):
         return cls(mean, variance, shared, member_means=means, member_variances=total)
 
     def interval(self, level: float = 0.95) -> tuple[A, A]:
-        tail = tail_chance(level)
-        return self._quantile(self.member_means, tail), -self._quantile(-self.member_means, tail)
+        means, variances = self._members()
+        return mixture_interval(means, backend_of(means).xp.sqrt(variances), tail_chance(level))
 
     def log_prob(self, y: ArrayLike[A]) -> A:
         _, y = read_targets(self, "y", y)
@@ -72,15 +70,3 @@ class MixturePrediction(Prediction[A]):
             "estimator's sample_functions(count, rng=...), and call the result on the inputs. "
             "With variational layers, each run of the model is a draw."
         )
-
-    def _quantile(self, means: A, tail: float) -> A:
-        """Bisect between the members' own quantiles, which enclose the mixture's."""
-        xp = backend_of(means).xp
-        deviations = xp.sqrt(self.member_variances)
-        own = means + normal_quantile(tail) * deviations
-        low, high = xp.min(own, axis=0), xp.max(own, axis=0)
-        for _ in range(round(-math.log2(epsilon(means)))):
-            middle = 0.5 * (low + high)
-            below = mean_first(normal_cdf((middle - means) / deviations)) < tail
-            low, high = xp.where(below, middle, low), xp.where(below, high, middle)
-        return 0.5 * (low + high)

@@ -6,7 +6,7 @@ from typing import ClassVar, final
 from bnncore.arrays.inputs import Call
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.likelihoods.loggamma import exp_remainder, log_gamma_density, reach
+from bnncore.likelihoods.loggamma import exp_remainder, gamma_tail, log_gamma_density, reach
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
@@ -49,16 +49,8 @@ def _mode(excess: Array, variance: Array, counts: Array) -> tuple[Array, Array]:
 
 def _known_tail(log_rate: Array, counts: Array, side: Array) -> Array:
     """A tail at a known rate. A count is at most k if a gamma(k + 1) variable exceeds the rate."""
-    ops, shape = backend_of(log_rate), counts + 1
-    xp = ops.xp
-    excess = log_rate - xp.log(shape)
-    above, fixed = excess > 0, ops.constant(excess)
-    length = xp.where(above, reach(shape * xp.exp(fixed))[1], reach(shape)[0])
-    length = xp.minimum(length, negligible_nats(fixed) / (shape * xp.abs(xp.expm1(fixed))))
-    steps, weights = quadrature_rule([0 * length, length / 4, length], 16)
-    u = excess[..., None] + xp.where(above[..., None], steps, -steps)
-    smaller = xp.sum(weights * xp.exp(log_gamma_density(u, shape[..., None])), axis=-1)
-    return xp.where(above == (side < 0), smaller, 1 - smaller)
+    shape = counts + 1
+    return gamma_tail(log_rate - backend_of(shape).xp.log(shape), shape, -side)
 
 
 def _invert(log_rate: Array, z: Array) -> Array:
@@ -73,7 +65,7 @@ def _invert(log_rate: Array, z: Array) -> Array:
     root = xp.sqrt(rate)
     guess = rate + root * z + (z * z + 2) / 6 - z * (z * z + 2) / (72 * root)
     lower = _at_least_one(xp.floor(guess + 0.5)) - 1
-    tail = _known_tail(log_rate, lower, z)
+    tail = _known_tail(log_rate, lower, 2 * xp.astype(z >= 0, z.dtype) - 1)
     beyond = xp.where(z < 0, tail < normal_cdf(z), tail > upper)
     return xp.where(rate < _SMALL_RATE, small, lower + xp.astype(beyond, z.dtype))
 
@@ -95,6 +87,7 @@ class Poisson(ScalarLikelihood):
 
     name: ClassVar[str] = "poisson"
     discrete: ClassVar[bool] = True
+    _has_kernel: ClassVar[bool] = True
 
     def fisher_root(self, outputs: A, targets: A) -> DiagonalRoot:
         return DiagonalRoot(backend_of(outputs).xp.exp(0.5 * outputs))

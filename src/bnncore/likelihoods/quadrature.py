@@ -10,15 +10,20 @@ from bnncore.backend.registry import numpy
 from bnncore.maths.special import log_mean_exp, safe_sqrt
 from bnncore.typing import Array
 
-POINTS = 128
+POINTS, _LATTICE = 128, (1, 101, 39)
 
 
-def _points(like: Array) -> Array:
-    """A fixed Latin hypercube of standard normals, ``(POINTS, c)``, for outputs ``(..., c)``."""
+def standard_points(like: Array) -> Array:
+    """A fixed Latin hypercube of standard normals, ``(POINTS, c)``, for outputs ``(..., c)``.
+
+    Its first three columns are a lattice, which is far more even than a shuffle.
+    """
     ops, host = backend_of(like), numpy()
     strata = host.asarray([NormalDist().inv_cdf((k + 0.5) / POINTS) for k in range(POINTS)])
     columns = host.tile((strata / strata.std())[:, None], (1, like.shape[-1]))
     shuffled = host.random.default_rng(0).permuted(columns, axis=0)
+    for k, step in enumerate(_LATTICE[: like.shape[-1]]):
+        shuffled[:, k] = columns[(step * host.arange(POINTS) + step // 2) % POINTS, k]
     return ops.from_host(shuffled, like.dtype, ops.device(like))
 
 
@@ -30,7 +35,7 @@ def log_expectation(
     `mean` is ``(n, ..., c)`` and `variance` is ``(k, n, ..., c)``. The points are laid along the
     rows, so `log_prob` sees as many axes as it does in a fit.
     """
-    xp, deviation, points = backend_of(mean).xp, safe_sqrt(variance), _points(mean)
+    xp, deviation, points = backend_of(mean).xp, safe_sqrt(variance), standard_points(mean)
     points = xp.reshape(points, (POINTS, *[1] * mean.ndim, mean.shape[-1]))
 
     def along_rows(x: Array, count: int, shape: tuple[int, ...]) -> Array:

@@ -9,7 +9,7 @@ from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
 from bnncore.likelihoods import marginals
 from bnncore.likelihoods.base import Likelihood, Moments
-from bnncore.likelihoods.marginals import Marginals
+from bnncore.likelihoods.marginals import Marginals, interval
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.search import ScoredRows
 from bnncore.likelihoods.targets import TargetPrediction
@@ -48,6 +48,22 @@ class ScalarLikelihood(Likelihood):
     """
 
     discrete: ClassVar[bool] = False
+    _has_kernel: ClassVar[bool] = False  # whether NumPy needs no integral for known outputs
+
+    @property
+    def _width(self) -> int:
+        """The number of outputs for each target."""
+        return 1 + self.paired_outputs
+
+    @property
+    def _support(self) -> tuple[float, float]:
+        """The least and the largest target. `target_tail` need be right only between them."""
+        return 0.0 if self.discrete else -math.inf, math.inf
+
+    def _interval(self, marginals: Marginals, chance: float) -> Array:
+        """The ends ``(2, n)`` of intervals that leave at most `chance` on each side."""
+        chances = backend_of(marginals.means).xp.full_like(marginals.means[0, :, 0], chance)
+        return marginals.in_runs(interval, chances, cost=2)
 
     @abstractmethod
     def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array:
@@ -108,10 +124,10 @@ class ScalarLikelihood(Likelihood):
     def _target_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if not self.paired_outputs:
             return tuple(shape)
-        if len(shape) < 2 or shape[-1] != 2:
+        if len(shape) < 2 or shape[-1] != self._width:
             raise ShapeError(
-                f'"{self.name}" needs two outputs for each target, on the last axis, but the '
-                f"outputs have shape {tuple(shape)}."
+                f'"{self.name}" needs {("two", "three")[self._width - 2]} outputs for each target, '
+                f"on the last axis, but the outputs have shape {tuple(shape)}."
             )
         return tuple(shape[:-1])
 
@@ -144,7 +160,7 @@ class ScalarLikelihood(Likelihood):
 
     def centred_classes(self, shape: tuple[int, ...]) -> int | None:
         self._target_shape(shape)
-        return 2 if self.paired_outputs else None
+        return self._width if self.paired_outputs else None
 
     def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
         plain = super().predict(call, moments, noise)

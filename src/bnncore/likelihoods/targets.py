@@ -124,9 +124,7 @@ class TargetPrediction(Prediction[A]):
         return self._shaped(mean_first(explained)) + self.noise_variance
 
     def interval(self, level: float = 0.95) -> tuple[A, A]:
-        own = self._marginals
-        chance = backend_of(own.means).xp.full_like(own.means[0, :, 0], tail_chance(level))
-        ends = own.in_runs(marginals.interval, chance, cost=2)
+        ends = self.likelihood._interval(self._marginals, tail_chance(level))
         return self._shaped(ends[0, :]), self._shaped(ends[1, :])
 
     def log_prob(self, y: ArrayLike[A]) -> A:
@@ -135,10 +133,11 @@ class TargetPrediction(Prediction[A]):
 
     def cdf(self, y: ArrayLike[A]) -> A:
         call, flat = self._flat(y, False)
-        xp, flat = call.xp, flat[None, :]
+        xp, flat, (low, high) = call.xp, flat[None, :], self.likelihood._support
         at = xp.floor(xp.abs(flat)) if self.discrete else flat
         found = self._marginals.in_runs(marginals.tail, at, -xp.ones_like(flat))
-        return self._shaped(found * xp.astype(flat >= 0, flat.dtype) if self.discrete else found)
+        outside = (flat < low) | (flat >= high)
+        return self._shaped(xp.where(outside, xp.astype(flat >= high, flat.dtype), found))
 
     def crps(self, y: ArrayLike[A]) -> A:
         if (power := self.likelihood.tail_power()) < 0.7:

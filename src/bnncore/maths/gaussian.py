@@ -4,13 +4,13 @@ import math
 from typing import Literal, TypeAlias
 
 from bnncore.arrays.inputs import Call, accept, broadcastable, check_option, same_shape
-from bnncore.arrays.memory import chunks
+from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
 from bnncore.errors import ShapeError
 from bnncore.maths.axes import mean_first
 from bnncore.maths.cholesky import factor_argument
-from bnncore.maths.linalg import add_up, diagonal, identity, transpose
-from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, safe_sqrt
+from bnncore.maths.linalg import add_up, concat, diagonal, epsilon, identity, transpose
+from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, normal_quantile, safe_sqrt
 from bnncore.typing import A, ArrayLike, Namespace
 
 Reduction: TypeAlias = Literal["sum", "mean", "none"]
@@ -80,6 +80,41 @@ def mixture_crps(means: A, variances: A, y: A) -> A:
 
     spread = add_up(map(pairs, chunks(count, math.prod(means.shape)))) / count**2
     return mean_first(mean_distance(y - means, safe_sqrt(variances))) - spread / 2
+
+
+def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
+    """Newton's method on the log of the lower tail, kept between the members' own quantiles."""
+    ops, eps = backend_of(means), epsilon(means)
+    xp, own, rates = ops.xp, means + normal_quantile(chance) * deviations, 1 / deviations
+    low, high, x = xp.min(own, axis=0), xp.max(own, axis=0), xp.mean(own, axis=0)
+    for _ in range(round(-math.log2(eps))):
+        x = ops.constant(x)  # so the last step alone carries the gradient
+        z = (x - means) * rates
+        share = xp.clip(mean_first(normal_cdf(z)) / chance, min=eps**2)
+        slope = mean_first(xp.exp(-0.5 * z * z) * rates) / (math.sqrt(math.tau) * chance * share)
+        low, high = xp.where(share < 1, x, low), xp.where(share < 1, high, x)
+        step = xp.log(share) / xp.where(slope > 0, slope, xp.ones_like(slope))
+        is_close = xp.abs(share - 1) < math.sqrt(eps) / 4
+        inside = (slope > 0) & (is_close | ((x - step > low) & (x - step < high)))
+        x = xp.where(inside, x - step, (low + high) / 2)
+        done = is_close | (high - low <= 4 * eps * xp.abs(x))
+        if ops.readable(done) and ops.all_true(done):
+            break
+    return x
+
+
+def mixture_interval(means: A, deviations: A, chance: float) -> tuple[A, A]:
+    """The points beyond which mixtures of Gaussians ``(members, n, ...)`` have this `chance`."""
+    ops, rows = backend_of(means), means.shape[1]
+    # Small runs stay in the cache, but a tracer would compile each of them.
+    limit = CHUNK // 128 if ops.readable(means) and not ops.compiles_by_shape() else 2**62
+    runs = list(chunks(rows, math.prod(means.shape) // max(rows, 1), limit))
+
+    def ends(sign: float) -> A:
+        parts = ((sign * means[:, k, ...], deviations[:, k, ...]) for k in runs)
+        return sign * concat([_mixture_quantile(*own, chance) for own in parts], axis=0)
+
+    return ends(1.0), ends(-1.0)
 
 
 def _fit_to_first(xp: Namespace[A], names: tuple[str, ...], arrays: list[A]) -> list[A]:

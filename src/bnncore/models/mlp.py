@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Generic, Literal, Protocol, TypeAlias, cast
 
 from bnncore.arrays.inputs import accept, check_axes, check_option, same_shape
-from bnncore.arrays.memory import reserve
+from bnncore.arrays.memory import chunks, reserve
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.errors import ShapeError
 from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.jacobians.joined import JoinedJacobian
-from bnncore.maths.linalg import identity, project, transpose, with_ones
+from bnncore.maths.linalg import concat, identity, project, transpose, with_ones
 from bnncore.maths.special import normal_cdf
 from bnncore.operators.layout import spans_of
 from bnncore.posterior.batch import LayerJacobian
@@ -258,6 +258,17 @@ def run_stack(network: MLP[A], weights: A, columns: A) -> tuple[A, Callable[[A],
         return xp.concat(parts, axis=1)
 
     return outputs, backward
+
+
+def stack_outputs(network: MLP[A], weights: A, x: A) -> A:
+    """The outputs ``(k, n, c)`` of networks with the `weights` ``(k, d)``, at the rows `x`."""
+    ops, count, columns = backend_of(x), weights.shape[0], transpose(x)
+    width = max(layer.shape[0] for layer in network.layers) * x.shape[0]
+    parts = [
+        run_stack(network, weights[some, :], columns)[0]
+        for some in chunks(count, width, 2**15)  # which stay in the cache
+    ]
+    return ops.transpose(concat(parts, axis=0))
 
 
 def factored(network: MLP[A], x: ArrayLike[A]) -> tuple[A, JoinedJacobian]:

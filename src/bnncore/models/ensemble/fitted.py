@@ -1,7 +1,7 @@
 """A table that is ready to be fitted, and the networks that come of it."""
 
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 from bnncore.arrays.memory import reserve
 from bnncore.arrays.transfer import map_arrays, move_like
@@ -9,22 +9,24 @@ from bnncore.backend import backend_of, get_backend
 from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
 from bnncore.errors import ShapeError
-from bnncore.likelihoods.prediction import Prediction
-from bnncore.models.ensemble.heads import Head
+from bnncore.models.ensemble.heads import HEADS
+from bnncore.models.ensemble.link import Link
 from bnncore.models.ensemble.prior import Posterior, blank_network
-from bnncore.models.mlp import MLP, factored
-from bnncore.models.sampler.density import NetworkDensity, stack_outputs
+from bnncore.models.mlp import MLP, factored, stack_outputs
+from bnncore.models.sampler.density import NetworkDensity
 from bnncore.models.tables.scaling import Scaling
 from bnncore.typing import Array, ArrayLike, Device, HostArray
 
 _WIDEST_RANGE = 6.0
+_AMPLE_ROWS, _LEAST_ROOM = 20, 1 / 16
 
 
 class Problem(NamedTuple):
     """A standardised table on the host, the form of its networks, and where to fit them."""
 
     scaling: Scaling
-    head: Head
+    link: Link
+    standard_link: Link
     network: MLP
     x: HostArray
     y: HostArray
@@ -38,20 +40,21 @@ class Problem(NamedTuple):
         x: HostArray,
         y: HostArray,
         weight: HostArray,
-        head: Head,
+        link: Link,
         hidden: tuple[int, ...],
         backend: str,
         device: Device,
+        exposure: HostArray | None = None,
     ) -> "Problem":
-        """Standardise the table. The head's own checks refuse targets that are impossible."""
+        """Standardise the table."""
         scaling, host = Scaling.of(x, y), numpy()
         # By its deviation alone, a rare category or an outlier would become a huge input.
         least = host.ptp(x, axis=0) / _WIDEST_RANGE
         scaling = replace(scaling, x_scale=host.maximum(scaling.x_scale, least))
-        network = blank_network((x.shape[1], *hidden, head.width))
-        return cls(
-            scaling, head, network, scaling.inputs(x), head.standardised(y), weight, backend, device
-        )
+        network = blank_network((x.shape[1], *hidden, link.width))
+        standard, y = link.standardised(y)
+        y = y if exposure is None else host.stack([y, host.log(exposure)], axis=1)
+        return cls(scaling, link, standard, network, scaling.inputs(x), y, weight, backend, device)
 
     @property
     def work(self) -> int:
@@ -65,10 +68,20 @@ class Problem(NamedTuple):
         network = map_arrays(lambda layer: move_like(layer, like), self.network)
         x, y, weight = (move_like(own.astype(float), like) for own in (self.x, self.y, self.weight))
         data = NetworkDensity.of(
-            network, x, y, likelihood=self.head, prior_precision=0.0, sample_weight=weight
+            network, x, y, likelihood=self.standard_link, prior_precision=0.0, sample_weight=weight
         )
-        room = self.head.room(float(self.weight.sum()) / self.x.shape[1])
-        return Posterior.of(data, self.head.varying, room)
+        # Few rows cannot tame a wide prior. But a wild logit is still a probability.
+        room = min(max(float(self.weight.sum()) / self.x.shape[1] / _AMPLE_ROWS, _LEAST_ROOM), 1.0)
+        room = 1.0 if self.link.likelihood.takes_logits else room
+        return Posterior.of(data, self.link.varying, room)
+
+
+def outputs_of(network: MLP, weights: Array, slopes: Array | None, x: Array) -> Array:
+    """The outputs ``(k, n, c)`` of networks, with the linear paths that have these `slopes`."""
+    ops, outputs = backend_of(x), stack_outputs(network, weights, x)
+    if slopes is None:
+        return outputs
+    return outputs + ops.transpose(ops.matmul(slopes, ops.transpose(x)))
 
 
 @record(step_size="c", rejected="c", r_hat="m", effective_sample_size="m")
@@ -90,21 +103,33 @@ class Ensemble:
     """Draws of a table's network.
 
     Each row of `weights` is a draw. Or, with `offsets` ``(k, s, d)``, it is the centre around which
-    the network is linearised, and each offset is a draw.
+    the network is linearised, and each offset is a draw. The `slopes` ``(k, c, in)`` are those of
+    each draw's linear path.
     """
 
     scaling: Scaling
-    head: Head
+    head: Link
     network: MLP
     weights: Array
     offsets: Array | None = None
     diagnostics: Diagnostics | None = None
+    slopes: Array | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.head, HEADS):
+            object.__setattr__(self, "head", self.head.link())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def check_consistent(self) -> None:
         """Raise if the parts disagree in size, as those from a damaged file may."""
         first, last = self.network.layers[0], self.network.layers[-1]
         found = self.weights.shape[1], self.scaling.x_mean.shape[0] + 1, self.head.width
         fits = self.offsets is None or self.offsets.shape[::2] == self.weights.shape
+        linear = self.weights.shape[0], self.head.width, found[1] - 1
+        fits = fits and (self.slopes is None or self.slopes.shape == linear)
         if not fits or found != (self.network.weights.shape[0], first.shape[1], last.shape[0]):
             raise ShapeError("The draws, the scaling and the network differ in size.")
 
@@ -119,14 +144,10 @@ class Ensemble:
         shape = inputs.shape[0], self.count, self.head.width
         reserve("The draws' outputs", shape, inputs, "Pass fewer rows")
         if self.offsets is None:
-            return cast("Array", stack_outputs(self.network, self.weights, inputs))
+            return outputs_of(self.network, self.weights, self.slopes, inputs)
         ops, parts = backend_of(inputs), []
         for k in range(self.weights.shape[0]):
             centre, jacobian = factored(self.network.with_weights(self.weights[k, :]), inputs)
             moved = centre[..., None] + jacobian.times(ops.transpose(self.offsets[k, ...]))
             parts.append(ops.xp.permute_dims(moved, (2, 0, 1)))
         return ops.xp.concat(parts, axis=0)
-
-    def predict(self, x: ArrayLike[Array]) -> Prediction:
-        """The equal mixture over the draws."""
-        return self.head.mixture(self.outputs(x))

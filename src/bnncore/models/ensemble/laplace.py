@@ -5,6 +5,7 @@ import operator
 from dataclasses import replace
 
 from bnncore.arrays.memory import chunks
+from bnncore.arrays.progress import progress_bar
 from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
@@ -60,7 +61,7 @@ def _fit_member(
     sizes = [layer.size for layer in problem.network.layers]
     priors = host.asarray([layer.shape[1] / 2 for layer in problem.network.layers])
     start = move_like(initial_positions(problem.network, 1, rng), like)
-    weights = posterior.weights(start)
+    weights = posterior.weights(start)[:, : sum(sizes)]  # these members have no linear path
     for _ in range(_ROUNDS):
         deviations = move_like(host.repeat(priors**-0.5, sizes), like)
         own = replace(posterior.data, prior_precision=deviations**-2)
@@ -75,12 +76,12 @@ def _fit_member(
 
 
 def laplace_ensemble(
-    problem: Problem, members: int | None, steps: int | None, draws: int, seed: int
+    problem: Problem, members: int | None, steps: int | None, draws: int, seed: int, progress: bool
 ) -> Ensemble:
     """Fit each member by Adam, between updates of its prior. Its `draws` are shared evenly."""
     posterior, members, rows = problem.posterior(), members or 4, len(problem.x)
     steps, weights, offsets = steps or max(_EPOCHS * rows // BATCH, _LEAST_STEPS), [], []
-    for index in range(members):
+    for index in progress_bar(range(members), "Members", progress):
         rng = host_generator(seed, index)
         laplace = _fit_member(problem, posterior, max(steps, _ROUNDS), rng)
         half = draw_offsets(laplace, -(-draws // (2 * members)), int(rng.integers(2**31)))
@@ -88,4 +89,4 @@ def laplace_ensemble(
         weights.append(ops.to_host(laplace.mean))
         offsets.append(ops.to_host(ops.xp.concat([half, -half])))  # pairs leave the mean exact
     arrays = (numpy().stack(own).astype(float) for own in (weights, offsets))
-    return Ensemble(problem.scaling, problem.head, problem.network, *arrays)
+    return Ensemble(problem.scaling, problem.link, problem.network, *arrays)

@@ -1,8 +1,9 @@
 """The log posterior of an `MLP`'s weights, with its gradient in closed form."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Generic, cast
 
 from bnncore.arrays.inputs import accept, broadcastable, check_axes, same_shape
@@ -30,16 +31,6 @@ def _columns(x: A) -> A:
     """The transpose of a matrix, laid out afresh so that each of its rows is contiguous."""
     xp = backend_of(x).xp
     return xp.reshape(xp.reshape(transpose(x), (-1,)), (x.shape[1], x.shape[0]))
-
-
-def stack_outputs(network: MLP[A], weights: A, x: A) -> A:
-    """The outputs ``(k, n, c)`` of networks with the `weights` ``(k, d)``, at the rows `x`."""
-    ops, columns = backend_of(x), _columns(x)
-    parts = [
-        run_stack(network, weights, columns[:, rows])[0]
-        for rows in chunks(x.shape[0], weights.shape[0] * network.layers[0].shape[0], 2**20)
-    ]
-    return ops.transpose(concat(parts, axis=2))
 
 
 @record()
@@ -123,15 +114,19 @@ class NetworkDensity(Generic[A]):
         -------
         ``(chains,)`` and ``(chains, d)``.
         """
-        ops = backend_of(weights)
         size = sum(math.prod(layer.shape) for layer in self.network.layers)
         if weights.ndim != 2 or weights.shape[1] != size:
             check_axes("weights", weights, "chains", "d")
             raise ShapeError(f"weights has shape {tuple(weights.shape)}, but d is {size}.")
+        return self._through(weights, partial(run_stack, self.network, weights))
+
+    def _through(self, weights: A, run: Callable[[A], tuple[A, Callable[[A], A]]]) -> tuple[A, A]:
+        """The same for a model that a `run` on some columns stands for, as `run_stack` does."""
+        ops = backend_of(weights)
         xp, count, gradient = ops.xp, weights.shape[0], -self.prior_precision * weights
         terms = [0.5 * xp.sum(gradient * weights, axis=1)[:, None]]
         for rows in _runs(self.network, count, self.rows):
-            by_output, backward = run_stack(self.network, weights, self.columns[:, rows])
+            by_output, backward = run(self.columns[:, rows])
             own, weight = self.targets[rows, ...], self.sample_weight[rows]
             targets = xp.broadcast_to(own, (count, *own.shape))
             logs, slopes = self.likelihood.log_prob_and_gradient(ops.transpose(by_output), targets)

@@ -1,0 +1,64 @@
+"""Likelihoods that are written for known outputs, and averaged over uncertain ones."""
+
+import math
+from dataclasses import replace
+
+from bnncore.arrays.inputs import Call
+from bnncore.arrays.memory import reserve
+from bnncore.backend import backend_of
+from bnncore.likelihoods import marginals
+from bnncore.likelihoods.base import Likelihood, Moments
+from bnncore.likelihoods.marginals import Marginals
+from bnncore.likelihoods.prediction import Prediction
+from bnncore.likelihoods.quadrature import POINTS, standard_points
+from bnncore.likelihoods.scalar import ScalarLikelihood
+from bnncore.maths.linalg import identity
+from bnncore.maths.special import safe_sqrt
+from bnncore.typing import A, Array
+
+
+def _spread(mean: Array, covariance: Array) -> Array:
+    """Points ``(POINTS, ..., p)`` with about this `mean` and semidefinite `covariance`."""
+    xp, normal, points = backend_of(mean).xp, standard_points(mean), mean
+    reserve("The outputs' points", (POINTS, *covariance.shape[:-1]), mean, "Pass fewer rows")
+    deviations = safe_sqrt(xp.linalg.diagonal(covariance))
+    for k in range(mean.shape[-1]):  # a column of the Cholesky factor, which only rounding limits
+        pivot = safe_sqrt(xp.abs(covariance[..., k, k : k + 1]))
+        column = covariance[..., k] / xp.where(pivot == 0, xp.ones_like(pivot), pivot)
+        column = xp.minimum(xp.maximum(column, -deviations), deviations)
+        points = points + column * xp.reshape(normal[:, k], (POINTS, *[1] * column.ndim))
+        covariance = covariance - column[..., None] * column[..., None, :]
+    return points
+
+
+class AveragedLikelihood(ScalarLikelihood):
+    """Its methods ignore a `covariance`: Gaussian outputs become a mixture over fixed points."""
+
+    def _covariance(self, variance: Array, centred: Array | None) -> Array:
+        if self._width < 3:
+            return super()._covariance(variance, centred)
+        xp, ones = backend_of(variance).xp, identity(3, variance)
+        if centred is None:
+            return ones * variance[..., None]
+        # Three centred outputs sum to 0, so their variances give those of their differences.
+        own = variance - 3 * centred + xp.sum(centred, axis=-1, keepdims=True) / 2
+        return ones * variance[..., None] + (1 - ones) * (own[..., None] + own[..., None, :]) / 2
+
+    def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
+        plain = Likelihood.predict(self, call, moments, noise)
+        self._target_shape(moments.mean.shape)
+        covariance = self._covariance(moments.variance, moments.centred_variance)
+        points = _spread(self._by_target(moments.mean), covariance)
+        with marginals.quiet(points):
+            own = self.predict_from_draws(
+                call, call.xp.reshape(points, (POINTS, *moments.mean.shape)), None
+            )
+        return replace(own, mean=plain.mean, variance=plain.variance, covariance=plain.covariance)
+
+    def _scores(self, mean: Array, covariance: Array, targets: Array) -> Array:
+        xp, scores = backend_of(mean).xp, []
+        flat = xp.reshape(targets, (math.prod(targets.shape),))
+        for k in range(covariance.shape[0]):  # the candidate priors
+            own = Marginals.of(self, _spread(self._by_target(mean), covariance[k, ...]), None)
+            scores.append(xp.reshape(own.in_runs(marginals.log_prob, flat), targets.shape))
+        return self._summed(xp.stack(scores))
