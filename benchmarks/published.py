@@ -97,7 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=2, help="processes, of one thread each")
     options = parser.parse_args()
     print(
-        "| Table | Size | Likelihood | RMSE | Interval score | Coverage | RMSE over ridge's | Mean | s |"
+        "| Table | Size | Likelihood | RMSE | Interval score | Coverage | Over ridge | Mean | s |"
     )
     entries = WORKING if options.tables == "WORKING" else REPORTED
     error, score, coverage = np.transpose(Parallel(options.jobs)(map(delayed(measure), entries)))

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
-from common import isolated, once, peak_memory, show, uci_splits
+from common import isolated, once, peak_memory, race, show, uci_splits
 from joblib import Parallel, delayed
 from scipy import stats
 from sklearn.datasets import make_friedman1
@@ -134,8 +134,21 @@ def scale(_):
         show(f"{rows:,} rows of 12 columns, where the truth scores -1.419", figures, target)
 
 
+def prediction(jobs):
+    """Against the networks' products alone, at this machine's rate for one large product."""
+    x, y = make_friedman1(100_500, 8, noise=1.0, random_state=0)
+    square = np.ones((2048, 2048))
+    floor = race(lambda: square @ square)[0] / 2048**3 * 400 * 100_000 * 24 * (16 + 2 * 24 + 2)
+    for target in y - 15, y, np.exp(y / 5), np.random.default_rng(0).poisson(np.exp(y / 8 - 1)):
+        model = BayesianRegressor(n_steps=400, random_state=0).fit(x[:500], target[:500])
+        means = once(lambda model=model: model.predict(x[500:]))[0]
+        ends = once(lambda model=model: model.predict_interval(x[500:5500]))[0]
+        figures = f"{means:.1f} s ({means / floor:.1f} times the floor), {ends:.1f} s"
+        show(f"{model.likelihood_}: 100,000 means, 5,000 intervals", figures, "8 s, 1 s")
+
+
 WITH_DATA = {"airfoil": airfoil, "regression": regression, "classes": classes}
-CASES = {**WITH_DATA, "outliers": outliers, "scale": scale}
+CASES = {**WITH_DATA, "outliers": outliers, "scale": scale, "prediction": prediction}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

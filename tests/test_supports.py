@@ -186,6 +186,11 @@ def test_impossible_targets_are_refused(likelihood, width, y, words):
         bnncore.negative_log_likelihood(np.zeros((1, width)), [y], likelihood=likelihood)
 
 
+def test_the_crps_of_a_target_outside_the_support_adds_its_distance():
+    first, second, third = known(Gamma(1.0), [0.0], 3).crps([[-2.0], [0.0], [1e-9]])
+    assert first == pytest.approx(2.5) and second == pytest.approx(0.5) == third
+
+
 def test_impossible_settings_are_refused():
     for make in (lambda: Bounded(1, 1), lambda: Bounded("0", 1), lambda: Gamma(0.0)):
         with pytest.raises(bnncore.InvalidValueError):

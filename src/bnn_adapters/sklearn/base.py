@@ -261,7 +261,7 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
     def _outputs(self, rows: Rows) -> HostArray:
         """The likelihood's outputs ``(draws, n, c)``. Each draw fills a new gap in its own way."""
         features, model = self.state.features, cast("Ensemble", self.state.model)
-        outputs = model.outputs(features.transform(rows.x))
+        outputs: HostArray = model.outputs(features.transform(rows.x))
         if (lacking := features.new_gaps(rows.x).any(axis=1)).any():
             for k, inputs in enumerate(features.fills(rows.x[lacking])):
                 outputs[k::FILLS, lacking] = model.outputs(inputs)[k::FILLS]

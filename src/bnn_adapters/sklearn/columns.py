@@ -114,7 +114,7 @@ def _spellings(keys: Collection[str], name: str, is_declared: bool) -> dict[str,
                     name, f"{fault}, or give the column a categorical dtype to keep them apart."
                 )
             apart |= own
-    return {key: own if (own := _trimmed(key)) in apart else own.casefold() for key in keys}
+    return {key: form if (form := _trimmed(key)) in apart else form.casefold() for key in keys}
 
 
 def _frequent(column: HostArray, weight: HostArray, name: str, declared: bool) -> tuple[str, ...]:

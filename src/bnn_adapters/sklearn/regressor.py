@@ -122,17 +122,17 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         return call.finite("y", values), None
 
     def _exposure_column(self, names: Sequence[object]) -> int | None:
-        for known in (names, range(len(names))) if self.exposure is not None else ():
+        if self.exposure is None:
+            return None
+        for known in names, range(len(names)):
             if self.exposure in known:
-                return known.index(self.exposure)  # type: ignore[arg-type]
-        if self.exposure is not None:
-            raise InvalidValueError(f"exposure must name a column of X, not {self.exposure!r:.60}.")
-        return None
+                return known.index(self.exposure)
+        raise InvalidValueError(f"exposure must name a column of X, not {self.exposure!r:.60}.")
 
     def _likelihood(self, y: HostArray, weight: HostArray) -> str:
         """The likelihood's name. Settings that only some likelihoods take must agree with it."""
         name = check_option("likelihood", self.likelihood, ("auto", *NAMES))
-        if self.bounds is not None and np.shape(self.bounds) != (2,):
+        if self.bounds is not None and np.array(self.bounds, dtype=object).shape != (2,):
             raise InvalidValueError(f"bounds must be a pair (low, high), not {self.bounds!r}.")
         for setting, takers in ("bounds", ("bounded",)), ("exposure", COUNTS):
             if getattr(self, setting) is not None:

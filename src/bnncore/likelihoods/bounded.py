@@ -13,7 +13,7 @@ from bnncore.likelihoods.heteroscedastic import Heteroscedastic, unless_blurred
 from bnncore.likelihoods.marginals import Marginals
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.gaussian import mixture_interval
-from bnncore.maths.special import LOG_2PI, normal_cdf, safe_sqrt
+from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, safe_sqrt
 from bnncore.typing import A, Array
 
 _LATENT = Heteroscedastic()
@@ -121,7 +121,7 @@ class Bounded(AveragedLikelihood):
             second = second + z * (z * own - side * density) - 2 * mass
         pivot = safe_sqrt(xp.abs(first))  # far beyond a bound, all three are 0 but for rounding
         most = safe_sqrt(xp.abs(second))
-        slope = both / xp.where(pivot == 0, xp.ones_like(pivot), pivot)
+        slope = both / xp.where(is_zero(pivot), xp.ones_like(pivot), pivot)
         slope = xp.minimum(xp.maximum(slope, -most), most)
         rest = safe_sqrt((most - slope) * (most + slope))
         entries = [pivot * xp.exp(-outputs[..., 1]), 0 * pivot, slope, rest]

@@ -1,7 +1,6 @@
 """The logarithm of a gamma variable, on which counts, amounts and Student's t all rest."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
@@ -32,7 +31,7 @@ def _rungs(x: Array) -> Array:
 def _series(inverse: Array, order: int) -> Array:
     """The size of that derivative of Stirling's series, at ``1 / inverse``."""
     terms = len(_STIRLING) if epsilon(inverse) < 1e-10 else 3
-    square, series = inverse * inverse, 0.0
+    square, series = inverse * inverse, 0 * inverse
     for k in range(terms, 0, -1):
         series = series * square + _STIRLING[-k] * math.perm(2 * k - 2 + order, order)
     return series * inverse ** (order + 1)
@@ -102,16 +101,16 @@ def gamma_tail(u: Array, shape: Array, side: Array) -> Array:
 
 
 class _TailGap(NamedTuple):
-    """The log ratio of a gamma variable's tail and a standard normal's at `z`, rising in ``u``."""
+    """The log ratio of a gamma variable's tail and a standard normal's at `z`, which rises."""
 
     shape: Array
     z: Array
 
-    def __call__(self, u: Array) -> Array:
-        xp = backend_of(u).xp
-        side = 2 * xp.astype(self.z > 0, u.dtype) - 1
-        ratio = gamma_tail(u, self.shape, side) / normal_cdf(-side * self.z)
-        return -side * xp.log(xp.clip(ratio, min=epsilon(u)))
+    def __call__(self, x: Array) -> Array:
+        xp = backend_of(x).xp
+        side = 2 * xp.astype(self.z > 0, x.dtype) - 1
+        ratio = gamma_tail(x, self.shape, side) / normal_cdf(-side * self.z)
+        return -side * xp.log(xp.clip(ratio, min=epsilon(x)))
 
 
 def gamma_draw(shape: Array, z: Array) -> Array:

@@ -145,10 +145,12 @@ class TargetPrediction(Prediction[A]):
                 f"The targets' tails fall only by the power {power:g} (the degrees of freedom). "
                 "The CRPS is infinite up to 0.5, and out of reach below 0.7. Use log_prob."
             )
-        own, (call, flat) = self._marginals, self._flat(y, True)
+        own, (call, flat) = self._marginals, self._flat(y, self.discrete)
         if own.covariances is None and self.likelihood.has_distances():
             return self._shaped(own.in_runs(marginals.known_crps, flat))
-        scores = self._shaped(own.in_runs(marginals.crps, flat, cost=2))
+        inside = call.xp.clip(flat, *self.likelihood._support)
+        scores = own.in_runs(marginals.crps, inside, cost=2) + call.xp.abs(flat - inside)
+        scores = self._shaped(scores)
         rule = "within reach (the posterior is so wide that its far tails decide: use log_prob)"
         return call.require("The CRPS", scores, call.xp.isfinite(scores), rule)
 

@@ -15,7 +15,7 @@ from bnncore.models.ensemble.prior import Posterior, blank_network
 from bnncore.models.mlp import MLP, factored, stack_outputs
 from bnncore.models.sampler.density import NetworkDensity
 from bnncore.models.tables.scaling import Scaling
-from bnncore.typing import Array, ArrayLike, Device, HostArray
+from bnncore.typing import A, Array, ArrayLike, Device, HostArray
 
 _WIDEST_RANGE = 6.0
 _AMPLE_ROWS, _LEAST_ROOM = 20, 1 / 16
@@ -76,9 +76,10 @@ class Problem(NamedTuple):
         return Posterior.of(data, self.link.varying, room)
 
 
-def outputs_of(network: MLP, weights: Array, slopes: Array | None, x: Array) -> Array:
+def outputs_of(network: MLP, weights: A, slopes: A | None, x: A) -> A:
     """The outputs ``(k, n, c)`` of networks, with the linear paths that have these `slopes`."""
-    ops, outputs = backend_of(x), stack_outputs(network, weights, x)
+    ops = backend_of(x)
+    outputs: A = stack_outputs(network, weights, x)
     if slopes is None:
         return outputs
     return outputs + ops.transpose(ops.matmul(slopes, ops.transpose(x)))

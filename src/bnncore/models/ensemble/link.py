@@ -106,7 +106,7 @@ class Link(Likelihood):
 
     def log_prob_and_gradient(self, outputs: Array, targets: Array) -> tuple[Array, Array]:
         if not isinstance(own := self.likelihood, ScalarLikelihood):
-            return own.log_prob_and_gradient(outputs, targets)
+            return cast("tuple[Array, Array]", own.log_prob_and_gradient(outputs, targets))
         values, slopes, y = self._at(outputs, targets)
         logs = own.target_log_prob(values, None, y[..., 0] if self.width == 1 else y)
         return logs, slopes * own.gradient(values, y)

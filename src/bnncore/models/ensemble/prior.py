@@ -21,8 +21,8 @@ from bnncore.typing import A, HostArray
 # leaves too little room for sharp features.
 _FIRST_GAIN, _LATER_GAIN, _PLAIN_GAIN = 4.0, 6.0, 2.0
 _RELEVANCE = 0.8  # the deviation of the logarithm of each input's scale
-# The network's and the linear path's scale in an output is twice the sigmoid of a Gaussian with this
-# deviation. An unbounded scale would throw the chains, whose steps are long, far off.
+# The network's and the linear path's scale in an output is twice the sigmoid of a Gaussian with
+# this deviation. An unbounded scale would throw the chains, whose steps are long, far off.
 _SHARE = 2.5
 _LINEAR = 0.7  # the linear path's typical deviation
 

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from bnncore.arrays.memory import chunks
 from bnncore.arrays.progress import progress_bar
@@ -59,7 +59,7 @@ class Plan(NamedTuple):
         return cls(chains or usual, steps or total // usual, draws)
 
 
-def _start(problem: Problem, posterior: Posterior, count: int, steps: int, rng: HostArray) -> Array:
+def _start(problem: Problem, posterior: Posterior, count: int, steps: int, rng: HostArray) -> Any:
     """Positions from which the chains start: the end of a climb, which a close fit needs.
 
     In a wide table, the mode passes through all rows with no noise, and no chain would find its
