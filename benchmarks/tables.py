@@ -138,7 +138,7 @@ def prediction(jobs):
     """Against the networks' products alone, at this machine's rate for one large product."""
     x, y = make_friedman1(100_500, 8, noise=1.0, random_state=0)
     square = np.ones((2048, 2048))
-    floor = race(lambda: square @ square)[0] / 2048**3 * 400 * 100_000 * 24 * (16 + 2 * 24 + 2)
+    floor = race(lambda: square @ square)[0] / 2048**3 * 200 * 100_000 * 24 * (16 + 2 * 24 + 2)
     for target in y - 15, y, np.exp(y / 5), np.random.default_rng(0).poisson(np.exp(y / 8 - 1)):
         model = BayesianRegressor(n_steps=400, random_state=0).fit(x[:500], target[:500])
         means = once(lambda model=model: model.predict(x[500:]))[0]

@@ -263,3 +263,15 @@ def test_the_refusal_says_what_to_do():
 @pytest.mark.parametrize("host_data", [[[4, 0], [0, 9]], pd.DataFrame([[4, 0], [0, 9]])])
 def test_lists_and_data_frames_still_count_as_numpy(host_data):
     assert bnncore.cholesky(host_data).tolist() == [[2, 0], [0, 3]]
+
+
+@pytest.mark.parametrize(("name", "is_taken"), [("gamma", True), ("poisson", False)])
+def test_a_plugin_keeps_a_name_that_a_later_release_builds_in(name, is_taken):
+    offer = bnncore.likelihoods.StudentT(7.0)
+    hook = bnncore.extend.hookimpl(lambda: {name: offer})
+    bnncore.extend.register("older", SimpleNamespace(bnncore_likelihoods=hook))
+    try:
+        summary = bnncore.Summary.of([[1.0]], [0.0], [2.0], likelihood=name)
+    finally:
+        bnncore.extend.unregister("older")
+    assert summary.likelihood.name == ("student_t" if is_taken else name)

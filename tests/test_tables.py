@@ -98,16 +98,18 @@ def test_counts_are_proportional_to_their_exposure(tmp_path):
 @pytest.mark.parametrize("signal", [0.0, 1.0])
 @pytest.mark.parametrize("kind", ["zeros", "wide"])
 def test_noise_is_not_learnt(kind, signal):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(700, 8)) if kind == "zeros" else rng.random((700, 300)) < 0.1
-    line = signal * x[:, :8].sum(1)
-    y = line + rng.normal(size=700)
-    y = np.where(y > 0.7, rng.choice([1, 2, 3, 7, 12], 700), 0) if kind == "zeros" else y
-    found, linear = (
-        rms(model.fit(x[:120], y[:120]).predict(x[120:]) - y[120:])
-        for model in (BayesianRegressor(**SMALL), BayesianRidge())
-    )
-    assert found < 1.05 * linear
+    def ratio(rng):
+        x = rng.normal(size=(700, 8)) if kind == "zeros" else rng.random((700, 300)) < 0.1
+        y = signal * x[:, :8].sum(1) + rng.normal(size=700)
+        y = np.where(y > 0.7, rng.choice([1, 2, 3, 7, 12], 700), 0) if kind == "zeros" else y
+        found, linear = (
+            rms(model.fit(x[:120], y[:120]).predict(x[120:]) - y[120:])
+            for model in (BayesianRegressor(**SMALL), BayesianRidge())
+        )
+        return found / linear
+
+    # Such short chains differ by a few per cent between processors.
+    assert np.mean([ratio(np.random.default_rng(seed)) for seed in range(3)]) < 1.05
 
 
 def houses(rows=250):

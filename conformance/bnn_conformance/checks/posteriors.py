@@ -221,4 +221,5 @@ class PosteriorChecks:
         on.assert_close(
             loaded.predict(jacobian, outputs).variance,
             on.host(posterior.predict(jacobian, outputs).variance),
+            condition=30 if structure == "kernel" else 1,  # it subtracts from the prior's variance
         )

@@ -104,6 +104,8 @@ class NumPyPrimitives(Primitives[np.ndarray]):
         return one_blas_thread()
 
     def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if a.ndim == 3 and b.ndim > 1 and b.shape[-1] > 8 * b.shape[-2] and b.mT.flags.c_contiguous:
+            return (b.mT @ a.mT.copy()).mT  # many short columns go twice as fast in their own order
         if a.ndim != 2 or b.ndim != 2 or a.size * b.shape[1] < _THREADED_SIZE:
             return a @ b
         (left, flip_left), (right, flip_right) = _fortran(b.T), _fortran(a.T)

@@ -16,7 +16,15 @@ from bnncore.backend import get_backend
 from bnncore.conversion import convert
 from bnncore.errors import InvalidValueError
 from bnncore.models.ensemble.fitted import Ensemble
-from bnncore.models.ensemble.support import AMOUNTS, COUNTS, NAMES, Bounds, link_for, suitable
+from bnncore.models.ensemble.support import (
+    AMOUNTS,
+    CONSTANT_NOISE,
+    COUNTS,
+    NAMES,
+    Bounds,
+    link_for,
+    suitable,
+)
 from bnncore.models.pbp.trainer import ProbabilisticBackpropagation
 from bnncore.models.regressor.estimator import LaplaceRegressor
 from bnncore.models.tables.model import FittedState
@@ -97,7 +105,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         hidden_layer_sizes: Sequence[int] | int | None = None,
         n_chains: int | None = None,
         n_steps: int | None = None,
-        n_draws: int = 400,
+        n_draws: int = 200,
         resolution: float | None = None,
         weighting: Literal["relative", "counts"] = "relative",
         backend: str = "numpy",
@@ -141,13 +149,13 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
                     raise InvalidValueError(f'{setting} is for {takers}, not for "{name}".')
         if name != "auto":
             return name
-        return "regression" if self.method in ("laplace", "pbp") else suitable(y, weight)
+        return CONSTANT_NOISE if self.method in ("laplace", "pbp") else suitable(y, weight)
 
     def _fit_model(
         self, rows: Rows, y: HostArray, weight: HostArray, classes: int, seed: int
     ) -> Fitted:
         method, name = check_option("method", self.method, _METHODS), self._likelihood(y, weight)
-        if method in ("laplace", "pbp") and name == "regression":
+        if method in ("laplace", "pbp") and name == CONSTANT_NOISE:
             features = Features.of(rows.x, ranks=False)
             model = self._fit_constant_noise(features.transform(rows.x), y, weight, seed)
             return Fitted(method, name, features, model)

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import ClassVar, TypeVar
+from typing import ClassVar, TypeVar, cast
 
 from bnncore.backend.records import Setting
 from bnncore.backend.registry import backend_of, offers
@@ -49,6 +49,10 @@ class Choice(Setting):
 
 
 C = TypeVar("C", bound=Choice)
+# No plugin can take these. Other built-in names yield, so that adding one changes no program.
+_RESERVED = frozenset(
+    ["regression", "classification", "binary", "poisson", "student_t", "heteroscedastic"]
+) | {"full", "qr", "diag", "kron", "ekfac", "lowrank"}
 
 
 def _offered(argument: str, name: object, known: list[str], hook: str) -> tuple[str, object]:
@@ -74,12 +78,20 @@ def _offered(argument: str, name: object, known: list[str], hook: str) -> tuple[
     return found.popitem()
 
 
+def _is_taken(name: str, hook: str) -> bool:
+    return any(isinstance(own, Mapping) and name in own for own in offers(hook)[0].values())
+
+
+_is_taken._dynamo_marked_constant = True  # type: ignore[attr-defined]  # see `_name_for`
+
+
 def choose(argument: str, given: object, kind: type[C], built_in: Mapping[str, C], hook: str) -> C:
-    """The object that a name stands for, or the object itself. Built-in names come first."""
+    """The object that a name stands for, or the object itself."""
     if isinstance(given, kind):
         return given
-    if isinstance(given, str) and given in built_in:
-        return built_in[given]
+    is_built_in = isinstance(given, str) and given in built_in
+    if is_built_in and (given in _RESERVED or not _is_taken(cast("str", given), hook)):
+        return built_in[cast("str", given)]
     if isinstance(given, type) and issubclass(given, kind):
         raise InvalidValueError(f"{argument} is a class. Pass an instance: {given.__name__}(...).")
     plugin, offer = _offered(argument, given, list(built_in), hook)

@@ -121,7 +121,7 @@ class Span(Curvature):
         wide, weights = in_float64(accept(like=like)[0], (basis, metric))
         level = max(epsilon(like) ** 1.3, 8 * epsilon(weights[0]))
         return cls(
-            basis, metric, move_like(whitening(kernel(wide, wide, weights)[:, 0], level), like)
+            basis, metric, move_like(whitening(kernel(wide, wide, weights)[:, 0, :], level), like)
         )
 
     def operator(self) -> Operator:

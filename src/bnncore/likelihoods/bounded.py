@@ -12,9 +12,10 @@ from bnncore.likelihoods.base import Moments
 from bnncore.likelihoods.heteroscedastic import Heteroscedastic, unless_blurred
 from bnncore.likelihoods.marginals import Marginals
 from bnncore.likelihoods.prediction import Prediction
+from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.maths.gaussian import mixture_interval
 from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, safe_sqrt
-from bnncore.typing import A, Array
+from bnncore.typing import A, Array, HostArray
 
 _LATENT = Heteroscedastic()
 _FAR, _TAIL = 40.0, 10.0  # in deviations: where nothing is left, and where a fraction takes over
@@ -73,6 +74,10 @@ class Bounded(AveragedLikelihood):
     def _support(self) -> Any:
         low, high = self.low, self.high
         return -math.inf if low is None else low, math.inf if high is None else high
+
+    def _in_units(self, centre: float, unit: float, y: HostArray) -> ScalarLikelihood:
+        low, high = ((bound - centre) / unit for bound in self._support)
+        return Bounded(low, high) if y.min() <= low or y.max() >= high else _LATENT
 
     def _clipped(self, x: Array) -> Array:
         return backend_of(x).xp.clip(x, *self._support)

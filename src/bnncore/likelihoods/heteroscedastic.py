@@ -11,6 +11,7 @@ from bnncore.arrays.inputs import Call
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.likelihoods.base import Moments
+from bnncore.likelihoods.mixture import MixturePrediction
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
@@ -120,6 +121,10 @@ class Heteroscedastic(ScalarLikelihood):
         xp = backend_of(first).xp
         deviation = xp.exp(xp.logaddexp(2 * first[..., 1], 2 * second[..., 1]) / 2)
         return mean_distance(first[..., 0] - second[..., 0], deviation)
+
+    def _mixture_of_targets(self, call: Call[A], draws: A, means: A) -> Prediction[A]:
+        xp = call.xp
+        return MixturePrediction.of(means, xp.zeros_like(means), xp.exp(2 * draws[..., 1]))
 
     def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array:
         xp = backend_of(mean).xp

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import ClassVar, cast
 
 from bnncore.arrays.inputs import Call, same_shape
@@ -15,7 +16,7 @@ from bnncore.likelihoods.search import ScoredRows
 from bnncore.likelihoods.targets import TargetPrediction
 from bnncore.maths.axes import mean_first
 from bnncore.maths.special import safe_sqrt
-from bnncore.typing import A, Array
+from bnncore.typing import A, Array, HostArray
 
 
 def _known_log_prob(likelihood: "ScalarLikelihood", outputs: Array, targets: Array) -> Array:
@@ -179,6 +180,15 @@ class ScalarLikelihood(Likelihood):
         own = mean_first(self.target_variances(passes.means, passes.dense_covariances())[0])
         fields = plain.mean, plain.variance, xp.reshape(own, shape), None
         return TargetPrediction(*fields, self, self._by_target(draws))  # type: ignore[arg-type]
+
+    def _in_units(self, centre: float, unit: float, y: HostArray) -> "ScalarLikelihood":
+        """The likelihood for a fit to the targets `y`, which were shifted and then divided."""
+        return self
+
+    def _mixture_of_targets(self, call: Call[A], draws: A, means: A) -> Prediction[A]:
+        """The mixture over `draws` ``(s, n, p)``, whose `mean` is that of the targets' `means`."""
+        own = self.predict_from_draws(call, draws if self.paired_outputs else draws[..., 0], None)
+        return replace(own, mean=call.xp.mean(means, axis=0), variance=call.xp.var(means, axis=0))
 
     def _scores(self, mean: Array, covariance: Array, targets: Array) -> Array:
         xp, shape = backend_of(mean).xp, covariance.shape[:-2]

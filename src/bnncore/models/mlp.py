@@ -18,32 +18,32 @@ from bnncore.posterior.batch import LayerJacobian
 from bnncore.typing import A, ArrayLike
 
 
-def _relu(z: A) -> tuple[A, A]:
+def _relu(z: A) -> tuple[A, Callable[[], A]]:
     slope = backend_of(z).xp.astype(z > 0, z.dtype)
-    return z * slope, slope
+    return z * slope, lambda: slope
 
 
-def _tanh(z: A) -> tuple[A, A]:
+def _tanh(z: A) -> tuple[A, Callable[[], A]]:
     value = backend_of(z).xp.tanh(z)
-    return value, 1 - value * value
+    return value, lambda: 1 - value * value
 
 
-def _gelu(z: A) -> tuple[A, A]:
-    cdf = normal_cdf(z)
-    return z * cdf, cdf + z * backend_of(z).xp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+def _gelu(z: A) -> tuple[A, Callable[[], A]]:
+    xp, cdf = backend_of(z).xp, normal_cdf(z)
+    return z * cdf, lambda: cdf + z * xp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
 
 
 _CORNER = 0.03
 
 
-def squareplus(z: A) -> tuple[A, A]:
+def squareplus(z: A) -> tuple[A, Callable[[], A]]:
     """A ReLU with a rounded corner, ``(z + sqrt(z^2 + 0.03)) / 2``, and its slope."""
     root = z * z
     root += _CORNER  # in place where the library can, since a sampler spends its time here
     root = backend_of(z).xp.sqrt(root)
     value = z + root
     value *= 0.5
-    return value, value / root
+    return value, lambda: value / root
 
 
 def squareplus_bend(z: A) -> A:
@@ -52,7 +52,7 @@ def squareplus_bend(z: A) -> A:
 
 
 class _ValueAndSlope(Protocol):
-    def __call__(self, z: A, /) -> tuple[A, A]: ...
+    def __call__(self, z: A, /) -> tuple[A, Callable[[], A]]: ...
 
 
 Activation: TypeAlias = Literal["relu", "tanh", "gelu", "squareplus"]
@@ -62,7 +62,7 @@ ACTIVATIONS: dict[str, _ValueAndSlope] = {
     "gelu": _gelu,
     "squareplus": squareplus,
 }
-"""Each function gives the activation's value and its slope."""
+"""Each function gives the activation's value, and a function that computes its slope."""
 
 
 @record(static=("activation",))
@@ -153,7 +153,7 @@ class MLP(Generic[A]):
         layers = tuple(call.xp.reshape(weights[span], layer.shape) for span, layer in pairs)
         return MLP(layers, self.activation)
 
-    def _run(self, x: ArrayLike[A]) -> tuple[A, list[A], list[A]]:
+    def _run(self, x: ArrayLike[A]) -> tuple[A, list[A], list[Callable[[], A]]]:
         """The outputs, each layer's inputs with their column of ones, and the slopes."""
         inputs, slopes = [with_ones(read_rows(self, x))], []
         for layer in self.layers[:-1]:
@@ -182,7 +182,7 @@ class MLP(Generic[A]):
         n, c = outputs.shape
         gradients = [backend_of(outputs).xp.broadcast_to(identity(c, outputs), (n, c, c))]
         for layer, slope in zip(self.layers[:0:-1], slopes[::-1], strict=True):
-            gradients.insert(0, project(gradients[0], layer[:, :-1]) * slope[:, None, :])
+            gradients.insert(0, project(gradients[0], layer[:, :-1]) * slope()[:, None, :])
         return outputs, list(zip(inputs, gradients, strict=True))
 
     def linearize(self, x: ArrayLike[A]) -> tuple[A, dict[str, LayerJacobian]]:
@@ -254,7 +254,7 @@ def run_stack(network: MLP[A], weights: A, columns: A) -> tuple[A, Callable[[A],
             parts.insert(0, xp.reshape(xp.concat(sums, axis=2), (count, -1)))
             if depth:
                 gradient = ops.matmul(ops.transpose(layers[depth][..., :-1]), gradient)
-                gradient *= slopes[depth - 1]
+                gradient *= slopes[depth - 1]()
         return xp.concat(parts, axis=1)
 
     return outputs, backward
@@ -266,7 +266,7 @@ def stack_outputs(network: MLP[A], weights: A, x: A) -> A:
     width = max(layer.shape[0] for layer in network.layers) * x.shape[0]
     parts = [
         run_stack(network, weights[some, :], columns)[0]
-        for some in chunks(count, width, 2**15)  # which stay in the cache
+        for some in chunks(count, width, 2**16)  # which stay in the cache
     ]
     return ops.transpose(concat(parts, axis=0))
 

@@ -1,7 +1,9 @@
 """From the outputs of a table's network to those that a likelihood takes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, NamedTuple, Self, cast
 
 from bnncore.arrays.inputs import Call, accept
@@ -9,9 +11,8 @@ from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
 from bnncore.jacobians.root import Root
-from bnncore.likelihoods import Bounded, Categorical, Heteroscedastic
+from bnncore.likelihoods import Categorical
 from bnncore.likelihoods.base import Likelihood
-from bnncore.likelihoods.mixture import MixturePrediction
 from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
@@ -26,13 +27,13 @@ class Positive(NamedTuple):
     unit: float = 1.0
     power: float = 1.0
 
-    def at(self, x: A) -> tuple[A, A]:
-        """That logarithm, and its slope."""
+    def at(self, x: A) -> tuple[A, Callable[[], A]]:
+        """That logarithm, and a function that computes its slope."""
         ops = backend_of(x)
         soft = ops.softplus(x)
         value = soft + self.floor
-        slope = -self.power * ops.xp.expm1(-soft) / value
-        return self.power * ops.xp.log(self.unit * value), slope
+        logarithm = self.power * ops.xp.log(self.unit * value)
+        return logarithm, lambda: -self.power * ops.xp.expm1(-soft) / value
 
 
 def _stacked(parts: list[A]) -> A:
@@ -66,22 +67,24 @@ class Link(Likelihood):
         """The number of the network's outputs."""
         return len(self.outputs)
 
+    @property
+    def _scalar(self) -> ScalarLikelihood:
+        """The likelihood, where it is not one of classes."""
+        return cast("ScalarLikelihood", self.likelihood)
+
     def standardised(self, y: HostArray) -> tuple["Link", HostArray]:
         """The link of the standardised targets, and those targets."""
-        host, own = numpy(), self.likelihood
-        if own.takes_logits:  # with indicators, a step takes no lookup
-            return self, (y[:, None] == host.arange(self.width)).astype(float)
+        if self.likelihood.takes_logits:  # with indicators, a step takes no lookup
+            return self, (y[:, None] == numpy().arange(self.width)).astype(float)
         y = (y - self.centre) / self.unit
-        if isinstance(own, Bounded):
-            low, high = ((bound - self.centre) / self.unit for bound in own._support)
-            own = Bounded(low, high) if y.min() <= low or y.max() >= high else Heteroscedastic()
+        own = self._scalar._in_units(self.centre, self.unit, y)
         return replace(self, likelihood=own, centre=0.0, unit=1.0), y
 
-    def _linked(self, outputs: A, log_exposure: A | None) -> tuple[list[A], list[A]]:
+    def _linked(self, outputs: A, log_exposure: A | None) -> tuple[list[A], list[Callable[[], A]]]:
         """The likelihood's outputs for the standardised targets, and their slopes."""
         xp, columns = backend_of(outputs).xp, (outputs[..., k] for k in range(self.width))
         pairs = [
-            (x, xp.ones_like(x)) if own is None else Positive(*own).at(x)
+            (x, partial(xp.ones_like, x)) if own is None else Positive(*own).at(x)
             for x, own in zip(columns, self.outputs, strict=True)
         ]
         values, slopes = map(list, zip(*pairs, strict=True))
@@ -92,8 +95,9 @@ class Link(Likelihood):
     def _at(self, outputs: Array, targets: Array) -> tuple[Array, Array, Array]:
         """The likelihood's outputs, their slopes, and the targets in the shape that it takes."""
         y, exposure = (targets[..., 0], targets[..., 1]) if self.is_exposed else (targets, None)
-        values, slopes = map(_stacked, self._linked(outputs, exposure))
-        return values, slopes, y[..., None] if self.width == 1 else y
+        values, slopes = self._linked(outputs, exposure)
+        y = y[..., None] if self.width == 1 else y
+        return _stacked(values), _stacked([slope() for slope in slopes]), y
 
     def check_targets(self, call: Call[A], name: str, targets: A, shape: tuple[int, ...]) -> A:
         return targets  # the estimator has checked them in their own units
@@ -105,7 +109,7 @@ class Link(Likelihood):
         return self.log_prob_and_gradient(outputs, targets)[1]
 
     def log_prob_and_gradient(self, outputs: Array, targets: Array) -> tuple[Array, Array]:
-        if not isinstance(own := self.likelihood, ScalarLikelihood):
+        if (own := self._scalar).takes_logits:
             return cast("tuple[Array, Array]", own.log_prob_and_gradient(outputs, targets))
         values, slopes, y = self._at(outputs, targets)
         logs = own.target_log_prob(values, None, y[..., 0] if self.width == 1 else y)
@@ -132,16 +136,11 @@ class Link(Likelihood):
 
     def means(self, outputs: A) -> A:
         """The targets' means ``(s, n)`` at the `restored` outputs."""
-        own, known = cast("ScalarLikelihood", self.likelihood), 0 * outputs[:1, :1, :, None]
-        return cast("A", own.target_mean(outputs, known))
+        return cast("A", self._scalar.target_mean(outputs, 0 * outputs[:1, :1, :, None]))
 
     def mixture(self, outputs: A) -> Prediction[A]:
         """The equal mixture over the `restored` outputs. Its `mean` is that of a real target."""
-        (call, _), own = accept(like=outputs), self.likelihood
-        if own.takes_logits:
-            return own.predict_from_draws(call, outputs, None)
-        xp, means = call.xp, self.means(outputs)
-        if isinstance(own, Heteroscedastic):
-            return MixturePrediction.of(means, xp.zeros_like(means), xp.exp(2 * outputs[..., 1]))
-        mixture = own.predict_from_draws(call, outputs if self.width > 1 else outputs[..., 0], None)
-        return replace(mixture, mean=xp.mean(means, axis=0), variance=xp.var(means, axis=0))
+        call, _ = accept(like=outputs)
+        if self.likelihood.takes_logits:
+            return self.likelihood.predict_from_draws(call, outputs, None)
+        return self._scalar._mixture_of_targets(call, outputs, self.means(outputs))

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from bnncore.arrays.inputs import accept
 from bnncore.backend.registry import numpy
-from bnncore.likelihoods import Bounded, Heteroscedastic
-from bnncore.likelihoods.choice import find_likelihood
+from bnncore.likelihoods import Bounded, Gamma, Heteroscedastic, NegativeBinomial, Poisson, TwoPart
 from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.models.ensemble.link import Link, Positive
 from bnncore.models.ensemble.student import ScaledStudentT
@@ -14,7 +13,14 @@ from bnncore.models.tables.scaling import Scaling
 from bnncore.typing import HostArray
 
 COUNTS, AMOUNTS = ("poisson", "negative_binomial"), ("gamma", "two_part")
-NAMES = "heteroscedastic", "student_t", "regression", "bounded", *COUNTS, *AMOUNTS
+CONSTANT_NOISE = "regression"
+_UNBOUNDED: dict[str, ScalarLikelihood] = {
+    **{own.name: own for own in (Poisson(), NegativeBinomial(), Gamma(), TwoPart())},
+    "heteroscedastic": Heteroscedastic(),
+    CONSTANT_NOISE: Heteroscedastic(),
+    "student_t": ScaledStudentT(),
+}
+NAMES = *_UNBOUNDED, "bounded"
 Bounds = tuple[float | None, float | None]
 
 # In units of the targets' spread. Below it, data with no noise would make the steps too short.
@@ -112,7 +118,7 @@ def _real_link(name: str, own: ScalarLikelihood, y: HostArray, step: float) -> L
     if name == "student_t" and high - low > _LEAST_NOISE**2 * abs(median):
         centre, unit = median, (high - low) / 2.563  # outliers would inflate the deviation
     outputs = None, Positive(max(step / unit, _LEAST_NOISE))
-    return Link(own, outputs, centre, unit, 1 if name == "regression" else 2)
+    return Link(own, outputs, centre, unit, 1 if name == CONSTANT_NOISE else 2)
 
 
 def link_for(
@@ -125,10 +131,7 @@ def link_for(
 ) -> Link:
     """The link of that likelihood for these targets, which it checks. What is None is found."""
     targets = Targets.of(y, weight)
-    own = {"student_t": ScaledStudentT(), "regression": Heteroscedastic()}.get(name)
-    own = Bounded(*(bounds or targets.bounds())) if name == "bounded" else own
-    likelihood = own or find_likelihood(name)
-    assert isinstance(likelihood, ScalarLikelihood)
+    likelihood = Bounded(*(bounds or targets.bounds())) if name == "bounded" else _UNBOUNDED[name]
     likelihood.check_values(accept(like=y, check=True)[0], "y", y)
     if name in AMOUNTS and targets.values[-1] > 0:
         targets = targets.among(targets.values > 0)
@@ -140,7 +143,7 @@ def link_for(
     size = math.hypot(mean, deviation) or 1 / len(y)
     if name in COUNTS:
         rate = size / (1 if exposure is None else numpy().average(exposure, weights=weight))
-        outputs = Positive(_LEAST_MEAN, float(rate)), Positive(_LEAST_NOISE, power=2.0)
+        outputs = Positive(_LEAST_MEAN, float(rate)), Positive(_LEAST_NOISE**2)
         width, is_exposed = likelihood._width, exposure is not None
         return Link(likelihood, outputs[:width], varying=width, is_exposed=is_exposed)
     # The dispersion is the square of the deviation over the mean.

@@ -58,7 +58,7 @@ def _forward(layers: Sequence[_Layer], x: Array) -> list[tuple[Array, Array]]:
     for weight, offset in layers[1:]:
         z, dz = found[-1]
         a, slope = squareplus(z)
-        found.append((_affine(a, weight), _affine(a, offset) + _linear(slope * dz, weight)))
+        found.append((_affine(a, weight), _affine(a, offset) + _linear(slope() * dz, weight)))
     return found
 
 
@@ -78,7 +78,7 @@ def _slopes(layers: Sequence[_Layer], x: Array) -> Array:
         return ops.matmul(by_z, weight) + ops.matmul(by_dz, offset), ops.matmul(by_dz, weight)
 
     for layer, (z, dz) in zip(layers[:0:-1], hidden[::-1], strict=True):
-        (by_a, by_da), slope = by_inputs(layer), squareplus(z)[1]
+        (by_a, by_da), slope = by_inputs(layer), squareplus(z)[1]()
         by_z, by_dz = by_a * slope + by_da * dz * squareplus_bend(z), by_da * slope
     return by_inputs(layers[0])[0]
 
