@@ -10,6 +10,7 @@ import bnncore
 
 CORE = Path(bnncore.__file__).parent
 ALLOWED = {"bnncore", "array_api_compat", "array_api_extra", "pluggy", "safetensors", "tqdm"}
+ALLOWED |= {"threadpoolctl"}
 
 
 def imports(path):

@@ -170,7 +170,7 @@ def test_a_record_is_a_pytree_whenever_it_is_declared():
     steps = """
     before_import = declare("BeforeImport")
     import torch
-    assert type(torch.__spec__.loader) is type(torch.__loader__) is type(jax.__loader__)
+    bnncore.cholesky([[1.0]])
     assert_ours_are_pytrees()
     assert_traced(before_import)
     assert_traced(declare("BeforeUse"))
@@ -181,13 +181,35 @@ def test_a_record_is_a_pytree_whenever_it_is_declared():
     assert python(f"\n    import jax{DECLARE}{steps}") == "done\n"
 
 
-def test_records_reach_jax_when_it_is_imported_last():
-    steps = """
-    cls = declare("First")
+@pytest.mark.parametrize(
+    "use", ["bnncore.LayerJacobian(1.5)", "pickle.loads(data)", "import bnn_adapters.jax"]
+)
+def test_records_reach_jax_when_it_is_imported_last(use):
+    steps = f"""
+    import pickle
+    cls, data = declare("First"), pickle.dumps(bnncore.CholeskyFactor(2.5))
     import jax
+    {use}
     print(jax.tree.leaves([cls(1.5, "label"), bnncore.CholeskyFactor(2.5)]))
     """
     assert python(DECLARE + steps) == "[1.5, 2.5]\n"
+
+
+def test_first_fits_leave_the_process_as_it_was():
+    printed = python("""
+        import multiprocessing, os, sys, threading
+        import numpy as np
+        os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
+        def state():
+            start = multiprocessing.get_start_method(allow_none=True)
+            return dict(os.environ), sys.meta_path[:], threading.enumerate(), start
+        before, x = state(), np.eye(4)
+        import bnncore
+        bnncore.LaplaceApproximation.fit(x[0], x, x[0])
+        bnncore.LaplaceRegressor(2, members=1, steps=2).fit(x, x[0])
+        print(state() == before)
+    """)
+    assert printed == "True\n"
 
 
 def test_a_plugin_module_can_be_what_first_imports_bnncore():

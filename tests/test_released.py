@@ -4,6 +4,8 @@ Each folder of tests/released was made by that release, and is never written aga
 """
 
 import functools
+import importlib
+import io
 import pickle
 import subprocess
 import sys
@@ -17,6 +19,10 @@ import torch
 from released_objects import FILES, X, numbers
 
 import bnncore
+from bnn_adapters.sklearn import BayesianRegressor
+from bnn_adapters.torch import fit_laplace
+from bnncore.backend.pickles import tag_of
+from bnncore.backend.records import RECORDS
 
 ROOT = Path(__file__).parents[1]
 FIRST, SECOND = ROOT / "tests/released/0.1.0", ROOT / "tests/released/16ade6e"
@@ -145,14 +151,99 @@ def test_a_pickled_posterior_whose_model_had_changed_still_refuses_to_predict():
         laplace.predict(X)
 
 
-def test_every_class_and_function_is_found_where_a_pickle_looks():
-    for module, name in map(str.split, lines(FIRST / "globals.txt")):
+@pytest.mark.parametrize("listing", [FIRST / "globals.txt", SECOND.with_suffix(".globals.txt")])
+def test_every_class_and_function_is_found_where_a_pickle_looks(listing):
+    for module, name in map(str.split, lines(listing)):
         found = pickle.loads(f"c{module}\n{name}\n.".encode())
         assert callable(found), (module, name)
     with pytest.raises(AttributeError, match="Nothing"):
         pickle.loads(b"cbnncore.mlp\nNothing\n.")
     with pytest.raises(ModuleNotFoundError):
         pickle.loads(b"cbnncore.laplace.nothing\nMLP\n.")
+
+
+def test_an_old_path_hides_no_module():
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("bnncore.", "bnn_adapters.")) and not hasattr(module, "__file__"):
+            path = ROOT.joinpath("src", *name.split("."))
+            assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists()
+
+
+def our_globals(obj):
+    """What the pickle of an object names in our packages."""
+    found = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Reader(io.BytesIO(pickle.dumps(obj))).load()
+    return {name for name in found if name.startswith("bnn")}
+
+
+@each("PICKLES")
+def test_a_pickle_of_today_names_only_the_loader(release, name):
+    assert our_globals(unpickled(release, name)) == {"bnncore._restore"}
+
+
+def todays_objects():
+    model = second.filled(first.plain_model())
+    laplace = fit_laplace(model, [(X, first.LABELS)], likelihood="classification", subset="all")
+    regressor = bnncore.LaplaceRegressor(3, members=1, steps=2).fit(X, first.Y)
+    prediction = laplace.predict(X, samples=4, rng=0)
+    yield from (laplace, laplace.precision, laplace.sample_functions(2, rng=0), prediction)
+    yield from (regressor.sample_functions(2, rng=0), second._sampler())
+    yield bnncore.metrics.entropy_parts(prediction)
+    yield BayesianRegressor(**second.SMALL).fit(second.TABLE, second.COUNTS**2)
+    yield from (build() for build, _ in second.MODULES_WITH_STATE.values())
+
+
+def test_a_new_object_names_only_the_loader():
+    for obj in todays_objects():
+        assert our_globals(obj) == {"bnncore._restore"}, type(obj)
+
+
+def test_every_tag_is_pinned():
+    """A class that is renamed needs a migration. A new one goes on the list."""
+    for name in "cupy", "jax", "sklearn", "torch":
+        importlib.import_module(f"bnn_adapters.{name}")
+    modules = [own for name, own in sys.modules.items() if name.startswith("bnn")]
+    classes = {x for own in modules for x in vars(own).values() if isinstance(x, type)}
+    classes = [x for x in classes if tag_of(x) and x.__reduce_ex__ is bnncore.MLP.__reduce_ex__]
+    in_files = {own.tag for cls, own in RECORDS.items() if tag_of(cls)}
+    assert len(set(map(tag_of, classes))) == len(classes)
+    assert sorted({*map(tag_of, classes), *in_files}) == lines(ROOT / "tests/released/tags.txt")
+
+
+def test_a_pickle_from_a_later_format_is_refused():
+    with pytest.raises(bnncore.FormatError, match="Upgrade bnncore"):
+        pickle.loads(b"cbnncore\n_restore\n(Vbnncore.MLP\nI99\ntR.")
+
+
+def upgrade(*paths):
+    command = [sys.executable, "-m", "bnncore", "upgrade", *paths]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_command_upgrades_a_pickle_a_module_and_a_file(tmp_path):
+    for old in FIRST / "pickles/kron.pickle", FIRST / "modules/bayesian_model.pt":
+        assert upgrade(old, tmp_path / old.name).returncode == 0
+    assert upgrade(VERSION_1 / "mlp.safetensors", tmp_path / "mlp").returncode == 0
+    data = (tmp_path / "kron.pickle").read_bytes()
+    assert b"bnncore.laplace" not in data
+    assert_as_released(FIRST, "pickle kron", first.observe_posterior(pickle.loads(data)))
+    module = torch.load(tmp_path / "bayesian_model.pt", weights_only=False)
+    assert_as_released(FIRST, "module bayesian_model", first.observe_model(module))
+    assert_as_released(FIRST, "file mlp", FILES["mlp"](bnncore.load(tmp_path / "mlp")))
+
+
+@pytest.mark.parametrize("data", [b"", b"cnowhere\nNet\n.", pickle.dumps(1) + pickle.dumps(2)])
+def test_the_command_changes_nothing_if_it_cannot_read_all_of_a_file(data, tmp_path):
+    (path := tmp_path / "old").write_bytes(data)
+    result = upgrade(path, path)
+    assert result.returncode == 1 and result.stderr.startswith(f"{path} cannot be opened")
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == data
 
 
 def test_a_pickle_opens_where_nothing_has_been_imported():

@@ -190,8 +190,6 @@ class Target:
         allowed = tolerance(self.epsilon, condition) * np.abs(wanted).max()
         np.testing.assert_allclose(values, wanted, rtol=0, atol=allowed, equal_nan=False)
 
-    close = assert_close  # its name in version 0.1.0, which a subclass of the suite may call
-
 
 def tolerance(epsilon: float, condition: float) -> float:
     """Find the relative error that every backend is allowed.

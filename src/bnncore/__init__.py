@@ -4,7 +4,8 @@ from bnncore import extend, likelihoods, metrics
 from bnncore.arrays.memory import set_memory_limit
 from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backends
-from bnncore.backend.imports import watch_frameworks as _watch_frameworks
+from bnncore.backend.pickles import _restore as _restore
+from bnncore.backend.registry import announce_records as _announce_records
 from bnncore.conversion import convert, stop_gradient
 from bnncore.curvature.lowrank import LowRankCurvature
 from bnncore.errors import (
@@ -51,13 +52,13 @@ from bnncore.networks.learning import LearntPrior
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.batch import LayerJacobian
 from bnncore.posterior.summary import Summary
-from bnncore.released import serve_old_modules as _serve_old_modules
 from bnncore.storage.files import load, save
+from bnncore.storage.migrations import forward_old_paths as _forward_old_paths
 
 __version__ = "0.1.0"
 
-_serve_old_modules()
-_watch_frameworks()
+_forward_old_paths()
+_announce_records()
 
 __all__ = [
     "MCLMC",

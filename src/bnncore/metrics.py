@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, cast
 from bnncore.arrays.inputs import accept, check_integer
 from bnncore.arrays.memory import chunks
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.class_prediction import ClassPrediction, class_outcome
 from bnncore.likelihoods.classes import (
@@ -47,6 +48,7 @@ __all__ = [
 ]
 
 
+@stored
 class Entropy(NamedTuple, Generic[A]):
     """Each row's predictive entropy in nats, and its two parts.
 
@@ -65,6 +67,7 @@ class Entropy(NamedTuple, Generic[A]):
     model: A
 
 
+@stored
 class Reliability(NamedTuple, Generic[A]):
     """The numbers behind a reliability diagram. An empty bin has 0 for all three.
 

@@ -19,7 +19,10 @@ from bnn_adapters.jax.layers import (
     set_sampling,
 )
 from bnn_adapters.jax.learning import LearntPrior
+from bnncore.backend.registry import announce_records as _announce_records
 from bnncore.models.sampling import total_kl
+
+_announce_records()
 
 __all__ = [
     "BayesianConv1d",

@@ -5,10 +5,10 @@ import functools
 import threading
 from collections.abc import Iterator
 
-from threadpoolctl import ThreadpoolController
+from bnncore.backend.threads import thread_pools
 
 _owner = threading.Lock()
-_libraries = functools.cache(ThreadpoolController)  # finding them takes milliseconds
+_libraries = functools.cache(thread_pools)
 
 
 @contextlib.contextmanager

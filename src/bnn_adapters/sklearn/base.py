@@ -132,7 +132,7 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
     n_jobs: int | None
     random_state: int | np.random.RandomState | None
     verbose: bool
-    weighting: str = "relative"  # an older pickle lacks it
+    weighting: str
 
     def __init_subclass__(cls, **more: object) -> None:
         super().__init_subclass__(**more)

@@ -92,8 +92,6 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
     """
 
     _kind: ClassVar[str] = "regressor"
-    bounds: Bounds | None = None  # an older pickle lacks these
-    exposure: str | int | None = None
 
     def __init__(
         self,

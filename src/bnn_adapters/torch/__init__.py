@@ -1,5 +1,6 @@
 """Bayesian layers as torch modules, and the Laplace posterior of any torch model."""
 
+from bnn_adapters.torch import migrations as _migrations
 from bnn_adapters.torch.conversion import make_bayesian
 from bnn_adapters.torch.convolutions import (
     BayesianConv1d,
@@ -15,6 +16,10 @@ from bnn_adapters.torch.layers import BayesianConv2d, BayesianLinear, GaussianLi
 from bnn_adapters.torch.learning import LearntPrior
 from bnn_adapters.torch.models import one_draw, predict_monte_carlo, set_sampling, total_kl
 from bnn_adapters.torch.pbp import PBPNet, ProbLinear
+from bnncore.backend.registry import announce_records as _announce_records
+
+_migrations.forward_old_paths()
+_announce_records()
 
 __all__ = [
     "BayesianConv1d",

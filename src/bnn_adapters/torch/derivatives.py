@@ -18,6 +18,7 @@ from bnn_adapters.torch.primitives import FORWARD_MODE, fixed_draws, widened
 from bnn_adapters.torch.recorder import Recorder
 from bnn_adapters.torch.runner import Runner
 from bnn_adapters.torch.trail import Substitution
+from bnncore.backend.pickles import stored
 from bnncore.errors import warn
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.part import Part
@@ -89,6 +90,7 @@ def _is_transpose(run: Forward, parts: Sequence[Part], vectors: Tensor, changes:
     return _agree(run, (left - right).norm(dim=1), left, right)
 
 
+@stored
 class Derivatives:
     """The quick ways to ``J v``, and for which sequences of calls each of them has failed."""
 

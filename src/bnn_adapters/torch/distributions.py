@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bnn_adapters.torch.layers import BayesianModule
 from bnn_adapters.torch.parameters import DrawnParameters, Turns, drawn_parameters
+from bnncore.backend.pickles import stored
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _LAYER_NAMES = {"w_mu": "weight", "w_rho": "weight_rho", "b_mu": "bias", "b_rho": "bias_rho"}
@@ -39,7 +40,7 @@ def add_distributions(
     for module in model.modules():
         if module not in parts and not owners.isdisjoint(module.modules()):
             parts[module] = DrawnParameters(module, prior_sigma, turns)
-            module.register_load_state_dict_pre_hook(follow_checkpoint)
+            module.register_load_state_dict_pre_hook(CheckpointHook())
     for module, name, p in plain:
         module.register_parameter(f"{name}_rho", rhos[p])
         parts[module].fixed_rows[name], parts[module].prior_sigma = padding[p], prior_sigma
@@ -51,7 +52,15 @@ def add_distributions(
             own.update({key: own.pop(key) for key in (name, rho_of.get(name)) if key})
 
 
-def follow_checkpoint(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+@stored
+class CheckpointHook:
+    """`_follow_checkpoint`, in a form that a pickle need not name by its module."""
+
+    def __call__(self, model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        _follow_checkpoint(model, state, prefix)
+
+
+def _follow_checkpoint(model: nn.Module, state: dict[str, Tensor], prefix: str) -> None:
     """Before a state is loaded, give the model the distributions that the state has.
 
     Earlier releases stored linear layers and convolutions under the names of `BayesianLinear`,

@@ -1,13 +1,13 @@
 """Noticing that a model no longer has the weights that a posterior was fitted at."""
 
 import functools
-from collections.abc import Collection, Mapping
-from types import MappingProxyType
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
 from bnncore import InvalidValueError
+from bnncore.backend.pickles import stored
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 _CHUNK = 2**16
@@ -45,12 +45,9 @@ def _readable(x: object) -> bool:
     return isinstance(x, Tensor) and not (x.is_quantized or x.is_meta)
 
 
+@stored
 class Guard:
     """Hashes of a model's saved state."""
-
-    # A guard from an old pickle has neither.
-    _device: torch.device | None = None
-    _narrowed: Mapping[str, object] = MappingProxyType({})
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -64,6 +61,10 @@ class Guard:
         self._narrowed = {
             name: digest(x.float()) for name, x in state.items() if x.dtype == torch.float64
         }
+
+    def distrust(self, name: str) -> None:
+        """Count this array as changed, whatever it holds."""
+        self._digests[name] = self._samples[name] = *self._digests[name][:2], []
 
     def has_moved(self) -> bool:
         """Whether the model has been cast, or has gone to another device."""

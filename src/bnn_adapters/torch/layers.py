@@ -11,6 +11,7 @@ from torch.nn import functional
 from bnn_adapters.torch.primitives import untransformed, widened, without_autocast
 from bnncore.arrays.inputs import check_integer, check_number
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.errors import BackendError, ShapeError
 from bnncore.maths import variational
 from bnncore.maths.linalg import add_up
@@ -78,6 +79,7 @@ def output_draw(
     return variational.reparameterised_draw(mean, deviation, rng, noise).to(mean.dtype)
 
 
+@stored
 class BayesianModule(nn.Module):
     """The base of the variational layers. A subclass supplies the linear map."""
 
@@ -329,6 +331,7 @@ class BayesianConv2d(BayesianConvolution):
     _plain, _axes = nn.Conv2d, 2
 
 
+@stored
 class GaussianLikelihood(nn.Module):
     """A loss for Gaussian noise, whose standard deviation ``sigma = exp(log_sigma)`` is learnt.
 

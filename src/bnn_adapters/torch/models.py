@@ -7,7 +7,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from bnn_adapters.torch.conversion import make_bayesian as make_bayesian  # released under this path
 from bnn_adapters.torch.density import Density, LogDensity
 from bnn_adapters.torch.inputs import require_module, run_model
 from bnn_adapters.torch.layers import BayesianModule, gaussian_kl

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
+from bnncore.backend.pickles import stored
+
 RowOrders = tuple[bool, ...]
 """For each use, whether its rows are interleaved, as in ``(time, batch)``, or follow each other."""
 
@@ -15,6 +17,7 @@ def _in_line(a: Sequence[int], b: Sequence[int], c: Sequence[int]) -> bool:
     return all(own * far == unit * other for own, other in steps)
 
 
+@stored
 class KnownOrders:
     """The verdicts on passes, each known by a key for its calls and the lengths of all its axes.
 

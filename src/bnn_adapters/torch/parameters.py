@@ -17,18 +17,23 @@ from torch.nn import functional
 
 from bnn_adapters.torch.layers import BayesianModule, gaussian_kl, output_draw, weight_draw
 from bnn_adapters.torch.rowwise import single_use_layers
+from bnncore.backend.pickles import stored
 from bnncore.errors import InvalidValueError
 from bnncore.typing import Rng
 
 
+@stored
 class Turns:
     """The lock by which threads take turns with one model. A copy of the model gets a new one."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
 
-    def __reduce__(self) -> tuple[type["Turns"], tuple[()]]:
-        return Turns, ()
+    def __getstate__(self) -> bool:
+        return True  # a lock cannot be copied
+
+    def __setstate__(self, state: bool) -> None:
+        self.lock = threading.RLock()
 
 
 def _in_backward() -> bool:
@@ -44,6 +49,7 @@ def _require_forward_pass() -> None:
         )
 
 
+@stored
 class _Means(dict[str, Any]):
     """A module's parameters, which refuse a checkpointed function that had read their draws."""
 
@@ -55,6 +61,7 @@ class _Means(dict[str, Any]):
         return dict.__getitem__(self, name)
 
 
+@stored
 class DrawnParameters:
     """The distributions of one module's own parameters, and the stand-in for its ``forward``.
 
@@ -62,11 +69,10 @@ class DrawnParameters:
     `in_pass` once a pass has begun, and `local` if that has left it to this linear layer to draw.
     """
 
-    apart: tuple[str, ...] = ()  # tied means whose distributions are not, as in an earlier release
-
     def __init__(self, module: nn.Module, prior_sigma: float, turns: Turns) -> None:
         self.module, self.prior_sigma, self.turns, self.is_root = module, prior_sigma, turns, False
         self.fixed_rows: dict[str, int | None] = {}  # each parameter's row with no distribution
+        self.apart: tuple[str, ...] = ()  # tied means whose distributions are not, as in format 2
         self.in_pass = self.local = False
         self.own_forward: Callable[..., object] | None = vars(module).get("forward")
         means = _Means(module._parameters)

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.models.layers.pbp import checked_moments
 from bnncore.models.pbp_network import check_sizes, forward_moments, initial_moments
 from bnncore.typing import Array, ArrayLike, Device, Rng
 
 
+@stored
 class ProbLinear(nn.Module):
     """One layer of a `PBPNet`, which holds a mean and a variance for each weight.
 
@@ -50,6 +52,7 @@ class ProbLinear(nn.Module):
         self.m, self.v = nn.Parameter(m), nn.Parameter(v)
 
 
+@stored
 class PBPNet(nn.Module):
     """A ReLU network of `ProbLinear` layers that propagates means and variances.
 

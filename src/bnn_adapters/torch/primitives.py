@@ -12,19 +12,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from bnn_adapters.torch.precision import in_full_precision
 from bnncore.arrays.inputs import check_seed
 from bnncore.backend import Primitives
+from bnncore.backend.threads import thread_pools
 from bnncore.errors import BackendError
 from bnncore.typing import Device, DType, HostArray, Rng
 
 T = TypeVar("T")
-# Finding them takes milliseconds. NumPy's adapter may have looked before torch was loaded.
-_libraries = functools.cache(ThreadpoolController)
+# NumPy's adapter may have looked before torch was loaded.
+_libraries = functools.cache(thread_pools)
 FORWARD_MODE = threading.Lock()
 """torch has one forward mode for the whole process, so threads take turns with it."""
 

@@ -21,6 +21,7 @@ from bnn_adapters.torch.primitives import untransformed
 from bnn_adapters.torch.private import PrivateCopy
 from bnn_adapters.torch.recorder import InnerDerivative, Recorder
 from bnn_adapters.torch.trail import Substitution, Trail
+from bnncore.backend.pickles import stored
 from bnncore.jacobians.rulebook import RuleBook
 from bnncore.networks.calling import count_rows
 
@@ -30,6 +31,7 @@ def detached(x: Tensor) -> Tensor:
     return x.detach().requires_grad_() if x.requires_grad and untransformed() else x.detach()
 
 
+@stored
 class Runner:
     """A model, and what has been learnt about how to call it.
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from bnn_adapters.torch.runner import Runner, detached
 from bnn_adapters.torch.survey import by_any_name
 from bnncore import InvalidValueError, ShapeError
 from bnncore.arrays.memory import capacity
+from bnncore.backend.pickles import stored
 from bnncore.extend import (
     Array,
     Jacobian,
@@ -40,12 +41,13 @@ from bnncore.extend import (
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.rulebook import Rules
 from bnncore.jacobians.stacking import stack_rows
-from bnncore.networks.witness import Evaluation, Function, Witness
+from bnncore.networks.witness import Evaluation, Function
 from bnncore.typing import HostArray
 
 _PROBE_ROWS = 3
 
 
+@stored
 class _RowSize(NamedTuple):
     """A row's `shape` in the inputs, its `entries` in a whole pass, and its `outputs`."""
 
@@ -54,7 +56,7 @@ class _RowSize(NamedTuple):
     outputs: int
 
 
-def _host(x: Tensor) -> HostArray:
+def on_host(x: Tensor) -> HostArray:
     return backend_of(x).to_host(widened(x.to_dense()))
 
 
@@ -104,13 +106,6 @@ class TorchTap(Choosing):
         self._explained: set[int] = set()
         self._independent: set[tuple[int, int]] = set()
         self._known = KnownOrders()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a pickle of format 2, the guard holds the witness."""
-        vars(self).update(state, _known=KnownOrders())
-        if probe := vars(self._guard).pop("_probe", None):
-            inputs, outputs = probe[:2]
-            self._witness = Witness.of(inputs, _host(outputs), torch.finfo(outputs.dtype).eps)
 
     def state(self) -> Mapping[str, Tensor]:
         items = (*self._model.named_parameters(), *self._model.named_buffers())
@@ -195,9 +190,9 @@ class TorchTap(Choosing):
 
             def gradient(direction: HostArray) -> dict[str, HostArray]:
                 found = run.gradient(_like(direction, run.outputs))
-                return {name: _host(x) for name, x in found.items()}
+                return {name: on_host(x) for name, x in found.items()}
 
-            return Evaluation(_host(run.outputs), gradient, run.epsilon)
+            return Evaluation(on_host(run.outputs), gradient, run.epsilon)
 
         return function if backend_of(self._runner.like).readable(self._runner.like) else None
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple, TypeAlias, TypeVar, dataclass_transform, overload
 
+from bnncore.backend.pickles import stored, tag_of
 from bnncore.errors import InvalidValueError
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class Declaration(NamedTuple):
     axes: dict[str, str]
 
 
+@stored
 class Setting:
     """A choice that a record may hold, such as a likelihood.
 
@@ -125,7 +127,7 @@ def record(
         )
         for watcher in WATCHERS:
             watcher(cls)
-        return cls
+        return stored(cls) if tag_of(cls) else cls
 
     return decorate
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import array_api_compat
 
+from bnncore.backend.pickles import ON_RESTORE
 from bnncore.backend.plugin import Plugin
 from bnncore.backend.primitives import Primitives
 from bnncore.backend.records import BUILT_IN, RECORDS, WATCHERS
@@ -25,6 +26,7 @@ _failures: dict[str, str] = {}
 _loaded: dict[str, Primitives] = {}
 _names: dict[type, str] = {}
 _pending: "list[EntryPoint] | None" = None
+_unannounced = ["jax", "torch"]
 _NO_PLUGIN = ""
 _ARRAY_PROTOCOLS = ("__array_function__", "__cuda_array_interface__", "__dlpack__", "device")
 
@@ -91,18 +93,22 @@ def _announce(cls: type) -> None:
 WATCHERS.append(_announce)
 
 
-def announce_records(name: str) -> None:
-    """Register every record with the tracer of a plugin whose array library is imported."""
-    # The caller may hold an import lock that the holder of ours is waiting for. If it cannot be
-    # done now, or fails, the backend's first use does it and reports any fault.
-    if _lock.acquire(blocking=False):
-        try:
-            with contextlib.suppress(Exception):
-                _discover(lambda entry: entry.name == name and entry.module not in sys.modules)
+def announce_records() -> None:
+    """Register every record with the tracers of the frameworks that have been imported since."""
+    for name in [name for name in _unannounced if sys.modules.get(name)]:
+        # The caller may hold an import lock that the holder of ours is waiting for. If it cannot
+        # be done now, or fails, the backend's first use does it and reports any fault.
+        if _lock.acquire(blocking=False):
+            with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
+                stack.callback(_lock.release)
+                _discover(lambda e, name=name: e.name == name and e.module not in sys.modules)  # type: ignore[misc]
                 for cls in list(RECORDS):
                     _plugins[name].announce(cls)
-        finally:
-            _lock.release()
+                _unannounced.remove(name)
+
+
+announce_records._dynamo_marked_constant = True  # type: ignore[attr-defined]  # see `_name_for`
+ON_RESTORE.append(announce_records)
 
 
 def _add(name: str, plugin: object) -> None:
@@ -236,6 +242,7 @@ def _name_for(cls: type) -> str:
     if name is None:
         with _lock:
             _discover()
+            announce_records()
             name = _names[cls] = _best_plugin(cls)
     return name
 

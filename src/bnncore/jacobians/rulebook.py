@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, get_args
 
+from bnncore.backend.pickles import stored
 from bnncore.backend.registry import offers
 from bnncore.errors import InvalidValueError, warn
 from bnncore.jacobians.base import Jacobian
@@ -224,6 +225,7 @@ def _bound(
     return LayerCall(operation, {**dict(zip(positional, args, strict=True)), **kwargs}, run)
 
 
+@stored
 class RuleBook:
     """The rules that a tap uses: those that it was given, the built-in ones, and the plugins'.
 

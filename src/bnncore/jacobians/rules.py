@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.jacobians.grouped import GroupedJacobian
@@ -245,6 +246,7 @@ def _arrangement(
     return None if order == tuple(sorted(order)) else order, (*shape[:stacked], *sizes)
 
 
+@stored
 class LayerRule(ABC):
     """How the output of some operations depends on their ``weight`` and ``bias`` arguments.
 

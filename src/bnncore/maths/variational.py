@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeAlias
 
 from bnncore.arrays.inputs import accept, check_integer, same_shape
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.errors import ShapeError
 from bnncore.maths.axes import sum_first
 from bnncore.maths.gaussian import negative_log_kernel, scale_divergence
@@ -184,6 +185,7 @@ def likelihood_gradients(
     return xp.sum(1 - scaled * residual), -scaled
 
 
+@stored
 class Elbo(NamedTuple, Generic[A]):
     """The negative evidence lower bound per row, and its two terms.
 

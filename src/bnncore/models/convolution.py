@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from bnncore.arrays.inputs import check_integer
+from bnncore.backend.pickles import stored
 from bnncore.errors import ShapeError
 
 Size: TypeAlias = int | Sequence[int]
@@ -12,6 +13,7 @@ Size: TypeAlias = int | Sequence[int]
 AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
+@stored
 class Geometry(NamedTuple):
     """A convolution's sizes. `zeros` are those before and after each axis of the input.
 

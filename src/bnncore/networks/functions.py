@@ -6,6 +6,7 @@ from typing import Generic, cast
 
 from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.errors import ShapeError
 from bnncore.maths.axes import move_axis
 from bnncore.maths.linalg import concat
@@ -41,6 +42,7 @@ def read_inputs(tap: Tap, x: object) -> object:
     return inputs
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class NetworkFunctions(Generic[A]):
     """The functions ``f(x) + J(x) v``, one for each row ``v`` of the `offsets` ``(count, d)``."""

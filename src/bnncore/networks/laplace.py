@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal
 from bnncore.arrays.forecast import Forecast
 from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.prediction import Prediction
@@ -133,6 +134,7 @@ def require_detached(saved: object) -> DetachedLaplace:
     return saved
 
 
+@stored
 class NetworkLaplace(Generic[A]):
     """A posterior over some of a model's parameters, as ``fit_laplace`` returns it.
 
@@ -144,8 +146,6 @@ class NetworkLaplace(Generic[A]):
     posterior
         The `LaplaceApproximation`, in which a layer's bias is the last column of its weight.
     """
-
-    _level: Level | None = None
 
     def __init__(
         self, posterior: LaplaceApproximation[A], tap: Tap, level: Level | None = None

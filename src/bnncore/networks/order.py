@@ -4,12 +4,14 @@ import math
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.networks.part import Part
 from bnncore.networks.tap import Tap
 from bnncore.operators.layout import spans_of
 from bnncore.typing import A
 
 
+@stored
 class ParameterOrder(NamedTuple):
     """A tap's `parts`, and the name and shape of each chosen parameter in the model's order.
 

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.jacobians.rules import WeightKind, WeightLayout
 from bnncore.typing import A, Array
 
 
+@stored
 class Part(NamedTuple):
     """One block of a posterior: a weight with or without its bias, or any single parameter.
 

@@ -11,6 +11,7 @@ from typing import Any, cast
 from bnncore.arrays.inputs import copy
 from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.backend.registry import is_symbolic
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.base import Jacobian
@@ -86,6 +87,7 @@ def unit_directions(shape: tuple[int, ...], some: slice, like: A) -> A:
     return xp.broadcast_to(units, (like.shape[0], *units.shape[1:]))
 
 
+@stored
 class Tap(ABC):
     """A model, seen through the parameters that were chosen.
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError
 from bnncore.typing import HostArray
@@ -76,6 +77,7 @@ def _made_up(form: tuple[Any, ...], cautious: bool) -> object:
     return np.asarray(values, dtype)
 
 
+@stored
 class Witness(NamedTuple):
     """Some `inputs`, a sample of a model's `outputs` for them, and the model's precision."""
 

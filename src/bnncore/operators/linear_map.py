@@ -6,11 +6,13 @@ from typing import Generic
 from bnncore.arrays.inputs import accept
 from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.backend.registry import numpy
 from bnncore.errors import ShapeError
 from bnncore.typing import A, ArrayLike, DType, HostArray
 
 
+@stored
 class LinearMap(ABC, Generic[A]):
     """A symmetric ``(d, d)`` matrix that multiplies with ``@`` and is never formed.
 

@@ -6,6 +6,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from bnncore.arrays.inputs import Call, accept, same_shape
 from bnncore.backend.records import record
+from bnncore.backend.registry import announce_records
 from bnncore.errors import ShapeError
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian
@@ -49,6 +50,9 @@ class LayerJacobian(Generic[A_co]):
     activations: A_co
     gradients: A_co | None = None
     bias: bool = False
+
+    def __post_init__(self) -> None:
+        announce_records()  # it may reach a tracer before any array has reached bnncore
 
 
 JacobianLike: TypeAlias = (

@@ -1,25 +1,28 @@
 """Saving and loading, as one safetensors file. The manual describes the format."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from bnncore.arrays.transfer import place
 from bnncore.backend import backend_of, get_backend
+from bnncore.backend.pickles import FORMAT_VERSION
 from bnncore.backend.records import RECORDS
 from bnncore.backend.registry import numpy
 from bnncore.errors import FormatError, InvalidValueError
 from bnncore.models.tables.model import FittedState, TableModel
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.storage.encoding import decode, encode
+from bnncore.storage.migrations import migrated_node
 from bnncore.typing import Array, Device, HostArray
 
-FORMAT_VERSION = 3
 _INCONSISTENT = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -31,16 +34,9 @@ def _digest(tree: str, arrays: dict[str, HostArray]) -> str:
     return digest.hexdigest()
 
 
-def _migrated(node: dict[str, Any]) -> dict[str, object]:
-    """A classifier of version 1 names no link, and keeps the formula that it had."""
-    if node.get("type") == "Categorical":
-        return node | {"settings": {"link": "probit"} | node["settings"]}
-    return node
-
-
 def _rebuilt(tree: str, arrays: dict[str, Array]) -> object:
     """The object that a file stands for. Parts that do not fit raise one of `_INCONSISTENT`."""
-    obj = decode(json.loads(tree, object_hook=_migrated), arrays)
+    obj = decode(json.loads(tree, object_hook=migrated_node), arrays)
     if type(obj) not in RECORDS:
         raise TypeError("its root is not a record")
     return obj.estimator() if isinstance(obj, FittedState) else obj
@@ -67,6 +63,25 @@ def _write(path: Path, arrays: dict[str, HostArray], metadata: dict[str, str]) -
         if found is None:
             raise OSError(f"Writing in {path.parent} failed: {error}") from error
         raise OSError(int(found[1]), os.strerror(int(found[1])), str(path.parent)) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary file to write, which then takes the place of `path` at once, or not at all."""
+    target = path.resolve()  # write through a link, not over it
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.touch(exist_ok=False)
+        if target.exists():
+            shutil.copymode(target, temporary)
+        mode = temporary.stat().st_mode
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def save(path: str | os.PathLike[str], obj: object) -> None:
@@ -119,20 +134,8 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
         "tree": text,
         "sha256": _digest(text, arrays),
     }
-    target = Path(path).resolve()  # write through a link, not over it
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.touch(exist_ok=False)
-        if target.exists():
-            shutil.copymode(target, temporary)
-        mode = temporary.stat().st_mode
+    with replacing(Path(path)) as temporary:
         _write(temporary, arrays, metadata)
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.chmod(mode)
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> tuple[str, dict[str, HostArray]]:

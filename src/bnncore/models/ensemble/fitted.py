@@ -1,7 +1,7 @@
 """A table that is ready to be fitted, and the networks that come of it."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bnncore.arrays.memory import reserve
 from bnncore.arrays.transfer import map_arrays, move_like
@@ -9,7 +9,6 @@ from bnncore.backend import backend_of, get_backend
 from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
 from bnncore.errors import ShapeError
-from bnncore.models.ensemble.heads import HEADS
 from bnncore.models.ensemble.link import Link
 from bnncore.models.ensemble.prior import Posterior, blank_network
 from bnncore.models.mlp import MLP, factored, stack_outputs
@@ -115,14 +114,6 @@ class Ensemble:
     offsets: Array | None = None
     diagnostics: Diagnostics | None = None
     slopes: Array | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.head, HEADS):
-            object.__setattr__(self, "head", self.head.link())
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.__post_init__()
 
     def check_consistent(self) -> None:
         """Raise if the parts disagree in size, as those from a damaged file may."""

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple, Self, cast
 
 from bnncore.arrays.inputs import Call, accept
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
 from bnncore.jacobians.root import Root
@@ -20,6 +21,7 @@ from bnncore.maths.linalg import transpose
 from bnncore.typing import A, Array, HostArray
 
 
+@stored
 class Positive(NamedTuple):
     """The logarithm of ``(unit (floor + softplus(x)))^power``, which extrapolates gently."""
 

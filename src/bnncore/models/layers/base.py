@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Generic
 
 from bnncore.backend import get_backend
+from bnncore.backend.pickles import stored
 from bnncore.typing import A, Device, DType
 
 
@@ -14,6 +15,7 @@ def zero_of(backend: str, dtype: DType, device: Device) -> Any:
     )
 
 
+@stored
 class Layer(Generic[A]):
     """An object that holds parameters. A subclass names the `backend` whose arrays it makes."""
 

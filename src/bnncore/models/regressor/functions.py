@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, cast
 from bnncore.arrays.inputs import check_integer
 from bnncore.arrays.memory import chunks, reserve
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.maths.linalg import concat, transpose
 from bnncore.models.mlp import squareplus, squareplus_bend
 from bnncore.models.regressor.member import Member
@@ -18,6 +19,7 @@ from bnncore.typing import A, Array, ArrayLike, Rng
 _ENTRIES = 2**18
 
 
+@stored
 class _Layer(NamedTuple):
     """Each function's own member's layer, and its drawn offset: both ``(count, out, in + 1)``."""
 
@@ -83,6 +85,7 @@ def _slopes(layers: Sequence[_Layer], x: Array) -> Array:
     return by_inputs(layers[0])[0]
 
 
+@stored
 @dataclass(frozen=True, eq=False, repr=False)
 class RegressorFunctions(Generic[A]):
     """Functions from `LaplaceRegressor.sample_functions`. Call it to get their values.

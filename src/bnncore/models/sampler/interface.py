@@ -6,6 +6,7 @@ from typing import Generic
 
 from bnncore.arrays.inputs import accept, check_axes, check_integer, check_number
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.models.sampler import runs
 from bnncore.models.sampler.chains import Chains, report_disagreement, require_moving
@@ -17,6 +18,7 @@ from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.typing import A, ArrayLike, Rng
 
 
+@stored
 class MCLMC(Generic[A]):
     """Microcanonical Langevin Monte Carlo (Robnik et al., 2023), for any backend.
 

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple
 from bnncore.arrays.memory import chunks, reserve
 from bnncore.arrays.progress import progress_bar
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.likelihoods.marginals import quiet
 from bnncore.maths.linalg import stack
 from bnncore.models.sampler.chains import Chains
@@ -22,6 +23,7 @@ _SETTLING = 3  # the last windows, in which only the step size changes
 _NOISE_ENTRIES = 2**20
 
 
+@stored
 class Settings(NamedTuple):
     """The settings of `MCLMC`, which documents them."""
 

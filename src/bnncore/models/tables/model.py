@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
+from bnncore.backend.pickles import stored
 from bnncore.backend.registry import numpy
 from bnncore.errors import NotFittedError
 from bnncore.models.tables.scaling import Scaling
@@ -26,6 +27,7 @@ class FittedState(ABC):
 State = TypeVar("State", bound=FittedState)
 
 
+@stored
 class TableModel(Generic[State]):
     """An estimator whose immutable state is replaced only when a fit has succeeded."""
 

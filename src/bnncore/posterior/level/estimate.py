@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from bnncore.backend import backend_of
+from bnncore.backend.pickles import stored
 from bnncore.backend.registry import numpy
 from bnncore.errors import NoOptimumError
 from bnncore.jacobians.base import Jacobian
@@ -40,6 +41,7 @@ class Team:
 ALONE = Team()
 
 
+@stored
 class Estimate(NamedTuple):
     """What the kernel of so many `rows` and `layers` says of unseen rows.
 
