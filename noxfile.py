@@ -56,7 +56,7 @@ BACKENDS = {
     "cupy": [os.environ.get("BNNCORE_CUPY", "cupy-cuda12x[ctk]")],
 }
 SOURCES = [str(ROOT / "src"), str(ROOT / "conformance")]
-NUMPY_TESTS = [f"tests/test_{name}.py" for name in ("inputs", "posterior", "properties")]
+NUMPY_TESTS = "inputs", "posterior", "properties"
 # These reach private interfaces of torch and JAX, or read their graphs.
 INTERNALS = ["jax_internals", "torch_internals", "host_waits", "torch_uses", "tap_checks"]
 # Where a run is about something other than the kernels, it leaves out their longest checks.
@@ -70,6 +70,10 @@ SHORTER = {
     "torch": ["-k", f"not test_jit or {TRACED}"],
 }
 PLAIN_BLAS = {"OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
+
+
+def files_of(*names: str) -> list[Path]:
+    return [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in names]
 
 
 def shorter(name: str) -> list[str]:
@@ -163,11 +167,11 @@ def lowest(session: nox.Session) -> None:
         session, *(need.replace(">=", "==") for need in needs), "-e", ".[conformance]", "pandas"
     )
     session.run("python", "-m", "bnncore")
-    session.run("pytest", "-q", *NUMPY_TESTS)
+    session.run("pytest", "-q", *files_of(*NUMPY_TESTS))
     session.run("python", "-m", "bnn_conformance", "--backend", "numpy", *SMALL_CASES)
     if torch := os.environ.get("BNNCORE_LOWEST_TORCH"):
         install(session, torch)
-        session.run("pytest", "-q", "tests/test_host_waits.py", "tests/test_torch_internals.py")
+        session.run("pytest", "-q", *files_of("host_waits", "torch_internals"))
 
 
 @nox.session(tags=["check"], venv_backend="none")
@@ -184,7 +188,7 @@ def newest(session: nox.Session) -> None:
     session.run_install(*pip, "-e", ".[jax,conformance]", silent=True)
     session.run(python, "--version")
     session.run(python, "-m", "bnncore")
-    session.run(python, "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in INTERNALS))
+    session.run(python, "-m", "pytest", "-q", *files_of(*INTERNALS))
     cases = "-k", f"float64 and (relu or cholesky) and {SMALL_CASES[1]}"
     session.run(python, "-m", "bnn_conformance", "--backend=torch", "--backend=jax", *cases)
 
@@ -208,7 +212,7 @@ def cupy_names(session: nox.Session) -> None:
     """Check, without a GPU, that CuPy has the names and signatures that are called."""
     install(session, "-e", ".", "pytest", "cupy-cuda12x", "nvidia-cublas-cu12")
     session.run("python", "-c", "import cupy")  # so that the tests cannot skip
-    session.run("pytest", "-q", "tests/test_cupy_names.py")
+    session.run("pytest", "-q", "tests/backend/test_cupy_names.py")
 
 
 def pip_into(session: nox.Session, python: Path, *arguments: str) -> None:

@@ -54,7 +54,7 @@ class Transformer(nn.Module):
 def in_torch(case, subset):
     from networks import lenet, mlp
 
-    from bnn_adapters.torch.tap import TorchTap
+    from bnn_adapters.torch.tap.interface import TorchTap
 
     x, y, likelihood = torch.rand(4000, 784), torch.randint(2, (4000,)), "classification"
     model = {"LeNet": lenet, "transformer": Transformer}.get(case, mlp)()
@@ -74,7 +74,8 @@ def in_jax(subset):
     import flax.linen as flax
     import jax
 
-    from bnn_adapters.jax import fit_laplace, tap
+    from bnn_adapters.jax import fit_laplace
+    from bnn_adapters.jax.tap import interface as tap
 
     net = flax.Sequential([flax.Dense(256), flax.relu, flax.Dense(128), flax.relu, flax.Dense(10)])
     x, y = np.random.default_rng(0).random((4000, 784), np.float32), np.arange(4000) % 10

@@ -9,7 +9,7 @@ import numpy as np
 from common import extra_memory, isolated, open_backend, race, show
 
 import bnncore
-from bnncore.arrays.inputs import accept
+from bnncore.backend.inputs import accept
 
 
 def numpy_floor(j, test):

@@ -69,7 +69,14 @@ def main(out, backends, seconds, scale):
 
     def checks(label):
         if label.startswith("torch@cuda"):
-            tests = ["-m", "pytest", "-q", ROOT / "tests/test_gpu_emulations.py", "-k", "real"]
+            tests = [
+                "-m",
+                "pytest",
+                "-q",
+                ROOT / "tests/adapters/torch/test_gpu_emulations.py",
+                "-k",
+                "real",
+            ]
             stage("TF32 and cuDNN", label, tests, start + 0.2 * seconds)
         arguments = ["-m", "bnn_conformance", f"--backend={label}", f"--report={stems[label]}"]
         stage("conformance", label, arguments, start + 0.75 * seconds, grace)

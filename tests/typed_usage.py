@@ -57,3 +57,4 @@ def layers_hold_their_own_arrays(n: Floats, j: jax.Array, t: torch.Tensor) -> No
 def unknown_options_are_refused(n: Floats) -> None:
     bnncore.gaussian_nll(n, n, std=1.0, reduction="average")  # type: ignore[arg-type]
     bnncore.MLP.of([n], [n], activation="sigmoid")  # type: ignore[arg-type]
+    bnncore.LaplaceApproximation.fit(n, n, n, solver="qrr")  # type: ignore[arg-type]

@@ -1,12 +1,11 @@
 """The mathematics of Bayesian neural networks, written once against the Array API standard."""
 
 from bnncore import extend, likelihoods, metrics
-from bnncore.arrays.memory import set_memory_limit
-from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backends
+from bnncore.backend.memory import set_memory_limit
 from bnncore.backend.pickles import _restore as _restore
 from bnncore.backend.registry import announce_records as _announce_records
-from bnncore.conversion import convert, stop_gradient
+from bnncore.backend.transfer import to_backend
 from bnncore.curvature.lowrank import LowRankCurvature
 from bnncore.errors import (
     BackendError,
@@ -21,11 +20,8 @@ from bnncore.errors import (
     ShapeError,
     TooLargeError,
 )
-from bnncore.likelihoods.class_prediction import ClassPrediction
+from bnncore.layers import layer_classes
 from bnncore.likelihoods.loss import negative_log_likelihood, negative_log_likelihood_gradient
-from bnncore.likelihoods.mixture import MixturePrediction
-from bnncore.likelihoods.prediction import Prediction
-from bnncore.likelihoods.targets import TargetPrediction
 from bnncore.maths.cholesky import (
     CholeskyFactor,
     cholesky,
@@ -37,23 +33,27 @@ from bnncore.maths.gaussian import gaussian_kl, gaussian_kl_full, gaussian_nll
 from bnncore.maths.linalg import kfac_factors
 from bnncore.maths.moments import linear_moments, relu_moments
 from bnncore.maths.variational import Elbo, negative_elbo
-from bnncore.models.layers import layer_classes
-from bnncore.models.mlp import MLP
-from bnncore.models.pbp.trainer import ProbabilisticBackpropagation
-from bnncore.models.regressor.estimator import LaplaceRegressor
-from bnncore.models.regressor.functions import RegressorFunctions
-from bnncore.models.sampler.chains import Chains
-from bnncore.models.sampler.density import NetworkDensity
-from bnncore.models.sampler.diagnostics import effective_sample_size, split_r_hat
-from bnncore.models.sampler.dynamics import ChainState, StepInfo
-from bnncore.models.sampler.interface import MCLMC
 from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace
 from bnncore.networks.learning import LearntPrior
+from bnncore.networks.mlp import MLP
+from bnncore.pbp.trainer import ProbabilisticBackpropagation
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.batch import LayerJacobian
 from bnncore.posterior.summary import Summary
+from bnncore.predictions.base import Prediction
+from bnncore.predictions.classes import ClassPrediction
+from bnncore.predictions.mixture import MixturePrediction
+from bnncore.predictions.targets import TargetPrediction
+from bnncore.sampler.chains import Chains
+from bnncore.sampler.density import NetworkDensity
+from bnncore.sampler.diagnostics import effective_sample_size, split_r_hat
+from bnncore.sampler.dynamics import ChainState, StepInfo
+from bnncore.sampler.interface import MCLMC
+from bnncore.storage.conversion import convert, stop_gradient
 from bnncore.storage.files import load, save
 from bnncore.storage.migrations import forward_old_paths as _forward_old_paths
+from bnncore.tables.regressor.estimator import LaplaceRegressor
+from bnncore.tables.regressor.functions import RegressorFunctions
 
 __version__ = "0.1.0"
 

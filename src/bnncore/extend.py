@@ -3,22 +3,22 @@
 The manual's page on extensions walks through one of each.
 """
 
-from bnncore.arrays.inputs import Call
 from bnncore.backend import backend_of, hookimpl, register, unregister
+from bnncore.backend.inputs import Call
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature, Structure
-from bnncore.curvature.diagonal import Diagonal, DiagonalCurvature
+from bnncore.curvature.blocks import BlockOperator
+from bnncore.curvature.diagonal import Diagonal, DiagonalCurvature, DiagonalOperator
 from bnncore.curvature.ekfac import CorrectedKronecker
-from bnncore.curvature.full import Full
+from bnncore.curvature.full import Full, RowOperator
 from bnncore.curvature.kernel import Kernel
-from bnncore.curvature.kronecker import Kronecker
+from bnncore.curvature.kronecker import Kronecker, KroneckerOperator
 from bnncore.curvature.lowrank import LowRank
+from bnncore.curvature.operator import DenseOperator, Operator
+from bnncore.factors.base import Basis, Factor, Spectrum
 from bnncore.jacobians.base import DenseJacobian, Jacobian
-from bnncore.jacobians.convolution import patches
 from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.jacobians.root import Root
-from bnncore.jacobians.rulebook import RuleBook, RuleMatch
-from bnncore.jacobians.rules import LayerCall, LayerRule, WeightLayout
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.roots import DiagonalRoot, SoftmaxRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
@@ -31,13 +31,9 @@ from bnncore.networks.order import ParameterOrder
 from bnncore.networks.part import Part
 from bnncore.networks.tap import Linearization, Tap
 from bnncore.networks.uses import LayerUses
-from bnncore.operators.base import DenseOperator, Operator
-from bnncore.operators.basis import Basis, Spectrum
-from bnncore.operators.blocks import BlockOperator
-from bnncore.operators.diagonal import DiagonalOperator
-from bnncore.operators.factor import Factor
-from bnncore.operators.kronecker import KroneckerOperator
-from bnncore.operators.lowrank import RowOperator
+from bnncore.rules.base import LayerCall, LayerRule, WeightLayout
+from bnncore.rules.book import RuleBook, RuleMatch
+from bnncore.rules.convolution import patches
 from bnncore.typing import Array
 
 __all__ = [

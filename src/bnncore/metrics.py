@@ -8,31 +8,31 @@ each row has several independent labels.
 import math
 from typing import Generic, NamedTuple, cast
 
-from bnncore.arrays.inputs import accept, check_integer
-from bnncore.arrays.memory import chunks
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, check_integer
+from bnncore.backend.memory import chunks
 from bnncore.backend.pickles import stored
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.likelihoods.class_prediction import ClassPrediction, class_outcome
-from bnncore.likelihoods.classes import (
+from bnncore.maths.axes import move_axis, row_weights, sum_by_row, with_axes
+from bnncore.maths.linalg import epsilon
+from bnncore.maths.softmax import (
     at_labels,
     label_log_probs,
     label_residuals,
     outcomes,
     precise_residuals,
 )
-from bnncore.likelihoods.prediction import Prediction, read_targets, tail_chance
-from bnncore.likelihoods.scoring import (
+from bnncore.maths.special import safe_log
+from bnncore.predictions.base import Prediction, read_targets, tail_chance
+from bnncore.predictions.classes import ClassPrediction, class_outcome
+from bnncore.predictions.labels import (
     IGNORED,
     Scored,
     Scoring,
     read_class_weight,
     read_weight,
 )
-from bnncore.likelihoods.targets import TargetPrediction
-from bnncore.maths.axes import move_axis, row_weights, sum_by_row, with_axes
-from bnncore.maths.linalg import epsilon
-from bnncore.maths.special import safe_log
+from bnncore.predictions.targets import TargetPrediction
 from bnncore.typing import A, Array, ArrayLike
 
 __all__ = [

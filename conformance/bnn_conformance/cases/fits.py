@@ -14,6 +14,7 @@ from bnn_conformance import exact
 from bnn_conformance.case import Case, LargeCase, Sides, as_tuple, in_order, known, normal
 from bnn_conformance.cases import functions, identities
 from bnncore.backend import backend_of
+from bnncore.posterior.regression import Solver
 from bnncore.typing import Array, HostArray
 
 _PRIOR, _NOISE = 0.75, 0.5
@@ -65,7 +66,7 @@ def _cholesky(*shape: int) -> LargeCase:
     )
 
 
-def _regression(solver: str, rows: int, size: int) -> LargeCase:
+def _regression(solver: Solver, rows: int, size: int) -> LargeCase:
     """The last two rows come by an update."""
 
     def call(w: Array, j: Array, r: Array, weight: Array) -> tuple[Array, ...]:

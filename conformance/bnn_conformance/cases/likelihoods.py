@@ -9,7 +9,7 @@ import bnncore
 from bnn_conformance import exact
 from bnn_conformance.case import Case
 from bnn_conformance.extensions.common import beside
-from bnncore.arrays.inputs import accept
+from bnncore.backend.inputs import accept
 from bnncore.extend import Likelihood, Moments
 from bnncore.likelihoods import Heteroscedastic, Poisson, StudentT
 from bnncore.typing import Array, HostArray

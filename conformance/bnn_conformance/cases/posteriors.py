@@ -1,7 +1,7 @@
 """Laplace posteriors of every structure and likelihood, against dense exact algebra."""
 
 import functools
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from bnn_conformance.case import Case, normal
 from bnncore import LaplaceApproximation, LayerJacobian, Summary
 from bnncore.backend import backend_of
 from bnncore.extend import Kernel
+from bnncore.posterior.regression import Solver
 
 
 def _results(posterior: LaplaceApproximation, jacobian: Any, mean: Any) -> tuple[Any, ...]:
@@ -24,7 +25,7 @@ def _results(posterior: LaplaceApproximation, jacobian: Any, mean: Any) -> tuple
     )
 
 
-def _regression(label: str, rows: tuple[int, ...], size: int, solver: str, varied: bool) -> Case:
+def _regression(label: str, rows: tuple[int, ...], size: int, solver: Solver, varied: bool) -> Case:
     """With `varied`, each parameter has its own prior, each output its noise, each row a weight."""
 
     def call(w: Any, j: Any, r: Any, test: Any, prior: Any, noise: Any, *weight: Any) -> Any:
@@ -212,7 +213,7 @@ def _small_basis() -> Case:
 CASES = [
     *(
         _regression(label, rows, size, solver, len(rows) > 1)
-        for solver in ("cholesky", "qr")
+        for solver in get_args(Solver)
         for label, rows, size in (
             ("tall", (12,), 5),
             ("wide", (4,), 9),

@@ -12,6 +12,7 @@ from bnn_conformance.cases.identities import definite, triangles
 from bnn_conformance.checks.dtypes import once_if_compiled
 from bnn_conformance.target import Target
 from bnncore.backend import backend_of
+from bnncore.posterior.regression import Solver
 
 _fit = bnn.LaplaceApproximation.fit
 _JACOBIAN, _WEIGHTS, _RESIDUALS = normal(1, 6, 3), normal(2, 3), normal(3, 6)
@@ -225,7 +226,7 @@ class ErrorChecks:
         assert caught.value.index == index
 
     @pytest.mark.parametrize("solver", ["cholesky", "qr"])
-    def test_equal_columns_never_pass(self, on: Target, solver: str) -> None:
+    def test_equal_columns_never_pass(self, on: Target, solver: Solver) -> None:
         once_if_compiled(on)
         for seed in range(12):
             j = normal(seed, 200, 2)[:, [0, 1, 0]]

@@ -16,8 +16,8 @@ from bnn_conformance.comparison.truth import Truth, find_truth
 from bnn_conformance.reference.scalars import Raw
 from bnn_conformance.reference.tape import limits
 from bnncore import BackendError, BnnWarning, InvalidValueError
-from bnncore.arrays.inputs import check_integer, check_number, check_option
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import check_integer, check_number, check_option
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 Names: TypeAlias = str | Sequence[str] | None

@@ -8,7 +8,7 @@ import numpy as np
 
 import bnncore
 from bnn_conformance.extensions.common import Host, beside, host, reloaded, require, require_close
-from bnncore.arrays.inputs import accept
+from bnncore.backend.inputs import accept
 from bnncore.extend import Array, Likelihood, Root
 from bnncore.maths.linalg import epsilon
 

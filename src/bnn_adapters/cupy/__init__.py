@@ -1,7 +1,7 @@
 """The layers for CuPy: the portable ones, trained through their closed-form gradients."""
 
-from bnncore.models import layers
-from bnncore.models.sampling import predict_monte_carlo, set_sampling, total_kl
+from bnncore import layers
+from bnncore.layers.monte_carlo import predict_monte_carlo, set_sampling, total_kl
 
 __all__ = [
     "BayesianLinear",

@@ -10,8 +10,8 @@ import cupyx
 import cupyx.scipy.linalg
 import cupyx.scipy.special
 
-from bnncore.arrays.inputs import check_seed
 from bnncore.backend import Primitives
+from bnncore.backend.inputs import check_seed
 from bnncore.errors import BackendError
 from bnncore.typing import Device, DType, HostArray, Rng
 

@@ -17,7 +17,7 @@ from bnncore import (
     ShapeError,
     Summary,
 )
-from bnncore.arrays.inputs import check_option
+from bnncore.backend.inputs import check_option
 from bnncore.curvature.choice import StructureLike, find_structures
 from bnncore.errors import located
 from bnncore.likelihoods.choice import LikelihoodLike, find_likelihood

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnn_adapters.jax.speculation import assumptions, speculate
-from bnncore.arrays.inputs import check_seed
 from bnncore.backend import Primitives
+from bnncore.backend.inputs import check_seed
 from bnncore.backend.primitives import Step
 from bnncore.errors import BackendError
 from bnncore.typing import Device, DType, HostArray, Rng

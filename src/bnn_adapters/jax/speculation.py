@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnn_adapters.jax.compiling import entries, is_eager, quick_jit
-from bnncore.arrays.memory import CHUNK, capacity
 from bnncore.backend import Primitives
+from bnncore.backend.memory import CHUNK, capacity
 from bnncore.errors import BnnError, warn
 
 T = TypeVar("T")

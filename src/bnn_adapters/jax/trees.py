@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from bnn_adapters.jax.layers import rho_names
+from bnn_adapters.jax.layers.variational import rho_names
 
 _KNOWN_STATE = ("batch_stats", "cache", "intermediates", "perturbations")
 

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from bnncore.models.sampling import predict_monte_carlo, set_sampling, total_kl
+from bnncore.layers.monte_carlo import predict_monte_carlo, set_sampling, total_kl
 
 if TYPE_CHECKING:  # these are the portable classes themselves, which hold NumPy arrays by default
     from numpy import ndarray
 
-    from bnncore.models import layers
+    from bnncore import layers
 
     class BayesianLinear(layers.BayesianLinear[ndarray]): ...
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # these are the portable classes themselves, which hold NumPy
 
     class ProbLinear(layers.ProbLinear[ndarray]): ...
 else:
-    from bnncore.models.layers import BayesianLinear, GaussianLikelihood, PBPNet, ProbLinear
+    from bnncore.layers import BayesianLinear, GaussianLikelihood, PBPNet, ProbLinear
 
 __all__ = [
     "BayesianLinear",

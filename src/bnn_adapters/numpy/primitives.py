@@ -16,8 +16,8 @@ import numpy as np
 from scipy import linalg, special
 
 from bnn_adapters.numpy.threads import one_blas_thread
-from bnncore.arrays.inputs import check_seed, describe_position
 from bnncore.backend import Primitives
+from bnncore.backend.inputs import check_seed, describe_position
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.typing import Device, DType, HostArray, Rng
 

@@ -20,22 +20,22 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from bnn_adapters.sklearn.columns import Columns
 from bnn_adapters.sklearn.features import FILLS, Features, distinct_rows
-from bnncore.arrays.inputs import accept, check_integer, check_option, same_shape
-from bnncore.arrays.memory import chunks
-from bnncore.arrays.transfer import to_backend
 from bnncore.backend import get_backend
+from bnncore.backend.inputs import accept, check_integer, check_option, same_shape
+from bnncore.backend.memory import chunks
 from bnncore.backend.records import record
+from bnncore.backend.transfer import to_backend
 from bnncore.errors import InvalidValueError
-from bnncore.likelihoods.mixture import MixturePrediction
-from bnncore.likelihoods.prediction import Prediction
-from bnncore.models.ensemble.fitted import Diagnostics, Ensemble, Problem
-from bnncore.models.ensemble.laplace import laplace_ensemble
-from bnncore.models.ensemble.link import Link
-from bnncore.models.ensemble.sampling import Plan, sample_ensemble
-from bnncore.models.regressor.estimator import LaplaceRegressor
-from bnncore.models.sampler.chains import Chains
-from bnncore.models.tables.model import FittedState, TableModel
-from bnncore.models.tables.scaling import Scaling
+from bnncore.predictions.base import Prediction
+from bnncore.predictions.mixture import MixturePrediction
+from bnncore.sampler.chains import Chains
+from bnncore.tables.ensemble.chains import Plan, sample_ensemble
+from bnncore.tables.ensemble.fitted import Diagnostics, Ensemble, Problem
+from bnncore.tables.ensemble.laplace import laplace_ensemble
+from bnncore.tables.ensemble.link import Link
+from bnncore.tables.model import FittedState, TableModel
+from bnncore.tables.regressor.estimator import LaplaceRegressor
+from bnncore.tables.scaling import Scaling
 from bnncore.typing import Device, HostArray
 
 _MOST_SAMPLED = 5e7  # rows times weights: beyond it, sampling takes over three minutes

@@ -8,12 +8,12 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
 from bnn_adapters.sklearn.base import BayesianEstimator, Fitted, Rows
-from bnncore.arrays.inputs import check_option
+from bnncore.backend.inputs import check_option
 from bnncore.errors import InvalidValueError
-from bnncore.likelihoods.class_prediction import ClassPrediction
-from bnncore.likelihoods.prediction import Prediction, tail_chance
 from bnncore.maths.special import log_softmax
-from bnncore.models.ensemble.link import Link
+from bnncore.predictions.base import Prediction, tail_chance
+from bnncore.predictions.classes import ClassPrediction
+from bnncore.tables.ensemble.link import Link
 from bnncore.typing import Device, HostArray
 
 

@@ -9,14 +9,15 @@ from sklearn.utils import Tags, check_random_state
 
 from bnn_adapters.sklearn.base import BayesianEstimator, Fitted, Rows
 from bnn_adapters.sklearn.features import Features
-from bnncore.arrays.inputs import accept, check_number, check_option
-from bnncore.arrays.memory import chunks
-from bnncore.arrays.transfer import to_backend
 from bnncore.backend import get_backend
-from bnncore.conversion import convert
+from bnncore.backend.inputs import accept, check_number, check_option
+from bnncore.backend.memory import chunks
+from bnncore.backend.transfer import to_backend
 from bnncore.errors import InvalidValueError
-from bnncore.models.ensemble.fitted import Ensemble
-from bnncore.models.ensemble.support import (
+from bnncore.pbp.trainer import ProbabilisticBackpropagation
+from bnncore.storage.conversion import convert
+from bnncore.tables.ensemble.fitted import Ensemble
+from bnncore.tables.ensemble.support import (
     AMOUNTS,
     CONSTANT_NOISE,
     COUNTS,
@@ -25,9 +26,8 @@ from bnncore.models.ensemble.support import (
     link_for,
     suitable,
 )
-from bnncore.models.pbp.trainer import ProbabilisticBackpropagation
-from bnncore.models.regressor.estimator import LaplaceRegressor
-from bnncore.models.tables.model import FittedState
+from bnncore.tables.model import FittedState
+from bnncore.tables.regressor.estimator import LaplaceRegressor
 from bnncore.typing import Device, HostArray
 
 _METHODS = "auto", "sampling", "laplace", "pbp"

@@ -6,7 +6,7 @@ from sklearn.pipeline import Pipeline
 
 from bnncore import metrics
 from bnncore.errors import InvalidValueError
-from bnncore.likelihoods.prediction import Prediction
+from bnncore.predictions.base import Prediction
 
 
 def _distribution(estimator: Any, X: Any) -> Prediction:

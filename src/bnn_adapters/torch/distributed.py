@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from bnncore import InvalidValueError, NetworkLaplace, ShapeError, Summary
-from bnncore.arrays.inputs import accept
-from bnncore.arrays.transfer import map_arrays, to_backend
+from bnncore.backend.inputs import accept
+from bnncore.backend.transfer import map_arrays, to_backend
 from bnncore.extend import Array, Tap
 from bnncore.maths.decompositions import change, undefined
 from bnncore.networks.defaults import fit_with

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import bnncore
 from bnn_adapters.torch.inputs import require_module
-from bnn_adapters.torch.parameters import rho_ids
+from bnn_adapters.torch.layers.parameters import rho_ids
 from bnncore.backend.records import record
 
 

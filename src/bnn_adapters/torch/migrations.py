@@ -2,10 +2,10 @@
 
 import torch
 
-from bnn_adapters.torch.guard import Guard
-from bnn_adapters.torch.orders import KnownOrders
-from bnn_adapters.torch.parameters import DrawnParameters
-from bnn_adapters.torch.tap import TorchTap, on_host
+from bnn_adapters.torch.layers.parameters import DrawnParameters
+from bnn_adapters.torch.tap.guard import Guard
+from bnn_adapters.torch.tap.interface import TorchTap, on_host
+from bnn_adapters.torch.tap.orders import KnownOrders
 from bnncore.backend.pickles import State, forward_paths, migration
 from bnncore.networks.witness import Witness
 
@@ -30,7 +30,7 @@ def _from_format_1(state: State) -> State:
 def _(state: State) -> State:
     if hasattr(state["_guard"], "_checksums"):
         return _from_format_1(state)
-    if probe := vars(state["_guard"]).pop("_probe", None):  # format 2 kept the witness there
+    if probe := state["_guard"].__dict__.pop("_probe", None):  # format 2 kept the witness there
         inputs, outputs = probe[:2]
         state["_witness"] = Witness.of(inputs, on_host(outputs), torch.finfo(outputs.dtype).eps)
     return state | {"_known": KnownOrders()}
@@ -48,4 +48,5 @@ def _(state: State) -> State:
 
 def forward_old_paths() -> None:
     """Call it once all modules are imported, since some of the paths still exist."""
-    forward_paths("bnn_adapters.torch", "models")
+    paths = "conversion convolutions derivatives guard layers models parameters pbp runner tap"
+    forward_paths("bnn_adapters.torch", paths)

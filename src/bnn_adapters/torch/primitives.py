@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from bnn_adapters.torch.precision import in_full_precision
-from bnncore.arrays.inputs import check_seed
 from bnncore.backend import Primitives
+from bnncore.backend.inputs import check_seed
 from bnncore.backend.threads import thread_pools
 from bnncore.errors import BackendError
 from bnncore.typing import Device, DType, HostArray, Rng

@@ -25,7 +25,7 @@ class Choice(Setting):
         if "name" not in vars(cls):
             cls.name = cls.__name__
 
-    def require_same(self, other: "Choice") -> None:
+    def _require_same(self, other: "Choice") -> None:
         """Refuse to add the summary of an`other` choice, or of this one with other settings."""
         if type(self) is not type(other):
             raise self._mismatch(f'Cannot add summaries of "{self.name}" and "{other.name}".')

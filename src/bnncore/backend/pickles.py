@@ -34,7 +34,7 @@ def tag_of(cls: type) -> str | None:
 
 def _reduce(self: object, protocol: SupportsIndex) -> Any:
     plain: Any = object.__reduce_ex__(self, 2)
-    if (tag := tag_of(type(self))) is None or type(self).__reduce__ is not object.__reduce__:
+    if (tag := tag_of(type(self))) is None or find(*tag.rsplit(".", 1)) is not type(self):
         return plain  # a user's subclass goes by its own name
     _, (_, *arguments), *rest = plain
     return _restore, (tag, FORMAT_VERSION, *arguments), *rest
@@ -79,7 +79,7 @@ _restore.__module__ = "bnncore"
 
 def migration(cls: type) -> Callable[[Callable[[State], State]], None]:
     """Pass each unpickled state of `cls` through a function, which leaves today's as it is."""
-    plain = getattr(cls, "__setstate__", lambda self, state: vars(self).update(state))
+    plain: Any = getattr(cls, "__setstate__", lambda self, state: self.__dict__.update(state))
 
     def install(change: Callable[[State], State]) -> None:
         cls.__setstate__ = lambda self, state: plain(self, change(state))  # type: ignore[attr-defined]
@@ -96,6 +96,8 @@ def forward_paths(package: str, paths: str, **stand_ins: object) -> None:
         return stand_ins.get(name) or find(package, name)
 
     for path in paths.split():
-        name = f"{package}.{path}"
-        module = sys.modules.setdefault(name, module_from_spec(ModuleSpec(name, None)))
+        name = package
+        for part in path.split("."):  # Python imports a module's parents first
+            name = f"{name}.{part}"
+            module = sys.modules.setdefault(name, module_from_spec(ModuleSpec(name, None)))
         vars(module)["__getattr__"] = moved

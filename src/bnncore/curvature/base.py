@@ -4,22 +4,22 @@ import operator
 from abc import ABC, abstractmethod
 from typing import ClassVar, Self, cast
 
-from bnncore.arrays.transfer import map_arrays
 from bnncore.backend.choices import Choice
 from bnncore.backend.records import RECORDS, flatten, unflatten
+from bnncore.backend.transfer import map_arrays
+from bnncore.curvature.operator import Operator
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.root import Root
-from bnncore.operators.base import Operator
 from bnncore.typing import Array, Rng
 
 
-class Curvature(ABC):
+class Curvature:
     """What a structure has gathered from some rows, for one block of parameters.
 
-    A subclass is a `record` of arrays, with the method `operator`. Two of them add with ``+``,
-    array by array, which is all that streaming and fitting on many machines need. Override
-    ``__add__`` if the arrays combine in another way.
+    A subclass is a `record` of arrays that is also an `Operator`, or has the method `operator`. Two
+    of them add with ``+``, array by array, which is all that streaming and fitting on many machines
+    need. Override ``__add__`` if the arrays combine in another way.
 
     Attributes
     ----------
@@ -33,9 +33,11 @@ class Curvature(ABC):
     reduced: bool = False
     _is_selection: ClassVar[bool] = False  # of rows, which "+" merges by sorting
 
-    @abstractmethod
     def operator(self) -> Operator:
         """Return the matrix that the sums stand for. This is called often, so keep it cheap."""
+        if not isinstance(self, Operator):
+            raise InvalidValueError(f"{type(self).__name__} needs a method operator.")
+        return self
 
     @property
     def size(self) -> int:

@@ -14,7 +14,7 @@ from bnncore.curvature.kronecker import Kronecker
 from bnncore.curvature.lowrank import LowRank
 from bnncore.curvature.qr import QR
 from bnncore.errors import BnnError, InvalidValueError
-from bnncore.operators.layout import Layers, Layout
+from bnncore.maths.layout import Layers, Layout
 
 _One: TypeAlias = (
     Literal["kron", "ekfac", "diag", "full", "qr", "lowrank", "kernel"] | str | Structure
@@ -68,7 +68,7 @@ def _key_of(names: Collection[str], structures: Mapping[str, Structure]) -> str:
     keys = [key for key in keys if not any(covers(key, other) for other in set(keys) - {key})]
     for key in keys[1:]:
         try:
-            structures[keys[0]].require_same(structures[key])
+            structures[keys[0]]._require_same(structures[key])
         except BnnError:
             raise InvalidValueError(
                 f"structure differs for {keys[0]!r} and {key!r}, but they are one layer, which has "

@@ -5,34 +5,56 @@ second pass sums ``Phi'Phi`` for ``Phi = K(rows, B) K(B, B)^(-1/2)``, which is t
 of the rows' projections on that span (Williams and Seeger, 2001).
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
-from bnncore.arrays.inputs import accept, check_integer, copy
-from bnncore.arrays.memory import reserve
-from bnncore.arrays.transfer import map_arrays, move_like
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, accept, check_integer, copy
+from bnncore.backend.memory import reserve
 from bnncore.backend.records import record
+from bnncore.backend.transfer import map_arrays, move_like
 from bnncore.curvature.base import Curvature, Structure
-from bnncore.curvature.kernel_operator import KernelOperator, in_float64
+from bnncore.curvature.diagonal import DiagonalOperator
+from bnncore.curvature.kernel_factor import (
+    KernelFactor,
+    by_layer,
+    column_squares,
+    in_float64,
+    outside,
+)
+from bnncore.curvature.operator import Operator
 from bnncore.errors import InvalidValueError
+from bnncore.factors.base import Factor, require_pivots, singular
+from bnncore.factors.sides import side_matrix, side_transpose, turn
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.kernel import (
     Layers,
     OuterProducts,
+    combine,
     in_runs,
     kernel,
     kernel_diagonal,
     stacked,
+    times,
 )
 from bnncore.jacobians.root import Root
+from bnncore.maths import cholesky
 from bnncore.maths.decompositions import gram_eigh
-from bnncore.maths.linalg import as_matrix, epsilon, project
+from bnncore.maths.layout import spans_of
+from bnncore.maths.linalg import (
+    as_matrix,
+    concat,
+    epsilon,
+    project,
+    semidefinite,
+    transpose,
+)
 from bnncore.maths.sequences import golden_sequence
 from bnncore.maths.special import safe_sqrt
-from bnncore.operators.base import Operator
-from bnncore.operators.diagonal import DiagonalOperator
 from bnncore.typing import Array
+
+_ROUNDING = 0.05  # the share of the noise that rounding may add to a variance
 
 
 def _inverse(x: Array, floor: Array | float = 0.0) -> Array:
@@ -50,15 +72,13 @@ def whitening(gram: Array, level: float) -> Array:
 
 
 @record(mixing="m m?")
-class KernelCurvature(Curvature):
+class KernelCurvature(Operator, Curvature):
     """The Gram matrix of the rows ``mixing' B``. A vector of ones stands for the identity."""
 
     structure: ClassVar[str] = "kernel"
+    squares_condition: ClassVar[bool] = False  # QR is no remedy at these sizes
     basis: tuple[OuterProducts, ...]
     mixing: Array
-
-    def operator(self) -> KernelOperator:
-        return KernelOperator(self.basis, self.mixing)
 
     def __add__(self, other: Curvature) -> Curvature:
         raise InvalidValueError(
@@ -70,6 +90,78 @@ class KernelCurvature(Curvature):
         root = backend_of(factor).xp.sqrt(factor)
         basis = (replace(own, gradients=own.gradients * root) for own in self.basis)
         return KernelCurvature(tuple(basis), self.mixing)
+
+    @property
+    def size(self) -> int:
+        return sum(own.size for own in self.basis)
+
+    def __matmul__(self, vectors: Array) -> Array:
+        along = turn(times(self.basis, transpose(vectors)), self.mixing)
+        return transpose(combine(self.basis, turn(along, side_transpose(self.mixing))))
+
+    def diagonal(self) -> Array:
+        if self.mixing.ndim == 1:
+            return concat([own.jacobian.squares(Root()) for own in self.basis], axis=0)
+        return column_squares(self.basis, transpose(self.mixing))
+
+    def probe(self) -> Array:
+        return kernel_diagonal(self.basis, [1.0] * len(self.basis))[:, 0]
+
+    def is_singular(self) -> bool:
+        return bool(self.mixing.shape[0] < self.size)
+
+    def _suits(self, call: Call, prior: Array) -> Array:
+        """Whether a `prior` is above 0, and is one number within each layer."""
+        spans = spans_of(own.size for own in self.basis) if prior.ndim else []
+        even = [call.xp.all(prior[span] == prior[span.start]) for span in spans]
+        xp = backend_of(prior).xp
+        return xp.all(xp.stack([xp.all(prior > 0), *even]))
+
+    def _among_rows(self, call: Call, variances: Sequence[Array]) -> Array:
+        """``R V R'``, in float64."""
+        basis, mixing, wide = in_float64(call, (self.basis, self.mixing, tuple(variances)))
+        return turn(transpose(turn(kernel(basis, basis, wide)[:, 0, :], mixing)), mixing)
+
+    def factorize(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
+        xp, suits = call.xp, self._suits(call, prior)
+        if call.reads(suits) and not bool(suits):
+            return super().factorize(call, prior, noise, None)
+        variances = by_layer(self.basis, prior if prior.ndim else xp.ones_like(prior))
+        gram, ridge = self._among_rows(call, variances), noise if prior.ndim else noise * prior
+        wide, (shift,) = accept(ridge=move_like(ridge, gram), check=call.check)
+        lower = move_like(cholesky.factor(wide, gram, singular, shift), prior)
+        # A variance is a difference, and is known only to the rounding of the prior's variance.
+        rounding = epsilon(prior) * kernel_diagonal(self.basis, variances)[:, 0]
+        lower = require_pivots(call, xp.logical_and(rounding <= _ROUNDING * ridge, suits), lower)
+        return KernelFactor(self.mixing, lower, prior, noise, self.basis)
+
+    def eigenvalues(self, prior: Array, factor: Factor) -> Array:
+        if not isinstance(factor, KernelFactor):
+            return super().eigenvalues(prior, factor)
+        gram = self._among_rows(accept(like=prior)[0], by_layer(self.basis, prior))
+        return move_like(semidefinite(backend_of(gram).eigvalsh(gram)), prior)
+
+    def _sweep(
+        self, prior: Array, factor: Factor, noise: Array
+    ) -> tuple[Array, Callable[[Any, Array], Array]]:
+        if not isinstance(factor, KernelFactor):
+            return super()._sweep(prior, factor, noise)
+        variances = by_layer(self.basis, prior)
+        wide, vectors = gram_eigh(self._among_rows(accept(like=prior)[0], variances))
+        values = move_like(wide, prior)
+        mixing = project(side_matrix(self.mixing), move_like(vectors, prior))
+
+        def under(jacobian: Jacobian, multiples: Array) -> Array:
+            shares, found = 1 / (values[:, None] + noise * multiples), []
+            for _, rows in in_runs(jacobian, values.shape[0]):
+                explained = project(
+                    project(kernel(rows, self.basis, variances), mixing) ** 2, shares
+                )
+                whole = kernel_diagonal(rows, variances)[..., None] + 0 * explained
+                found.append(outside(whole, explained) / multiples)
+            return concat(found, axis=0)
+
+        return values / noise, under
 
 
 @record()
@@ -84,7 +176,7 @@ class Candidates(Curvature):
     complete: bool = True
 
     def operator(self) -> Operator:
-        return KernelOperator(self.basis, backend_of(self.keys).xp.ones_like(self.keys))
+        return KernelCurvature(self.basis, backend_of(self.keys).xp.ones_like(self.keys))
 
     def __add__(self, other: Curvature) -> "Candidates":
         assert isinstance(other, Candidates)
@@ -125,7 +217,7 @@ class Span(Curvature):
         )
 
     def operator(self) -> Operator:
-        return KernelOperator(self.basis, self.whitening)
+        return KernelCurvature(self.basis, self.whitening)
 
 
 @record()

@@ -4,23 +4,74 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar, Self
 
-from bnncore.arrays.inputs import Call, accept, check_integer, same_shape
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, accept, check_integer, same_shape
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature, Structure
+from bnncore.curvature.full import RowOperator
 from bnncore.errors import InvalidValueError
+from bnncore.factors.base import Factor, require_pivots
+from bnncore.factors.triangular import RowFactor, TriangularFactor
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.root import Root
 from bnncore.maths.decompositions import orthonormal_basis
 from bnncore.maths.nystrom import first_test_vectors, nystrom
-from bnncore.operators.basis import Spectrum
-from bnncore.operators.factor import Factor
-from bnncore.operators.lowrank import LowRankOperator
 from bnncore.typing import A, Array, ArrayLike, Rng
 
 
-@record(rows="r d")
-class LowRankCurvature(Curvature):
+@record(test="d k")
+class Sketch(Curvature):
+    """Orthonormal `test` vectors, and their `image` under the curvature of the rows so far."""
+
+    test: Array
+    image: Array | None = None
+
+    def operator(self) -> "LowRankCurvature":
+        assert self.image is not None
+        return LowRankCurvature(*nystrom(self.test, self.image, self.test.shape[1]))
+
+    def __add__(self, other: Curvature) -> Curvature:
+        assert isinstance(other, Sketch)
+        assert self.image is not None
+        return Sketch(self.test, self.image + other.image)
+
+
+@record(static=("rank",))
+class LowRank(Structure):
+    """The leading eigenpairs over all layers, which ``structure="lowrank"`` stands for.
+
+    Parameters
+    ----------
+    rank
+        How many to keep. None takes the ``rank=`` of the call that fits.
+    """
+
+    name: ClassVar[str] = "lowrank"
+    passes: ClassVar[int] = 2
+    couples_layers: ClassVar[bool] = True
+    rank: int | None = None
+
+    def with_rank(self, rank: int) -> Self:
+        return replace(self, rank=check_integer("rank", rank if self.rank is None else self.rank))
+
+    def start(self, size: int, like: Array, rng: Rng) -> Sketch:
+        return Sketch(first_test_vectors(size, check_integer("rank", self.rank), like, rng))
+
+    def gather(self, jacobian: Jacobian, root: Root, earlier: Curvature | None) -> Sketch:
+        assert isinstance(earlier, Sketch)
+        return Sketch(earlier.test, jacobian.curvature_times(root, earlier.test))
+
+    def finish(self, total: Curvature, earlier: Curvature | None, index: int) -> Curvature:
+        assert isinstance(total, Sketch)
+        call, (image,) = accept(image=total.image)
+        call.finite("The curvature's product with the sketch", image)
+        if index + 1 < self.passes:
+            return Sketch(orthonormal_basis(image))
+        return LowRankCurvature(*nystrom(total.test, image, check_integer("rank", self.rank)))
+
+
+@record(aliases=("bnncore.LowRankOperator",))
+class LowRankCurvature(RowOperator, Curvature):
     """The leading eigenpairs of the curvature. It does not add.
 
     Parameters
@@ -32,7 +83,7 @@ class LowRankCurvature(Curvature):
     """
 
     structure: ClassVar[str] = "lowrank"
-    rows: Array
+    is_truncated: ClassVar[bool] = True
     rounding: Array | None = None
 
     @classmethod
@@ -83,9 +134,6 @@ class LowRankCurvature(Curvature):
             test = orthonormal_basis(image) if index + 1 < passes else test
         return cls(*nystrom(test, image, rank))
 
-    def operator(self) -> LowRankOperator:
-        return LowRankOperator(self.rows, self.rounding)
-
     def __add__(self, other: Curvature) -> Curvature:
         raise InvalidValueError(
             "Low-rank curvature does not add over batches: fit it once on all the data, or use "
@@ -103,71 +151,18 @@ class LowRankCurvature(Curvature):
         known = [own.rounding for own in (self, other) if own.rounding is not None]
         return LowRankCurvature(rows, sum(known[1:], known[0]) if known else None)
 
-    # The operator's methods, under the names that programs know them by on this class.
+    def missing(self) -> Array | None:
+        return self.rounding
 
-    def witness(self) -> Array:
-        """Return ``operator().probe()``."""
-        return self.operator().probe()
-
-    def factor(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
-        """Return ``operator().factorize(call, prior, noise, previous)``."""
-        return self.operator().factorize(call, prior, noise, previous)
-
-    def spectrum(self, prior: Array, factor: Factor) -> Spectrum:
-        """Return ``operator().spectrum(prior, factor)``."""
-        return self.operator().spectrum(prior, factor)
-
-    def eigenvalues(self, prior: Array, factor: Factor) -> Array:
-        """Return ``operator().eigenvalues(prior, factor)``."""
-        return self.operator().eigenvalues(prior, factor)
-
-
-@record(test="d k")
-class Sketch(Curvature):
-    """Orthonormal `test` vectors, and their `image` under the curvature of the rows so far."""
-
-    test: Array
-    image: Array | None = None
-
-    def operator(self) -> LowRankOperator:
-        assert self.image is not None
-        return LowRankOperator(*nystrom(self.test, self.image, self.test.shape[1]))
-
-    def __add__(self, other: Curvature) -> Curvature:
-        assert isinstance(other, Sketch)
-        assert self.image is not None
-        return Sketch(self.test, self.image + other.image)
-
-
-@record(static=("rank",))
-class LowRank(Structure):
-    """The leading eigenpairs over all layers, which ``structure="lowrank"`` stands for.
-
-    Parameters
-    ----------
-    rank
-        How many to keep. None takes the ``rank=`` of the call that fits.
-    """
-
-    name: ClassVar[str] = "lowrank"
-    passes: ClassVar[int] = 2
-    couples_layers: ClassVar[bool] = True
-    rank: int | None = None
-
-    def with_rank(self, rank: int) -> Self:
-        return replace(self, rank=check_integer("rank", rank if self.rank is None else self.rank))
-
-    def start(self, size: int, like: Array, rng: Rng) -> Sketch:
-        return Sketch(first_test_vectors(size, check_integer("rank", self.rank), like, rng))
-
-    def gather(self, jacobian: Jacobian, root: Root, earlier: Curvature | None) -> Sketch:
-        assert isinstance(earlier, Sketch)
-        return Sketch(earlier.test, jacobian.curvature_times(root, earlier.test))
-
-    def finish(self, total: Curvature, earlier: Curvature | None, index: int) -> Curvature:
-        assert isinstance(total, Sketch)
-        call, (image,) = accept(image=total.image)
-        call.finite("The curvature's product with the sketch", image)
-        if index + 1 < self.passes:
-            return Sketch(orthonormal_basis(image))
-        return LowRankCurvature(*nystrom(total.test, image, check_integer("rank", self.rank)))
+    def factorize(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
+        factor = super().factorize(call, prior, noise, previous)
+        if self.rounding is None:
+            return factor
+        # What may be missing must be small beside the precision. The prior mostly shows that.
+        missing = 16 * self.rounding / noise
+        covered = call.xp.all(prior >= missing)
+        if call.reads(covered) and bool(covered):
+            return factor
+        assert isinstance(factor, RowFactor | TriangularFactor)
+        sound = factor.marginals() * missing <= 1
+        return replace(factor, lower=require_pivots(call, sound, factor.lower))

@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from bnncore.arrays.memory import CHUNK, capacity, chunks
 from bnncore.backend import backend_of
+from bnncore.backend.memory import CHUNK, capacity, chunks
+from bnncore.factors.base import Basis, Factor
 from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.root import Root
 from bnncore.maths.linalg import add_up, as_matrix, concat, project, transpose
 from bnncore.maths.special import safe_sqrt
-from bnncore.operators.basis import Basis
-from bnncore.operators.factor import Factor
 from bnncore.typing import Array
 
 

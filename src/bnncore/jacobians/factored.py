@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from bnncore.arrays.memory import CHUNK, chunks, reserve
 from bnncore.backend import backend_of
+from bnncore.backend.memory import CHUNK, chunks, reserve
 from bnncore.backend.registry import is_symbolic
+from bnncore.factors.base import Factor
+from bnncore.factors.sides import turn
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.padding import kept_positions
@@ -18,8 +20,6 @@ from bnncore.jacobians.weight import BandedJacobian, WeightJacobian
 from bnncore.maths.axes import sum_first
 from bnncore.maths.linalg import add_up, as_matrix, concat, identity, project, transpose
 from bnncore.maths.special import safe_sqrt
-from bnncore.operators.factor import Factor
-from bnncore.operators.sides import turn
 from bnncore.typing import Array
 
 

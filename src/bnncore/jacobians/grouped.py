@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
+from bnncore.backend.memory import reserve
+from bnncore.factors.base import Basis
+from bnncore.factors.sides import transform
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.jacobians.root import Root
 from bnncore.jacobians.weight import WeightJacobian
-from bnncore.operators.basis import Basis
-from bnncore.operators.sides import transform
 from bnncore.typing import Array
 
 

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from bnncore.arrays.memory import CHUNK, capacity, chunks, reserve
 from bnncore.backend import backend_of
+from bnncore.backend.memory import CHUNK, capacity, chunks, reserve
+from bnncore.factors.base import Basis
+from bnncore.factors.sides import side_matrix, turn
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.factored import FactoredJacobian, scaled_gradients
@@ -14,8 +16,6 @@ from bnncore.jacobians.root import Root
 from bnncore.jacobians.weight import WeightJacobian
 from bnncore.maths.linalg import as_matrix, concat, transpose
 from bnncore.maths.special import safe_sqrt
-from bnncore.operators.basis import Basis
-from bnncore.operators.sides import side_matrix, turn
 from bnncore.typing import Array
 
 

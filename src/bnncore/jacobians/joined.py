@@ -7,8 +7,8 @@ from bnncore.backend import backend_of
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.root import Root
+from bnncore.maths.layout import Layout, spans_of
 from bnncore.maths.linalg import add_up
-from bnncore.operators.layout import Layout, spans_of
 from bnncore.typing import Array
 
 

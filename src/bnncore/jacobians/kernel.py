@@ -6,14 +6,14 @@ For a layer that is used once in a row, with inputs ``A`` and output gradients `
 
 from collections.abc import Iterator, Sequence
 
-from bnncore.arrays.memory import chunks
 from bnncore.backend import backend_of
+from bnncore.backend.memory import chunks
 from bnncore.backend.records import record
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian
 from bnncore.jacobians.joined import JoinedJacobian
+from bnncore.maths.layout import spans_of
 from bnncore.maths.linalg import add_up, as_matrix, concat, project, transpose
-from bnncore.operators.layout import spans_of
 from bnncore.typing import Array
 
 

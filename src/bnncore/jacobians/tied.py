@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
+from bnncore.factors.base import Basis
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import FactoredJacobian
@@ -13,7 +14,6 @@ from bnncore.jacobians.root import Root
 from bnncore.jacobians.weight import BandedJacobian
 from bnncore.maths.linalg import add_up, diagonal
 from bnncore.maths.special import safe_sqrt
-from bnncore.operators.basis import Basis
 from bnncore.typing import Array
 
 _FORMS = (FactoredJacobian, IndexedJacobian)

@@ -4,15 +4,15 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-from bnncore.arrays.memory import CHUNK, capacity, chunks
 from bnncore.backend import backend_of
+from bnncore.backend.memory import CHUNK, capacity, chunks
 from bnncore.errors import ShapeError
+from bnncore.factors.base import Basis
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.root import Root
 from bnncore.maths.linalg import add_up, as_matrix, concat, diagonal, transpose
 from bnncore.maths.special import safe_sqrt
-from bnncore.operators.basis import Basis
 from bnncore.typing import Array
 
 

@@ -3,17 +3,17 @@
 import math
 from dataclasses import replace
 
-from bnncore.arrays.inputs import Call
-from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
-from bnncore.likelihoods import marginals
+from bnncore.backend.inputs import Call
+from bnncore.backend.memory import reserve
 from bnncore.likelihoods.base import Likelihood, Moments
-from bnncore.likelihoods.marginals import Marginals
-from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.quadrature import POINTS, standard_points
 from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.maths.linalg import identity
 from bnncore.maths.special import safe_sqrt
+from bnncore.predictions import marginals
+from bnncore.predictions.base import Prediction
+from bnncore.predictions.marginals import Marginals
 from bnncore.typing import A, Array
 
 

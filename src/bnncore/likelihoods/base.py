@@ -4,18 +4,18 @@ import itertools
 from abc import ABC, abstractmethod
 from typing import ClassVar, Generic, Literal, NamedTuple, Self
 
-from bnncore.arrays.inputs import Call, accept
 from bnncore.backend import backend_of
 from bnncore.backend.choices import Choice
+from bnncore.backend.inputs import Call, accept
 from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
-from bnncore.likelihoods.drawn import DrawnPrediction
-from bnncore.likelihoods.prediction import OutputPrediction, Prediction
 from bnncore.likelihoods.quadrature import log_expectation
 from bnncore.likelihoods.roots import DenseRoot
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.maths.axes import mean_first, sum_by_row
+from bnncore.predictions.base import OutputPrediction, Prediction
+from bnncore.predictions.drawn import DrawnPrediction
 from bnncore.typing import A, Array
 
 ONLY_CLASSES = (
@@ -32,12 +32,11 @@ class Moments(NamedTuple, Generic[A]):
     mean, variance
         In the shape of the outputs.
     centred_variance
-        That of the logits less their mean, if `Likelihood.centred_classes` asks for it, and
-        otherwise `variance` again.
+        For classes and paired outputs, that of the outputs less their mean. Otherwise `variance`.
     covariance
         ``(n c, n c)`` after ``joint=True``, and otherwise None.
     averages
-        What `Likelihood.average_draws` gave after ``samples=``, and otherwise None.
+        For classes, the averages over the draws of ``samples=``. Otherwise None.
     """
 
     mean: A
@@ -150,14 +149,14 @@ class Likelihood(Choice, ABC):
         """Whether each output has a target of its own under one law, and so may have a weight."""
         return False
 
-    def prepared(self, call: Call, noise: Array) -> Self:
+    def _prepared(self, call: Call, noise: Array) -> Self:
         """Return the likelihood to fit with, given the caller's ``noise_variance`` as `noise`."""
         unit = noise == 1
         if call.reads(unit) and not call.ops.all_true(unit):
             raise self._has_no_noise()
         return self
 
-    def as_constant(self) -> Self:
+    def _as_constant(self) -> Self:
         """Return the likelihood for a network's fit, with no gradient to arrays it closes over."""
         return self
 
@@ -226,9 +225,9 @@ class Likelihood(Choice, ABC):
         """The shape of `log_prob`, for arguments whose rows may only broadcast."""
         return tuple(self.log_prob(outputs, targets).shape)
 
-    def merged(self, call: Call, other: "Likelihood") -> "Likelihood":
+    def _merged(self, call: Call, other: "Likelihood") -> "Likelihood":
         """Return the likelihood of the sum of two summaries, or raise if `other` is another one."""
-        self.require_same(other)
+        self._require_same(other)
         return self
 
     # Fitting
@@ -261,7 +260,7 @@ class Likelihood(Choice, ABC):
         """Return the log-likelihood from the `totals`. Unless `normalized`, constants may go."""
         return -totals[1]
 
-    def improved(self, totals: Array, gain: Array) -> Array:
+    def _improved(self, totals: Array, gain: Array) -> Array:
         """Return the `totals` after the log-likelihood, times `curvature_scale`, rose by `gain`."""
         return backend_of(totals).xp.stack([totals[0], totals[1] - gain, totals[2]])
 
@@ -308,15 +307,15 @@ class Likelihood(Choice, ABC):
 
     def with_noise(self, call: Call, noise: Array) -> Self:
         """Return the likelihood of the same stored curvature under another `noise` variance."""
-        return self.prepared(call, noise)
+        return self._prepared(call, noise)
 
     # Predicting
 
-    def centred_classes(self, shape: tuple[int, ...]) -> int | None:
+    def _centred_classes(self, shape: tuple[int, ...]) -> int | None:
         """Return how many logits `predict` centres together, for outputs of this `shape`."""
         return None
 
-    def average_draws(self, outputs: Array) -> tuple[Array, ...]:
+    def _average_draws(self, outputs: Array) -> tuple[Array, ...]:
         """Return averages ``(n, ...)`` over draws of the `outputs` ``(samples, n, ...)``."""
         raise InvalidValueError(ONLY_CLASSES)
 
@@ -354,15 +353,15 @@ class Likelihood(Choice, ABC):
         """
         return log_expectation(self._checked_log_prob, mean, variance, targets)
 
-    def validation_log_prob(self, rows: ScoredRows) -> Array:
+    def _validation_log_prob(self, rows: ScoredRows) -> Array:
         """Return the scores ``(k, n, ...)`` of held-out `rows`, as `predictive_log_prob` does."""
         return self.predictive_log_prob(rows.outputs, rows.variance, rows.targets)
 
-    def rank_validation(self, search: Search) -> Ranking:
+    def _rank_validation(self, search: Search) -> Ranking:
         """Return the candidates of the `search`, in order of the rows' log-likelihood."""
         multipliers, sums = [1.0, *search.whole_range()], []
         for rows in search.rows(multipliers):
-            logs = self.validation_log_prob(rows)
+            logs = self._validation_log_prob(rows)
             sums.append(candidate_sums(-rows.weighted(logs))[0])
         losses = finite_losses(sum(sums[1:], sums[0]).tolist())
         return [

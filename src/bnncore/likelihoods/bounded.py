@@ -3,18 +3,18 @@
 import math
 from typing import Any, ClassVar, final
 
-from bnncore.arrays.inputs import Call, check_number
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, check_number
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.averaged import AveragedLikelihood
 from bnncore.likelihoods.base import Moments
 from bnncore.likelihoods.heteroscedastic import Heteroscedastic, unless_blurred
-from bnncore.likelihoods.marginals import Marginals
-from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.maths.gaussian import mixture_interval
 from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, safe_sqrt
+from bnncore.predictions.base import Prediction
+from bnncore.predictions.marginals import Marginals
 from bnncore.typing import A, Array, HostArray
 
 _LATENT = Heteroscedastic()

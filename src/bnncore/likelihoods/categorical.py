@@ -2,13 +2,13 @@
 
 from typing import ClassVar, Literal, final
 
-from bnncore.arrays.inputs import Call, check_option
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, check_option
 from bnncore.backend.records import record
 from bnncore.likelihoods.base import Likelihood
-from bnncore.likelihoods.classes import centred_probit_log_probs, expected_log, precise_residuals
 from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.likelihoods.roots import SoftmaxRoot
+from bnncore.maths.softmax import centred_probit_log_probs, expected_log, precise_residuals
 from bnncore.maths.special import log_softmax
 from bnncore.typing import A, Array
 
@@ -44,13 +44,13 @@ class Categorical(LogitLikelihood):
         probs = backend_of(logs).xp.exp(logs)
         return expected_log(targets, logs), precise_residuals(targets, probs)
 
-    def merged(self, call: Call, other: Likelihood) -> Likelihood:
+    def _merged(self, call: Call, other: Likelihood) -> Likelihood:
         if not isinstance(other, Categorical):
-            return super().merged(call, other)
+            return super()._merged(call, other)
         # A summary that was saved with the plain link keeps it, on either side of the sum.
         return other if other.link == "probit" else self
 
-    def centred_classes(self, shape: tuple[int, ...]) -> int | None:
+    def _centred_classes(self, shape: tuple[int, ...]) -> int | None:
         return None if self.link == "probit" else shape[-1]
 
     def class_log_probs(self, mean: Array, variance: Array) -> Array:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, TypeAlias, cast
 
-from bnncore.arrays.inputs import Call, accept, copy
 from bnncore.backend.choices import choose
+from bnncore.backend.inputs import Call, accept, copy
 from bnncore.backend.records import RECORDS, flatten, unflatten
 from bnncore.errors import InvalidValueError
 from bnncore.likelihoods.base import Likelihood
@@ -77,4 +77,4 @@ def make_likelihood(
     """The checked likelihood, with its arrays beside `noise`. A tap may `convert` them first."""
     if noise is None:
         raise InvalidValueError("noise_variance must be a number or an array, not None.")
-    return likelihood_beside(given, noise, convert).prepared(call, noise)
+    return likelihood_beside(given, noise, convert)._prepared(call, noise)

@@ -6,9 +6,9 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, cast
 
-from bnncore.arrays.inputs import Call, check_integer
-from bnncore.arrays.memory import chunks, reserve
 from bnncore.backend import backend_of, get_backend
+from bnncore.backend.inputs import Call, check_integer
+from bnncore.backend.memory import chunks, reserve
 from bnncore.backend.records import RECORDS
 from bnncore.errors import BackendError, InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
@@ -55,8 +55,8 @@ class DerivedLikelihood(Likelihood, Generic[A]):
     def _draw(self, outputs: A, seed: int) -> A:
         """Targets from `sample`, which are the same for the same `seed`."""
 
-    def merged(self, call: Call, other: Likelihood) -> Likelihood:
-        merged = super().merged(call, other)
+    def _merged(self, call: Call, other: Likelihood) -> Likelihood:
+        merged = super()._merged(call, other)
         # A function may be a copy from another process, so only its instructions can be compared.
         functions = self.function, cast("Self", other).function
         codes = [own.__code__ for own in functions if hasattr(own, "__code__")]
@@ -66,7 +66,7 @@ class DerivedLikelihood(Likelihood, Generic[A]):
             )
         return merged
 
-    def as_constant(self) -> Self:
+    def _as_constant(self) -> Self:
         if type(self) in RECORDS:  # the fit has cut its fields off already
             return self
         constant = copy.copy(self)

@@ -3,8 +3,8 @@
 import math
 from typing import Any, ClassVar
 
-from bnncore.arrays.inputs import check_number
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import check_number
 from bnncore.likelihoods.averaged import AveragedLikelihood
 from bnncore.typing import Array
 

@@ -4,18 +4,18 @@ import math
 from dataclasses import replace
 from typing import ClassVar, Self, cast, final
 
-from bnncore.arrays.inputs import Call, accept, copy, same_shape
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, accept, copy, same_shape
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood, Moments
-from bnncore.likelihoods.mixture import MixturePrediction
-from bnncore.likelihoods.prediction import Prediction, noise_for_rows
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.maths.gaussian import log_density
 from bnncore.maths.linalg import epsilon
+from bnncore.predictions.base import Prediction, noise_for_rows
+from bnncore.predictions.mixture import MixturePrediction
 from bnncore.typing import A, Array, ArrayLike, HostArray
 
 _HAS_ITS_OWN = 'noise_variance is for "regression", not for a Gaussian that has its own.'
@@ -62,7 +62,7 @@ class Gaussian(Likelihood):
     def gradient(self, outputs: A, targets: A) -> A:
         return (targets - outputs) / self._noise_like(outputs)
 
-    def prepared(self, call: Call, noise: Array) -> Self:
+    def _prepared(self, call: Call, noise: Array) -> Self:
         if self.noise_variance is not None:
             unit = noise == 1
             if call.reads(unit) and not call.ops.all_true(unit):
@@ -84,9 +84,9 @@ class Gaussian(Likelihood):
         self._check_outputs(shape[-1])
         return same_shape(call.xp, name, call.finite(name, targets), "the outputs", shape)
 
-    def merged(self, call: Call, other: Likelihood) -> Likelihood:
+    def _merged(self, call: Call, other: Likelihood) -> Likelihood:
         if not isinstance(other, Gaussian):
-            return super().merged(call, other)
+            return super()._merged(call, other)
         own, theirs = self.observation_noise(), other.observation_noise()
         if own.shape != theirs.shape:
             raise ShapeError("Cannot add summaries whose noise_variance differs in shape.")
@@ -99,7 +99,7 @@ class Gaussian(Likelihood):
         return backend_of(like).xp.mean(noise) if noise.ndim else cast("A", noise)
 
     def with_noise(self, call: Call, noise: Array) -> Self:
-        old, new = self.observation_noise(), Gaussian().prepared(call, noise).observation_noise()
+        old, new = self.observation_noise(), Gaussian()._prepared(call, noise).observation_noise()
         if new.shape != old.shape:
             raise ShapeError(
                 f"noise_variance has shape {tuple(noise.shape)}, but was fitted with "
@@ -149,7 +149,7 @@ class Gaussian(Likelihood):
             deviance = deviance + volume
         return -0.5 * deviance
 
-    def improved(self, totals: Array, gain: Array) -> Array:
+    def _improved(self, totals: Array, gain: Array) -> Array:
         return backend_of(totals).xp.stack([totals[0], totals[1] - 2 * gain, totals[2]])
 
     def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
@@ -182,7 +182,7 @@ class Gaussian(Likelihood):
     def _row_precision(self, rows: ScoredRows) -> Array:
         return self._precision(rows.outputs, rows.weight) / self.curvature_scale(rows.outputs)
 
-    def rank_validation(self, search: Search) -> Ranking:
+    def _rank_validation(self, search: Search) -> Ranking:
         multipliers, sums = [1.0, *search.whole_range()], 0.0
         for rows in search.rows(multipliers):
             precision = self._row_precision(rows)

@@ -7,18 +7,18 @@ units ``z`` of its own posterior deviation.
 import math
 from typing import ClassVar, NamedTuple, final
 
-from bnncore.arrays.inputs import Call
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call
 from bnncore.backend.records import record
 from bnncore.likelihoods.base import Moments
-from bnncore.likelihoods.mixture import MixturePrediction
-from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
 from bnncore.maths.gaussian import mean_distance
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
 from bnncore.maths.linalg import epsilon
 from bnncore.maths.special import normal_cdf, safe_log, safe_sqrt
+from bnncore.predictions.base import Prediction
+from bnncore.predictions.mixture import MixturePrediction
 from bnncore.typing import A, Array
 
 

@@ -2,13 +2,14 @@
 
 from typing import ClassVar, cast
 
-from bnncore.arrays.inputs import Call
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call
 from bnncore.backend.registry import numpy
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood, Moments, weighted_sum
-from bnncore.likelihoods.class_prediction import ClassPrediction
-from bnncore.likelihoods.classes import (
+from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
+from bnncore.likelihoods.temperature import TEMPERATURES, least_loss, tempered
+from bnncore.maths.softmax import (
     average_draws,
     check_labels,
     class_shares,
@@ -20,8 +21,7 @@ from bnncore.likelihoods.classes import (
     probit_log_probs,
     require_classes,
 )
-from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
-from bnncore.likelihoods.temperature import TEMPERATURES, least_loss, tempered
+from bnncore.predictions.classes import ClassPrediction
 from bnncore.typing import A, Array, HostArray
 
 
@@ -82,7 +82,7 @@ class LogitLikelihood(Likelihood):
         """Return the outcomes' log-probabilities for logits of this `mean` and `variance`."""
         return probit_log_probs(mean, variance, self.binary)
 
-    def average_draws(self, outputs: Array) -> tuple[Array, ...]:
+    def _average_draws(self, outputs: Array) -> tuple[Array, ...]:
         return average_draws(outputs, self.binary)
 
     def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> ClassPrediction[A]:
@@ -98,7 +98,7 @@ class LogitLikelihood(Likelihood):
         plain = super().predict_from_draws(call, draws, noise)
         if not self.binary:
             require_classes(draws.shape[1:])
-        averages: tuple[A, ...] = self.average_draws(draws)  # type: ignore[assignment]
+        averages: tuple[A, ...] = self._average_draws(draws)  # type: ignore[assignment]
         return self.predict(
             call, Moments(plain.mean, plain.variance, plain.variance, None, averages), None
         )
@@ -121,7 +121,7 @@ class LogitLikelihood(Likelihood):
             sums.append(candidate_sums(rows.weighted(own), rows.weighted(even), seen))
         return numpy().stack(sums)
 
-    def rank_validation(self, search: Search) -> Ranking:
+    def _rank_validation(self, search: Search) -> Ranking:
         """Rank the priors, each at its best temperature.
 
         Rows without an error would sharpen the logits without end. So sharpening also pays for one

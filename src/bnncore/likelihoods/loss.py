@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from bnncore.arrays.inputs import Call, accept, same_shape
+from bnncore.backend.inputs import Call, accept, same_shape
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood

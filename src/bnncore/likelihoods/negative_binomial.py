@@ -2,8 +2,8 @@
 
 from typing import ClassVar, final
 
-from bnncore.arrays.inputs import Call
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call
 from bnncore.backend.records import record
 from bnncore.likelihoods.dispersed import DispersedLikelihood
 from bnncore.likelihoods.loggamma import (

@@ -3,8 +3,8 @@
 import math
 from typing import ClassVar, final
 
-from bnncore.arrays.inputs import Call
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call
 from bnncore.backend.records import record
 from bnncore.likelihoods.loggamma import exp_remainder, gamma_tail, log_gamma_density, reach
 from bnncore.likelihoods.roots import DiagonalRoot

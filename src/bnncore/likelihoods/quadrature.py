@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from statistics import NormalDist
 
-from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
+from bnncore.backend.memory import CHUNK, chunks
 from bnncore.backend.registry import numpy
 from bnncore.maths.special import log_mean_exp, safe_sqrt
 from bnncore.typing import Array

@@ -5,17 +5,17 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import ClassVar, cast
 
-from bnncore.arrays.inputs import Call, same_shape
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, same_shape
 from bnncore.errors import ShapeError
-from bnncore.likelihoods import marginals
 from bnncore.likelihoods.base import Likelihood, Moments
-from bnncore.likelihoods.marginals import Marginals, interval
-from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.search import ScoredRows
-from bnncore.likelihoods.targets import TargetPrediction
 from bnncore.maths.axes import mean_first
 from bnncore.maths.special import safe_sqrt
+from bnncore.predictions import marginals
+from bnncore.predictions.base import Prediction
+from bnncore.predictions.marginals import Marginals, interval
+from bnncore.predictions.targets import TargetPrediction
 from bnncore.typing import A, Array, HostArray
 
 
@@ -159,7 +159,7 @@ class ScalarLikelihood(Likelihood):
             "A", self._summed(ops.fused(_known_log_prob, self, self._by_target(outputs), y))
         )
 
-    def centred_classes(self, shape: tuple[int, ...]) -> int | None:
+    def _centred_classes(self, shape: tuple[int, ...]) -> int | None:
         self._target_shape(shape)
         return self._width if self.paired_outputs else None
 
@@ -200,7 +200,7 @@ class ScalarLikelihood(Likelihood):
     def predictive_log_prob(self, mean: Array, variance: Array, targets: Array) -> Array:
         return self._scores(mean, self._covariance(variance, None), targets)
 
-    def validation_log_prob(self, rows: ScoredRows) -> Array:
+    def _validation_log_prob(self, rows: ScoredRows) -> Array:
         plain = rows.variance if rows.plain_variance is None else rows.plain_variance
         covariance = self._covariance(plain, rows.variance)
         return self._scores(rows.outputs, covariance, rows.targets)

@@ -8,8 +8,8 @@ import functools
 import math
 from typing import ClassVar, TypeAlias, final
 
-from bnncore.arrays.inputs import check_number
 from bnncore.backend import backend_of, get_backend
+from bnncore.backend.inputs import check_number
 from bnncore.backend.records import record
 from bnncore.likelihoods.loggamma import exp_remainder, log_gamma_density, reach
 from bnncore.likelihoods.roots import DiagonalRoot

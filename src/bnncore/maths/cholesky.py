@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Generic
 
-from bnncore.arrays.inputs import Call, accept, first_false
 from bnncore.backend import Primitives, backend_of
+from bnncore.backend.inputs import Call, accept, first_false
 from bnncore.backend.records import record
 from bnncore.errors import NotPositiveDefiniteError, ShapeError
 from bnncore.maths.linalg import diagonal, epsilon, nan_unless, rounding_level, transpose

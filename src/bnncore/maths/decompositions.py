@@ -15,9 +15,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from bnncore.arrays.transfer import float64_beside, move_like
 from bnncore.backend import backend_of, get_backend
 from bnncore.backend.registry import numpy
+from bnncore.backend.transfer import float64_beside, move_like
 from bnncore.maths.linalg import (
     diagonal,
     epsilon,

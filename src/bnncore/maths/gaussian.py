@@ -3,9 +3,9 @@
 import math
 from typing import Literal, TypeAlias
 
-from bnncore.arrays.inputs import Call, accept, broadcastable, check_option, same_shape
-from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, accept, broadcastable, check_option, same_shape
+from bnncore.backend.memory import CHUNK, chunks
 from bnncore.errors import ShapeError
 from bnncore.maths.axes import mean_first
 from bnncore.maths.cholesky import factor_argument

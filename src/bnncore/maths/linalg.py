@@ -5,9 +5,9 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 
-from bnncore.arrays.inputs import accept, check_axes
-from bnncore.arrays.memory import short_runs
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, check_axes
+from bnncore.backend.memory import short_runs
 from bnncore.errors import ShapeError
 from bnncore.typing import A, Array, ArrayLike
 

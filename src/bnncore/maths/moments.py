@@ -2,8 +2,8 @@
 
 import math
 
-from bnncore.arrays.inputs import accept, broadcastable, check_axes
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, broadcastable, check_axes
 from bnncore.errors import ShapeError
 from bnncore.maths.linalg import project, transpose
 from bnncore.maths.special import is_zero, normal_cdf

@@ -2,9 +2,9 @@
 
 import math
 
-from bnncore.arrays.memory import capacity, reserve
-from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
+from bnncore.backend.memory import capacity, reserve
+from bnncore.backend.transfer import move_like
 from bnncore.maths.decompositions import (
     change,
     column_scales,

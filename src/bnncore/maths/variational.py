@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeAlias
 
-from bnncore.arrays.inputs import accept, check_integer, same_shape
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, check_integer, same_shape
 from bnncore.backend.pickles import stored
 from bnncore.errors import ShapeError
 from bnncore.maths.axes import sum_first

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from bnncore.arrays.inputs import accept
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept
 from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError
-from bnncore.likelihoods.scoring import SHIFT_ADVICE, Scored
 from bnncore.maths.special import log_softmax
 from bnncore.networks.stream import Batch, has_decoder_inputs, with_labels
 from bnncore.networks.tap import Tap
 from bnncore.networks.witness import few_rows
+from bnncore.predictions.labels import SHIFT_ADVICE, Scored
 from bnncore.typing import Array, HostArray
 
 

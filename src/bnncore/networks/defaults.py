@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from bnncore.arrays.inputs import accept
-from bnncore.arrays.progress import progress_bar
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept
+from bnncore.backend.progress import progress_bar
 from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.base import Likelihood

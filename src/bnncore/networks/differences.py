@@ -11,10 +11,10 @@ from typing import NamedTuple
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError
-from bnncore.likelihoods.scoring import Scoring
 from bnncore.networks.checks import probabilities_error
 from bnncore.networks.tap import Tap
 from bnncore.networks.witness import Function, Witness, few_rows
+from bnncore.predictions.labels import Scoring
 from bnncore.typing import HostArray
 
 # Steps are relative to the size of each parameter's entries.

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from operator import length_hint
 from typing import cast
 
-from bnncore.arrays.forecast import Forecast
-from bnncore.arrays.inputs import Call, accept, check_integer
-from bnncore.arrays.progress import progress_bar
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, accept, check_integer
+from bnncore.backend.progress import progress_bar
 from bnncore.curvature.base import Structure
 from bnncore.curvature.choice import (
     REST,
@@ -22,6 +21,7 @@ from bnncore.errors import InvalidValueError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
+from bnncore.maths.layout import Layers, Layout
 from bnncore.networks.alignment import ask_model
 from bnncore.networks.differences import examine
 from bnncore.networks.labelled import Pass, labelled_runs, passes_differ
@@ -30,11 +30,11 @@ from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun
 from bnncore.networks.priors import mean_by_layer, precision_by_layer
 from bnncore.networks.stream import RESERVED_KEYS, Stream, model_inputs
 from bnncore.networks.tap import LeftOutError, Tap
-from bnncore.operators.layout import Layers, Layout
 from bnncore.posterior.fitting import Plan, fit
 from bnncore.posterior.level.sample import Sample
 from bnncore.posterior.prior import PriorLike, WeightsLike, read_prior
 from bnncore.posterior.run import Jacobians, Labelled, Run
+from bnncore.posterior.slow import SlowWork
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array, ArrayLike, Rng
 
@@ -48,16 +48,16 @@ _QUICKER = (
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `fit_tap`, which are the same in every framework, and a `sample` to fill."""
+    """The `FitOptions` that are not about reading the outputs, and a `sample` to fill."""
 
     likelihood: LikelihoodLike
-    structure: StructureLike | None
-    prior_precision: PriorLike | None
-    noise_variance: ArrayLike[Array] | None
-    rank: int
-    output_samples: int | None
-    rng: Rng
-    progress: bool
+    structure: StructureLike | None = None
+    prior_precision: PriorLike | None = None
+    noise_variance: ArrayLike[Array] | None = None
+    rank: int = 50
+    output_samples: int | None = None
+    rng: Rng = 0
+    progress: bool = True
     prior_mean: WeightsLike[Array] = 0.0
     sample: Sample | None = None
 
@@ -108,7 +108,7 @@ class _Reader:
         self.tap, self.batches, self.settings, self.plan = tap, batches, settings, plan
         self.rng, self.rows, self.epsilon = settings.rng, 0, 0.0
         self.first_pass: Pass | None = None
-        self.forecast = Forecast(_QUICKER, length_hint(batches) * plan.passes)
+        self.slow = SlowWork(_QUICKER, length_hint(batches) * plan.passes)
         self.unfactored = set[str]()
         pairs = zip(plan.layout.blocks, plan.structures, strict=True)
         names = {name for block, own in pairs if own.for_dense() is not own for name, _ in block}
@@ -131,7 +131,7 @@ class _Reader:
         batches = progress_bar(self.batches, "Laplace", self.settings.progress)
         at_once = min(self.settings.output_samples or OUTPUTS_AT_ONCE, OUTPUTS_AT_ONCE)
         likelihood, source = self.plan.likelihood, self.batches.source
-        found = labelled_runs(self.tap, batches, likelihood, at_once, self.forecast, source)
+        found = labelled_runs(self.tap, batches, likelihood, at_once, self.slow, source)
         if sample := self.settings.sample if self.first_pass is None else None:
             sample.clear()
         for run, targets, weight in found:
@@ -168,7 +168,7 @@ class _Reader:
         """Refuse a pass whose misfit differs from the last by more than a new order can cause."""
         own = Pass(self.rows, totals)
         if self.first_pass is not None:
-            self.first_pass.require_same(own, self.epsilon, READS_TWICE)
+            self.first_pass._require_same(own, self.epsilon, READS_TWICE)
         self.first_pass = self.first_pass or own
 
 
@@ -203,7 +203,7 @@ def likelihood_for(tap: Tap, settings: Settings, like: Array) -> Likelihood:
 
     given = 1.0 if settings.noise_variance is None else settings.noise_variance
     call, (noise,) = accept(noise_variance=convert(given, "noise_variance"), like=like)
-    return make_likelihood(call, settings.likelihood, noise, convert).as_constant()
+    return make_likelihood(call, settings.likelihood, noise, convert)._as_constant()
 
 
 def _summarize(tap: Tap, stream: Stream, settings: Settings, inputs: object) -> Summary:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Generic, cast
 
-from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
+from bnncore.backend.memory import reserve
 from bnncore.backend.pickles import stored
 from bnncore.errors import ShapeError
 from bnncore.maths.axes import move_axis

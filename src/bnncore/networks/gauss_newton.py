@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from bnncore.arrays.inputs import accept
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept
 from bnncore.errors import ShapeError
 from bnncore.likelihoods.base import Likelihood
 from bnncore.maths.axes import with_axes
@@ -14,7 +14,7 @@ from bnncore.networks.order import ParameterOrder
 from bnncore.networks.passes import OUTPUTS_AT_ONCE
 from bnncore.networks.stream import Stream
 from bnncore.networks.tap import Tap
-from bnncore.operators.linear_map import LinearMap
+from bnncore.posterior.linear_map import LinearMap
 from bnncore.posterior.run import Labelled
 from bnncore.typing import A, Array
 
@@ -87,5 +87,5 @@ class GaussNewton(LinearMap[A]):
             raise ShapeError(EMPTY_LOADER)
         if backend_of(totals).readable(totals):  # data that change would not be of one matrix
             first = self._first_pass = self._first_pass or Pass(rows, totals)
-            first.require_same(Pass(rows, totals), epsilon, "Each product reads the loader")
+            first._require_same(Pass(rows, totals), epsilon, "Each product reads the loader")
         return product / likelihood.curvature_scale(product)

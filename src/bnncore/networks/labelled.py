@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from bnncore.arrays.forecast import Forecast
-from bnncore.arrays.inputs import accept
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept
 from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
 from bnncore.likelihoods.base import Likelihood
-from bnncore.likelihoods.scoring import Outcome, Scored, Scoring
 from bnncore.maths.axes import with_axes
 from bnncore.maths.linalg import epsilon
 from bnncore.networks.alignment import aligned
@@ -20,6 +18,8 @@ from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun, runs
 from bnncore.networks.stream import SEVERAL_INPUTS, Batch, model_inputs, read_batch
 from bnncore.networks.tap import Tap
 from bnncore.posterior.batch import iterate
+from bnncore.posterior.slow import SlowWork
+from bnncore.predictions.labels import Outcome, Scored, Scoring
 from bnncore.typing import Array
 
 _LabelledRun: TypeAlias = tuple[NetworkRun, Array, Array | None]
@@ -33,7 +33,7 @@ class Pass(NamedTuple):
     rows: int | None
     totals: Array
 
-    def require_same(self, later: "Pass", model_epsilon: float, reader: str) -> None:
+    def _require_same(self, later: "Pass", model_epsilon: float, reader: str) -> None:
         """Refuse a `later` pass whose misfit differs by more than a new order can cause."""
         ops = backend_of(later.totals)
         if not ops.readable(later.totals):
@@ -63,7 +63,7 @@ def labelled_runs(
     batches: Iterable[object],
     likelihood: Likelihood,
     outputs: int = OUTPUTS_AT_ONCE,
-    forecast: Forecast | None = None,
+    slow: SlowWork | None = None,
     source: object = None,
 ) -> Iterator[_LabelledRun]:
     """Each run of each batch, with its checked targets, and its weights by row or by position.
@@ -81,7 +81,7 @@ def labelled_runs(
             return
         inputs = model_inputs(tap, batch.inputs, batch.targets)
         tap.prepare(inputs)
-        for run in runs(tap, inputs, outputs, forecast=forecast):
+        for run in runs(tap, inputs, outputs, slow=slow):
             if run.rows.start == 0:
                 shape = count, *run.shape[1:]
                 scored = _read_targets(run, batch, shape, likelihood)

@@ -6,13 +6,11 @@ from dataclasses import replace
 from operator import length_hint
 from typing import Any, Generic, Literal
 
-from bnncore.arrays.forecast import Forecast
-from bnncore.arrays.transfer import to_backend
 from bnncore.backend import backend_of
 from bnncore.backend.pickles import stored
 from bnncore.backend.records import record
+from bnncore.backend.transfer import to_backend
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.likelihoods.prediction import Prediction
 from bnncore.maths.linalg import transpose
 from bnncore.networks.fitting import EMPTY_LOADER, Settings, summarize_more
 from bnncore.networks.functions import NetworkFunctions
@@ -26,15 +24,17 @@ from bnncore.networks.priors import mean_by_layer, precision_by_layer
 from bnncore.networks.readout import ALL_OUTPUTS, Readout
 from bnncore.networks.tap import Tap
 from bnncore.networks.witness import Witness
-from bnncore.operators.linear_map import LinearMap
 from bnncore.posterior import tuning
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.heldout import QUICKER_TUNING
 from bnncore.posterior.level.choice import Level
 from bnncore.posterior.level.report import describe
+from bnncore.posterior.linear_map import LinearMap
 from bnncore.posterior.matrices import BlockMatrix, Precision
 from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
 from bnncore.posterior.run import Labelled
+from bnncore.posterior.slow import SlowWork
+from bnncore.predictions.base import Prediction
 from bnncore.typing import A, ArrayLike, MaybeNone, Rng
 
 _NO_ESTIMATE = (
@@ -444,12 +444,12 @@ class NetworkLaplace(Generic[A]):
         return NetworkLaplace(posterior, tap, new or level)
 
     def _labelled(self, batches: Iterable[object]) -> Generator[Labelled, None, None]:
-        likelihood, forecast = (
+        likelihood, slow = (
             self.posterior.summary.likelihood,
-            Forecast(QUICKER_TUNING, length_hint(batches)),
+            SlowWork(QUICKER_TUNING, length_hint(batches)),
         )
         with self._tap.evaluating():
-            for run in labelled_runs(self._tap, batches, likelihood, forecast=forecast):
+            for run in labelled_runs(self._tap, batches, likelihood, slow=slow):
                 yield Labelled(*run)
 
     def predict(

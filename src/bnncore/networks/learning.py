@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Generic, Self, TypeVar, cast
 
-from bnncore.arrays.inputs import accept, check_axes, check_number
-from bnncore.arrays.transfer import map_arrays
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, check_axes, check_number
 from bnncore.backend.records import record
+from bnncore.backend.transfer import map_arrays
 from bnncore.errors import InvalidValueError, NoOptimumError, ShapeError
 from bnncore.maths.linalg import add_up
 from bnncore.networks.laplace import NetworkLaplace

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bnncore.arrays.transfer import move_like, place
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
+from bnncore.backend.transfer import move_like, place
 from bnncore.errors import BnnError, InvalidValueError
 from bnncore.likelihoods.base import Likelihood
 from bnncore.maths.linalg import concat

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from bnncore.backend import backend_of
 from bnncore.backend.pickles import stored
+from bnncore.maths.layout import spans_of
 from bnncore.networks.part import Part
 from bnncore.networks.tap import Tap
-from bnncore.operators.layout import spans_of
 from bnncore.typing import A
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bnncore.backend import backend_of
 from bnncore.backend.pickles import stored
-from bnncore.jacobians.rules import WeightKind, WeightLayout
+from bnncore.rules.base import WeightKind, WeightLayout
 from bnncore.typing import A, Array
 
 

@@ -5,21 +5,21 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import cast
 
-from bnncore.arrays.forecast import Forecast
-from bnncore.arrays.inputs import accept
-from bnncore.arrays.memory import CHUNK, chunks, reserve
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept
+from bnncore.backend.memory import CHUNK, chunks, reserve
 from bnncore.backend.registry import is_symbolic
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.root import Root
-from bnncore.likelihoods.classes import class_shares
 from bnncore.maths.axes import move_axis, row_weights
 from bnncore.maths.linalg import concat, transpose
-from bnncore.networks.readout import View, attention_masks
+from bnncore.maths.softmax import class_shares
+from bnncore.networks.readout import OutputView, attention_masks
 from bnncore.networks.tap import Linearization, Tap, unit_directions
 from bnncore.posterior.run import Jacobians, Outputs, Run
+from bnncore.posterior.slow import SlowWork
 from bnncore.typing import Array, Rng
 
 OUTPUTS_AT_ONCE = 16
@@ -74,17 +74,17 @@ class NetworkRun(Run):
     direct
         The Jacobian of a last layer that needs no backward pass. Each position is then a row of
         `outputs`.
-    forecast, siblings
-        What times the backward passes, and how many runs like this one the batch has.
+    slow, siblings
+        What warns of many backward passes, and how many runs like this one the batch has.
     """
 
     tap: Tap
     rows: slice
     inputs: object
     linear: Linearization
-    view: View
+    view: OutputView
     direct: DirectJacobian | None
-    forecast: Forecast | None
+    slow: SlowWork | None
     siblings: float
 
     def by_output(self) -> "NetworkRun":
@@ -106,16 +106,17 @@ class NetworkRun(Run):
         """Runs of `count` items that have so many `outputs` each."""
         return chunks(count, self._output_cost * outputs, 2 * _budget(self.tap))
 
-    def _timed(self, slices: Iterable[slice], count: int) -> Iterable[slice]:
-        """These `slices` of `count` outputs, with a warning if they will take minutes."""
-        if self.forecast is None or count < _MANY_OUTPUTS or is_symbolic(self.shape[0]):
+    def _announced(self, slices: Iterable[slice], count: int) -> Iterable[slice]:
+        """These `slices` of `count` outputs, after a warning if they will take minutes."""
+        if self.slow is None or count < _MANY_OUTPUTS or is_symbolic(self.shape[0]):
             return slices
         axis, hint = self.linear.feature_axis, ""
         if axis is not None and self.view.direct(self.linear.direct, self.view.axis) is not None:
             hint = "" if axis % len(self.view.shape) == self.view.axis else _OTHER_AXIS.format(axis)
         work = f"A backward pass for each of {count:,} outputs per row"
         steps = self.shape[0] * sum(part.size for part in self.tap.parts)
-        return self.forecast.watch(slices, count * self.siblings, steps, work, hint)
+        self.slow.expect(count * self.siblings * steps, work, hint)
+        return slices
 
     def _along(self, directions: Array) -> Jacobians:
         """The Jacobians of these combinations ``(n, k, ...)`` of the outputs."""
@@ -132,7 +133,7 @@ class NetworkRun(Run):
             for sets in self._some(flat.shape[1] // group, group)
             for some in parts
         )
-        for span in self._timed(spans, math.prod(shape)):
+        for span in self._announced(spans, math.prod(shape)):
             if len(parts) > 1:
                 yield self._part_of_set(span, group)
             else:
@@ -241,7 +242,9 @@ class NetworkRun(Run):
             return xp.reshape(xp.astype(units, self.outputs.dtype), (n, -1, *shape))
 
         slices = list(self._some(count))
-        yield from self._gathered(map(columns, self._timed(slices, count)), root, len(slices) == 1)
+        yield from self._gathered(
+            map(columns, self._announced(slices, count)), root, len(slices) == 1
+        )
 
     def sampled(self, root: Root, samples: int, rng: Rng) -> Iterator[tuple[Jacobians, Root]]:
         """`under`, with so many random directions per row in place of all outputs, without bias."""
@@ -294,7 +297,7 @@ def runs(
     inputs: object,
     outputs: int | None = OUTPUTS_AT_ONCE,
     differentiable: bool = False,
-    forecast: Forecast | None = None,
+    slow: SlowWork | None = None,
 ) -> Iterator[NetworkRun]:
     """Linearise the inputs in runs of rows that leave room for so many outputs; None is one run."""
     count, cost = tap.count_rows(inputs), 0
@@ -311,4 +314,4 @@ def runs(
             values = call.xp.reshape(values, direct.shape[:2])
         values = values[:, None] if values.ndim == 1 else values
         siblings = 1.0 if is_symbolic(count) else count / shape[0]
-        yield NetworkRun(values, shape, tap, rows, own, linear, view, direct, forecast, siblings)
+        yield NetworkRun(values, shape, tap, rows, own, linear, view, direct, slow, siblings)

@@ -4,27 +4,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from bnncore.arrays.forecast import Forecast
-from bnncore.arrays.inputs import accept, check_integer
-from bnncore.arrays.memory import CHUNK, chunks, reserve
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, check_integer
+from bnncore.backend.memory import CHUNK, chunks, reserve
 from bnncore.errors import InvalidValueError
+from bnncore.factors.spectral import Axes, SpectralFactor
 from bnncore.jacobians.base import DenseJacobian
 from bnncore.jacobians.joined import JoinedJacobian
 from bnncore.likelihoods.base import Moments
-from bnncore.likelihoods.class_prediction import ClassPrediction
-from bnncore.likelihoods.prediction import Prediction, in_layout
 from bnncore.maths.axes import move_axis
+from bnncore.maths.layout import Layout
 from bnncore.networks.alignment import tokens_in
 from bnncore.networks.functions import draw_offsets, read_inputs
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun, explain, runs
 from bnncore.networks.tap import Tap
-from bnncore.operators.diagonal import Axes
-from bnncore.operators.eigenbasis import SpectralFactor
-from bnncore.operators.layout import Layout
 from bnncore.posterior import predictive
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.run import KnownRun
+from bnncore.posterior.slow import SlowWork
+from bnncore.predictions.base import Prediction, in_layout
+from bnncore.predictions.classes import ClassPrediction
 from bnncore.typing import A, Array, ArrayLike, Rng
 
 _DRAWS = "draws"
@@ -99,7 +98,7 @@ def predict(
     tracked = tap.tracks(x)
 
     def found(at_once: int) -> Iterator[NetworkRun]:
-        return runs(tap, inputs, None if joint else at_once, tracked, Forecast(_QUICKER))
+        return runs(tap, inputs, None if joint else at_once, tracked, SlowWork(_QUICKER))
 
     with tap.evaluating():
         inputs = read_inputs(tap, x)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import cast
 
-from bnncore.arrays.inputs import accept, same_shape
-from bnncore.arrays.transfer import move_like
+from bnncore.backend.inputs import accept, same_shape
+from bnncore.backend.transfer import move_like
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.tap import Tap

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from bnncore.arrays.inputs import accept, check_integer
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, check_integer
 from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.factored import DirectJacobian
-from bnncore.likelihoods.scoring import IGNORED, Scoring, read_class_weight
 from bnncore.maths.axes import move_axis, with_axes
+from bnncore.predictions.labels import IGNORED, Scoring, read_class_weight
 from bnncore.typing import Array, ArrayLike, HostArray
 
 Position: TypeAlias = int | Literal["last"] | None
@@ -106,7 +106,7 @@ class Readout:
         """The number of chosen outputs in a row, if that does not depend on the model."""
         return len(self.classes) if self.classes and self.position is not None else None
 
-    def view(self, inputs: object, outputs: Array) -> "View":
+    def view(self, inputs: object, outputs: Array) -> "OutputView":
         """The map from a model's `outputs` for some `inputs` to the chosen ones."""
         shape = tuple(outputs.shape)
         axis, positions = Scoring(self.class_axis).axis(shape), None
@@ -122,7 +122,7 @@ class Readout:
                     f"shape {shape}."
                 )
             positions = _positions(self.position, inputs, outputs, shape[3 - axis])
-        return View(shape, axis, positions, self.classes)
+        return OutputView(shape, axis, positions, self.classes)
 
 
 ALL_OUTPUTS = Readout()
@@ -168,7 +168,7 @@ def _take(x: Array, indices: Sequence[int] | HostArray, axis: int) -> Array:
     return ops.xp.take(x, index, axis=axis)
 
 
-class View(NamedTuple):
+class OutputView(NamedTuple):
     """The linear map from a model's outputs to the chosen ones, which have their classes last.
 
     Attributes

@@ -36,7 +36,7 @@ def summarize_shared(
 
     def further(earlier: Summary) -> Summary:
         found = total(lambda: more(earlier))
-        Pass(None, earlier.totals).require_same(Pass(None, found.totals), epsilon, READS_TWICE)
+        Pass(None, earlier.totals)._require_same(Pass(None, found.totals), epsilon, READS_TWICE)
         return found
 
     return in_stages(structures, lambda own: total(lambda: first(own)), further)

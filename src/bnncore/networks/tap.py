@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, cast
 
-from bnncore.arrays.inputs import copy
-from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import copy
+from bnncore.backend.memory import CHUNK, chunks
 from bnncore.backend.pickles import stored
 from bnncore.backend.registry import is_symbolic
 from bnncore.errors import InvalidValueError

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from bnncore.backend import backend_of
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.factored import FactoredJacobian
-from bnncore.jacobians.rulebook import RuleMatch
-from bnncore.jacobians.rules import WeightLayout
 from bnncore.jacobians.tied import add_jacobians
 from bnncore.maths.linalg import add_up, concat, with_ones
 from bnncore.networks.part import Part
+from bnncore.rules.base import WeightLayout
+from bnncore.rules.book import RuleMatch
 from bnncore.typing import Array
 
 

@@ -4,9 +4,9 @@ from collections.abc import Generator, Iterable
 from dataclasses import replace
 from typing import Generic, Literal, Self, cast
 
-from bnncore.arrays.inputs import Call, accept, check_integer, check_number, refuse_stack
-from bnncore.arrays.memory import reserve
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, accept, check_integer, check_number, refuse_stack
+from bnncore.backend.memory import reserve
 from bnncore.backend.records import record
 from bnncore.errors import (
     BnnError,
@@ -14,13 +14,12 @@ from bnncore.errors import (
     ShapeError,
     located,
 )
+from bnncore.factors.base import Factor
+from bnncore.factors.blocks import BlockFactor
 from bnncore.likelihoods.base import Likelihood, Moments
-from bnncore.likelihoods.prediction import Prediction
 from bnncore.likelihoods.temperature import tempered
 from bnncore.maths.linalg import average
 from bnncore.maths.special import LOG_2PI
-from bnncore.operators.blocks import BlockFactor
-from bnncore.operators.factor import Factor
 from bnncore.posterior import predictive, streaming, tuning
 from bnncore.posterior import prior as priors
 from bnncore.posterior.batch import Batch, JacobianLike, iterate, read_batch, unpack
@@ -36,6 +35,7 @@ from bnncore.posterior.regression import (
 )
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary, merged
+from bnncore.predictions.base import Prediction
 from bnncore.typing import A, Array, ArrayLike, MaybeNone, Rng
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
-from bnncore.arrays.inputs import Call, accept, same_shape
+from bnncore.backend.inputs import Call, accept, same_shape
 from bnncore.backend.records import record
 from bnncore.backend.registry import announce_records
 from bnncore.errors import ShapeError
@@ -12,8 +12,8 @@ from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
+from bnncore.maths.layout import Layers, layer_spans
 from bnncore.maths.linalg import with_ones
-from bnncore.operators.layout import Layers, layer_spans
 from bnncore.posterior.run import Jacobians, KnownRun, Labelled
 from bnncore.typing import A, A_co, Array, ArrayLike
 

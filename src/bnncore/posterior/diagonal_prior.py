@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from bnncore.arrays.inputs import accept, check_axes, same_shape
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, check_axes, same_shape
 from bnncore.errors import InvalidValueError
-from bnncore.operators.layout import Layers, Layout, layer_spans, spans_of
+from bnncore.maths.layout import Layers, Layout, layer_spans, spans_of
 from bnncore.typing import A, ArrayLike
 
 DiagonalPrior: TypeAlias = A | dict[str, A]

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from bnncore.arrays.inputs import Call
-from bnncore.arrays.memory import short_runs
+from bnncore.backend.inputs import Call
+from bnncore.backend.memory import short_runs
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.jacobians.joined import by_block
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
-from bnncore.operators.layout import Layout
+from bnncore.maths.layout import Layout
 from bnncore.posterior.run import Jacobians, Labelled
 from bnncore.typing import Array, Rng
 

@@ -5,22 +5,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from bnncore.arrays.forecast import Forecast
-from bnncore.arrays.memory import CHUNK, chunks
 from bnncore.backend import backend_of
+from bnncore.backend.memory import CHUNK, chunks
 from bnncore.backend.registry import numpy
+from bnncore.curvature.operator import Operator
 from bnncore.errors import ShapeError
+from bnncore.factors.base import Factor
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.joined import by_block
 from bnncore.likelihoods.search import ScoredRows, Search
 from bnncore.maths.axes import move_axis
 from bnncore.maths.linalg import add_up, concat
-from bnncore.operators.base import Operator
-from bnncore.operators.factor import Factor
 from bnncore.posterior import diagonal_prior
 from bnncore.posterior.diagonal_prior import DiagonalPrior
 from bnncore.posterior.run import Jacobians, Labelled, Outputs
+from bnncore.posterior.slow import SlowWork
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array, ArrayLike
 
@@ -97,7 +97,7 @@ class HeldOutSearch(Search):
     batches: Iterable[Labelled]
     name: str
     tunes_noise: bool
-    forecast: Forecast
+    slow: SlowWork
 
     def __post_init__(self) -> None:
         self.totals, self._layout = self.summary.totals, self.summary.layout
@@ -138,7 +138,7 @@ class HeldOutSearch(Search):
                     own[k:, ...] if own.shape[0] > k else None,
                 )
 
-        for some in run.in_parts(self.summary.likelihood.centred_classes(run.outputs.shape)):
+        for some in run.in_parts(self.summary.likelihood._centred_classes(run.outputs.shape)):
             if some.size < size:  # the rows of such a batch are already few
                 parts.append(self._both_variances(grid, some))
                 continue
@@ -148,7 +148,7 @@ class HeldOutSearch(Search):
             if direct and size >= _MANY_OUTPUTS:
                 work = f"Scoring {grid.shape[0]} priors on {size:,} outputs per label"
                 steps = grid.shape[0] * sum(self._layout.sizes)
-                slices = self.forecast.watch(slices, n, steps, work)
+                self.slow.expect(n * steps, work)
             for rows in slices:
                 yield from pieces(rows.start, self._both_variances(grid, some.rows(rows)))
         if parts:

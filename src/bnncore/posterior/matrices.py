@@ -3,19 +3,20 @@
 from dataclasses import field, replace
 from typing import Protocol, Self, cast
 
-from bnncore.arrays.inputs import Call, accept, check_axes, refuse_stack
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import Call, accept, check_axes, refuse_stack
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature
+from bnncore.curvature.blocks import BlockOperator
+from bnncore.curvature.operator import remedies
 from bnncore.errors import NotPositiveDefiniteError, ShapeError
+from bnncore.factors.base import Factor
+from bnncore.factors.blocks import BlockFactor
+from bnncore.maths.layout import Layers, Layout
 from bnncore.maths.linalg import average, transpose
-from bnncore.operators.base import remedies
-from bnncore.operators.blocks import BlockFactor, BlockOperator
-from bnncore.operators.factor import Factor
-from bnncore.operators.layout import Layers, Layout
-from bnncore.operators.linear_map import LinearMap
 from bnncore.posterior import diagonal_prior
 from bnncore.posterior.diagonal_prior import DiagonalPrior
+from bnncore.posterior.linear_map import LinearMap
 from bnncore.typing import A, ArrayLike
 
 

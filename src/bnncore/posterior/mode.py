@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from bnncore.arrays.inputs import Call
+from bnncore.backend.inputs import Call
+from bnncore.curvature.blocks import BlockOperator
 from bnncore.errors import InvalidValueError
+from bnncore.factors.base import Factor
 from bnncore.maths.linalg import epsilon, nan_unless
-from bnncore.operators.blocks import BlockOperator
-from bnncore.operators.factor import Factor
 from bnncore.posterior.matrices import BlockMatrix
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array
@@ -88,7 +88,7 @@ def step_to_mode(
     step = _solve(call, factor, (summary.gradient / noise, -(prior @ deviation)), lengths, mean)
     change = (curvature @ step[:, None])[:, 0]
     gain = xp.sum(step * (summary.gradient - 0.5 * change))
-    totals = summary.likelihood.improved(summary.totals, gain)
+    totals = summary.likelihood._improved(summary.totals, gain)
     # The errors of many steps are independent, so their squares add.
     error = epsilon(totals) * (xp.abs(summary.totals[1]) + xp.abs(gain))
     error = call.ops.constant(

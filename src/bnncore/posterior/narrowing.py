@@ -1,10 +1,10 @@
 """Whether a posterior's factors still give its variances after they are rounded to float32."""
 
-from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
+from bnncore.backend.transfer import move_like
 from bnncore.errors import InvalidValueError
+from bnncore.factors.base import Factor
 from bnncore.maths.linalg import add_up, transpose
-from bnncore.operators.factor import Factor
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array, HostArray
 

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from bnncore.arrays.inputs import check_integer
-from bnncore.arrays.memory import capacity, chunks, reserve
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import check_integer
+from bnncore.backend.memory import capacity, chunks, reserve
 from bnncore.errors import InvalidValueError
+from bnncore.factors.base import Factor
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.joined import by_block
 from bnncore.likelihoods.base import ONLY_CLASSES, Likelihood, Moments
 from bnncore.maths.decompositions import covariance_root
+from bnncore.maths.layout import Layout
 from bnncore.maths.linalg import add_up, as_matrix, average, concat, transpose
-from bnncore.operators.factor import Factor
-from bnncore.operators.layout import Layout
 from bnncore.posterior.run import Jacobians, Outputs, Run
 from bnncore.typing import Array, Rng
 
@@ -48,7 +48,7 @@ def moments(
         means.append(ops.xp.reshape(run.outputs, run.shape))
         if joint:
             _reserve_joint(means[-1])
-        classes = likelihood.centred_classes(run.outputs.shape) if samples is None else None
+        classes = likelihood._centred_classes(run.outputs.shape) if samples is None else None
         whole = run.whole(classes) if joint or samples is not None else None
         parts = [whole] if whole else run.in_parts(classes)
         found = [ops.speculate(_variances, sets, some, layout=layout) for some in parts]
@@ -126,7 +126,9 @@ def _monte_carlo(
         own = [(factor, jacobian.rows(rows)) for factor, jacobian in pairs]
         offsets = _offsets(own, (samples, part.shape[0], c), stream, mean)
         draws = part + ops.xp.reshape(offsets, (samples, *part.shape))
-        results.append(likelihood.average_draws(draws if temperature == 1 else draws / temperature))
+        results.append(
+            likelihood._average_draws(draws if temperature == 1 else draws / temperature)
+        )
     # An average has the outputs' leading axes, and then either fewer axes or more.
     return [
         ops.xp.reshape(

@@ -5,14 +5,14 @@ import numbers
 from collections.abc import Mapping
 from typing import TypeAlias, cast
 
-from bnncore.arrays.inputs import accept, copy, refuse_stack
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, copy, refuse_stack
 from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
+from bnncore.maths.layout import Layers
 from bnncore.maths.linalg import add_up, nan_unless
-from bnncore.operators.layout import Layers
-from bnncore.operators.linear_map import LinearMap
 from bnncore.posterior import diagonal_prior
 from bnncore.posterior.diagonal_prior import DiagonalPrior
+from bnncore.posterior.linear_map import LinearMap
 from bnncore.posterior.matrices import BlockMatrix, Precision
 from bnncore.posterior.summary import Summary
 from bnncore.typing import A, Array, ArrayLike

@@ -6,15 +6,15 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Literal, ParamSpec, TypeAlias, TypeVar, cast
 
-from bnncore.arrays.inputs import accept, check_option
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, check_option
+from bnncore.curvature.operator import USE_DIAGONAL, USE_QR
 from bnncore.errors import NotPositiveDefiniteError, ShapeError, TooLargeError
-from bnncore.operators.base import USE_DIAGONAL, USE_QR
 from bnncore.posterior.batch import ONLY_LAYER, Batch, JacobianLike, LayerJacobian, read_batch
 from bnncore.posterior.summary import Summary, continued, summarize
 from bnncore.typing import A, Array, ArrayLike
 
-Solver: TypeAlias = Literal["cholesky", "qr"] | str
+Solver: TypeAlias = Literal["cholesky", "qr"]
 SOLVERS = {"cholesky": "full", "qr": "qr"}
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from bnncore.arrays.memory import short_runs
 from bnncore.backend import backend_of
+from bnncore.backend.memory import short_runs
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.root import Root
-from bnncore.likelihoods.classes import class_shares
 from bnncore.maths.linalg import add_up, concat
+from bnncore.maths.softmax import class_shares
 from bnncore.typing import Array
 
 Jacobians: TypeAlias = Mapping[str, Jacobian]

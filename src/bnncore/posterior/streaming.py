@@ -3,10 +3,10 @@
 import contextlib
 from dataclasses import replace
 
-from bnncore.arrays.inputs import Call
-from bnncore.arrays.memory import capacity
+from bnncore.backend.inputs import Call
+from bnncore.backend.memory import capacity
 from bnncore.errors import NotPositiveDefiniteError
-from bnncore.operators.factor import Factor
+from bnncore.factors.base import Factor
 from bnncore.posterior.matrices import factor_blocks
 from bnncore.posterior.prior import Prior, with_curvature
 from bnncore.posterior.summary import Summary

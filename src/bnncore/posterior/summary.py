@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bnncore.arrays.inputs import Call, accept, check_axes, refuse_stack
+from bnncore.backend.inputs import Call, accept, check_axes, refuse_stack
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.curvature.choice import (
@@ -16,8 +16,8 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
+from bnncore.maths.layout import Layers, Layout
 from bnncore.maths.linalg import nan_unless
-from bnncore.operators.layout import Layers, Layout
 from bnncore.posterior.batch import Batch, JacobianLike, read_batch
 from bnncore.posterior.fitting import Plan, Sums, fit
 from bnncore.typing import Array, ArrayLike
@@ -222,11 +222,11 @@ class Summary:
                 f"Cannot add summaries of other layers or structures: {dict(self.layers)} in "
                 f"{len(self.curvature)} blocks, and {dict(other.layers)} in {len(other.curvature)}."
             )
-        likelihood = self.likelihood.merged(call, other.likelihood)
+        likelihood = self.likelihood._merged(call, other.likelihood)
         if self.structures or other.structures:
             require_additive(self.block_structures)
             for own, theirs in zip(self.block_structures, other.block_structures, strict=True):
-                own.require_same(theirs)
+                own._require_same(theirs)
         first, second = self._beside(call, other), other._beside(call, self)
         total = merged(first, second, likelihood)
         if first.rounding is None or second.rounding is None:

@@ -6,13 +6,12 @@ from collections.abc import Callable, Generator, Iterable
 from operator import length_hint
 from typing import TypeVar
 
-from bnncore.arrays.forecast import Forecast
-from bnncore.arrays.inputs import check_option
-from bnncore.arrays.transfer import map_arrays
 from bnncore.backend import backend_of
+from bnncore.backend.inputs import check_option
+from bnncore.backend.transfer import map_arrays
 from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError, ShapeError
 from bnncore.maths.decompositions import widened
-from bnncore.operators.layout import layer_spans
+from bnncore.maths.layout import layer_spans
 from bnncore.posterior import diagonal_prior as priors
 from bnncore.posterior.diagonal_prior import DiagonalPrior
 from bnncore.posterior.evidence import Share, maximize
@@ -21,6 +20,7 @@ from bnncore.posterior.level.choice import Level, as_numbers, choose
 from bnncore.posterior.level.estimate import ALONE, ArraySample, LevelSample
 from bnncore.posterior.matrices import Precision
 from bnncore.posterior.run import Labelled
+from bnncore.posterior.slow import SlowWork
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array
 
@@ -180,7 +180,7 @@ def _by_estimate(
 
 def _by_ranking(posterior: P, search: HeldOutSearch, prior: DiagonalPrior) -> P:
     likelihood = posterior.summary.likelihood
-    rank = likelihood.rank_validation if search.name == "validation" else likelihood.rank_left_out
+    rank = likelihood._rank_validation if search.name == "validation" else likelihood.rank_left_out
     for multiplier, scale in rank(search):
         # A prior below the rounding error of the curvature has a score but no posterior.
         with contextlib.suppress(NotPositiveDefiniteError):
@@ -221,6 +221,6 @@ def tune(
         if left_out is not None and summary.likelihood._level:
             return _by_estimate(posterior, rows, noise, sample)
         name = "validation" if left_out is None else "leave_one_out"
-        forecast = Forecast(QUICKER_TUNING, length_hint(batches))
-        search = HeldOutSearch(summary, Sweep(posterior, prior), rows, name, noise, forecast)
+        slow = SlowWork(QUICKER_TUNING, length_hint(batches))
+        search = HeldOutSearch(summary, Sweep(posterior, prior), rows, name, noise, slow)
         return _by_ranking(posterior, search, prior), None

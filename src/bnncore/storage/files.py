@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bnncore.arrays.transfer import place
 from bnncore.backend import backend_of, get_backend
 from bnncore.backend.pickles import FORMAT_VERSION
 from bnncore.backend.records import RECORDS
 from bnncore.backend.registry import numpy
+from bnncore.backend.transfer import place
 from bnncore.errors import FormatError, InvalidValueError
-from bnncore.models.tables.model import FittedState, TableModel
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.storage.encoding import decode, encode
 from bnncore.storage.migrations import migrated_node
+from bnncore.tables.model import FittedState, TableModel
 from bnncore.typing import Array, Device, HostArray
 
 _INCONSISTENT = (AttributeError, LookupError, RecursionError, TypeError, ValueError)

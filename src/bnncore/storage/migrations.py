@@ -4,11 +4,35 @@ from typing import Any
 
 from bnncore.backend.pickles import State, forward_paths, migration
 from bnncore.backend.records import record
+from bnncore.curvature.ekfac import EigenCurvature
+from bnncore.curvature.lowrank import LowRankCurvature
+from bnncore.curvature.qr import QRCurvature
 from bnncore.likelihoods import Categorical, Heteroscedastic, Poisson
-from bnncore.models.ensemble import fitted  # noqa: F401 (an estimator's parts may be stored alone)
-from bnncore.models.ensemble.link import Link, Positive
-from bnncore.models.ensemble.student import ScaledStudentT
 from bnncore.networks.laplace import NetworkLaplace
+from bnncore.tables.ensemble import fitted  # noqa: F401 (an estimator's parts may be stored alone)
+from bnncore.tables.ensemble.link import Link, Positive
+from bnncore.tables.ensemble.student import ScaledStudentT
+
+# The modules that older pickles name, and which no longer hold all that they did.
+_FORMAT_1 = """
+classes gaussian layers linalg memory mlp moments prediction storage tables transfer variational
+laplace.batch laplace.factors laplace.network laplace.posterior laplace.spectral laplace.summary
+laplace.tap laplace.curvature.diagonal laplace.curvature.full laplace.curvature.kronecker
+laplace.curvature.lowrank laplace.curvature.qr regressor.estimator regressor.member
+"""
+_FORMAT_2 = """
+arrays.memory arrays.transfer conversion jacobians.convolution jacobians.elementwise
+jacobians.embedding jacobians.linear jacobians.rulebook likelihoods.class_prediction
+likelihoods.drawn likelihoods.mixture likelihoods.prediction likelihoods.targets
+models.convolution models.ensemble.fitted models.ensemble.heads models.ensemble.prior
+models.ensemble.student models.layers models.layers.pbp models.layers.variational models.mlp
+models.pbp.prior models.pbp.step models.pbp.trainer models.regressor.estimator
+models.regressor.functions models.regressor.member models.sampler.chains models.sampler.density
+models.sampler.diagnostics models.sampler.dynamics models.sampler.interface models.sampler.runs
+models.sampler.target models.sampling models.tables.scaling operators.base operators.basis
+operators.blocks operators.corrected operators.diagonal operators.eigenbasis operators.kronecker
+operators.lowrank operators.qr operators.triangular
+"""
 
 
 def migrated_node(node: dict[str, Any]) -> dict[str, object]:
@@ -75,14 +99,5 @@ class ClassHead(_Head):
 def forward_old_paths() -> None:
     """Call it once all modules are imported, since some of the paths still exist."""
     forward_paths("bnncore", "laplace.likelihoods", Categorical=_ProbitCategorical)
-    forward_paths(
-        "bnncore",
-        """
-        classes gaussian layers linalg memory mlp moments prediction storage tables transfer
-        variational laplace laplace.batch laplace.factors laplace.network laplace.posterior
-        laplace.spectral laplace.summary laplace.tap laplace.curvature laplace.curvature.diagonal
-        laplace.curvature.full laplace.curvature.kronecker laplace.curvature.lowrank
-        laplace.curvature.qr pbp pbp.prior pbp.step pbp.trainer regressor regressor.estimator
-        regressor.member models.ensemble.heads
-        """,
-    )
+    operators = {"QROperator": QRCurvature, "LowRankOperator": LowRankCurvature}
+    forward_paths("bnncore", _FORMAT_1 + _FORMAT_2, **operators, EigenOperator=EigenCurvature)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
-from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
+from bnncore.backend.transfer import move_like
 from bnncore.errors import NotPositiveDefiniteError
 from bnncore.posterior.diagonal_prior import DiagonalPrior
 from bnncore.posterior.heldout import Sweep, Tunable

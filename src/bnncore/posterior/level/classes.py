@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
-from bnncore.likelihoods.classes import outcomes, precise_residuals
 from bnncore.likelihoods.temperature import TEMPERATURES
 from bnncore.maths.cholesky import solve_from_factor
+from bnncore.maths.softmax import outcomes, precise_residuals
 from bnncore.maths.special import log_softmax
 from bnncore.posterior.level.sample import Rows
 from bnncore.posterior.level.tangents import Tangents

@@ -13,7 +13,7 @@ from bnncore.backend.registry import numpy
 from bnncore.errors import NoOptimumError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.factored import DirectJacobian
-from bnncore.operators.layout import layer_spans, spans_of
+from bnncore.maths.layout import layer_spans, spans_of
 from bnncore.posterior.level import classes, regression
 from bnncore.posterior.level.sample import KnownJacobians, Piece, Rows, Sample
 from bnncore.posterior.level.tangents import Tangents, Weights

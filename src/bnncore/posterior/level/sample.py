@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
-from bnncore.arrays.transfer import move_like
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
+from bnncore.backend.transfer import move_like
 from bnncore.errors import InvalidValueError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian

@@ -1,0 +1,1 @@
+"""Bayesian layers as pytrees."""

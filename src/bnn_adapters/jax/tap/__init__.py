@@ -1,0 +1,1 @@
+"""Taking a JAX model's Jacobians, and checking them."""

@@ -1,0 +1,1 @@
+"""Taking a torch model's Jacobians, and checking them."""

@@ -1,1 +1,0 @@
-"""The public boundary, memory limits, transfer between backends, and progress bars."""

@@ -1,0 +1,1 @@
+"""Factorisations of a posterior's precision."""

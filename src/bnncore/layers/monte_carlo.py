@@ -1,0 +1,155 @@
+"""Functions of whole models that are built from the portable Bayesian layers."""
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from bnncore.backend.inputs import accept, check_integer
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.layers import VariationalLayer
+from bnncore.layers.variational import Pass
+from bnncore.likelihoods.choice import LikelihoodLike, likelihood_beside
+from bnncore.maths.axes import move_axis
+from bnncore.maths.linalg import add_up, epsilon, stack
+from bnncore.networks.checks import require_logits
+from bnncore.predictions.base import Prediction, in_layout
+from bnncore.predictions.labels import Scoring
+from bnncore.typing import A, ArrayLike, Rng
+
+T = TypeVar("T")
+
+
+def _find_layers(model: object, seen: set[int]) -> Iterator[VariationalLayer]:
+    if id(model) in seen or isinstance(model, type):
+        return
+    seen.add(id(model))
+    if isinstance(model, VariationalLayer):
+        yield model
+    elif isinstance(model, Mapping | list | tuple):
+        for item in model.values() if isinstance(model, Mapping) else model:
+            yield from _find_layers(item, seen)
+    elif hasattr(model, "__dict__") and not hasattr(model, "__name__"):  # not a module or function
+        yield from _find_layers(vars(model), seen)
+
+
+def require_layers(layers: list[T]) -> list[T]:
+    """Refuse a model with no Bayesian layer, whose KL of 0 would hide the mistake."""
+    if not layers:
+        raise InvalidValueError("model has no Bayesian layer in it.")
+    return layers
+
+
+def total_kl(model: object) -> Any:
+    """Sum the KL divergences of all Bayesian layers in a model. A shared layer counts once.
+
+    Parameters
+    ----------
+    model
+        A layer, or any nesting of lists, tuples, dicts and objects that holds layers.
+
+    Returns
+    -------
+    One number, as an array of the layers' backend.
+
+    Examples
+    --------
+    >>> from bnn_adapters.numpy import BayesianLinear
+    >>> layer = BayesianLinear(3, 2, rng=0)
+    >>> bool(total_kl([layer, layer]) == layer.kl_divergence())
+    True
+    """
+    return add_up(
+        layer.kl_divergence() for layer in require_layers(list(_find_layers(model, set())))
+    )
+
+
+def set_sampling(model: T, sampling: bool) -> T:
+    """Switch `sampling` in all Bayesian layers of a model, in place.
+
+    Parameters
+    ----------
+    model
+        A layer, or any nesting of lists, tuples, dicts and objects that holds layers.
+    sampling
+        Whether the layers draw their outputs, or give their mean.
+
+    Returns
+    -------
+    The same model.
+    """
+    for layer in require_layers(list(_find_layers(model, set()))):
+        layer.sampling = bool(sampling)
+    return model
+
+
+def summarize_passes(
+    draws: A, noise_variance: ArrayLike[A], likelihood: LikelihoodLike | None, class_axis: int
+) -> Prediction[A]:
+    """The prediction from a model's outputs ``(s, n, ...)``. A noise of 0 stands for none."""
+    if likelihood is None:
+        return Prediction.from_draws(draws, noise_variance)
+    given = not isinstance(noise_variance, numbers.Real) or noise_variance != 0
+    call, (draws, noise) = accept(draws=draws, noise_variance=noise_variance if given else None)
+    if draws.ndim < 2:
+        raise ShapeError("The model must give outputs of shape (n, ...), but gave one number.")
+    axis = Scoring(class_axis).axis(draws.shape[1:])
+    own, draws = likelihood_beside(likelihood, draws), call.finite("The model's output", draws)
+    draws = move_axis(draws, 1 + axis, -1) if draws.ndim > 3 else draws
+    if own.takes_logits:
+        require_logits(draws[0, ...], epsilon(draws), False)
+    return in_layout(
+        lambda moved: own.predict_from_draws(call, draws, moved), noise, draws.ndim - 1, axis
+    )
+
+
+def predict_monte_carlo(
+    forward: Callable[[A, Any], A],
+    x: ArrayLike[A],
+    *,
+    rng: Rng,
+    samples: int = 100,
+    noise_variance: ArrayLike[A] = 0.0,
+    likelihood: LikelihoodLike | None = None,
+    class_axis: int = -1,
+) -> Prediction[A]:
+    """Predict by running a model that samples many times.
+
+    In each pass, a Bayesian layer draws its weights once, whether its sampling is on or off, and
+    keeps them however often it is called. In JAX, the passes run with ``jit`` disabled.
+
+    Parameters
+    ----------
+    forward
+        The model, which is called as ``forward(x, rng)`` with an independent stream each time.
+    x
+        The inputs, of shape ``(n, ...)``.
+    rng
+        An integer seed, or the backend's own generator or key.
+    samples
+        The number of passes, which is at least 2.
+    noise_variance
+        The variance of the observation noise, as a number or an array that broadcasts to the
+        outputs. The prediction keeps it apart from the model's variance.
+    likelihood
+        A name or an object, as for ``fit_laplace``. The prediction is then the equal mixture of
+        that likelihood over the passes. Only ``"regression"`` takes a `noise_variance`.
+    class_axis
+        The axis of the outputs that the `likelihood` takes for their last, as in ``fit_laplace``.
+
+    Returns
+    -------
+    A `Prediction` with the mean and the variance of the passes, in the shape of the outputs.
+    Without a likelihood it is Gaussian, and for classes it is a `ClassPrediction`.
+
+    Examples
+    --------
+    >>> from bnn_adapters.numpy import BayesianLinear
+    >>> layer = BayesianLinear(3, 2, rng=0)
+    >>> predict_monte_carlo(lambda x, rng: layer(x, rng=rng), [[1, 2, 3]], rng=0).variance.shape
+    (1, 2)
+    """
+    call, (x,) = accept(x=x)
+    streams = call.ops.streams(rng, 2 * check_integer("samples", samples, 2), x)
+    pairs = zip(streams[::2], streams[1::2], strict=True)
+    draws = stack([Pass(own).run(forward, x, given) for own, given in pairs])
+    return summarize_passes(draws, noise_variance, likelihood, class_axis)

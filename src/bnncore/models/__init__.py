@@ -1,1 +1,0 @@
-"""Networks, layers and estimators that need no framework."""

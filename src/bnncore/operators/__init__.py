@@ -1,1 +1,0 @@
-"""Symmetric matrices that are held in a structured form, and their factorisations."""
