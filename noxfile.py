@@ -5,11 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import tomllib
 from pathlib import Path
 
 import nox
+from filelock import FileLock
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
@@ -86,7 +88,22 @@ def not_run(session: nox.Session, reason: str) -> None:
     (session.error if asked else session.skip)(f"not run: {reason}")
 
 
+def share(session: nox.Session, package: str) -> None:
+    """Put a large package on the session's path, from a folder that is installed only once."""
+    folder = ROOT / ".nox" / "shared" / f"{package}-{sys.implementation.cache_tag}"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            partial = Path(session.create_tmp()) / "partial"
+            session.install("--no-compile", "--upgrade", "--target", str(partial), package)
+            partial.rename(folder)
+    site = sysconfig.get_path("purelib", "venv", {"base": session.virtualenv.location})
+    Path(site, f"{package}.pth").write_text(str(folder))
+    session.env["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+
 def install(session: nox.Session, *packages: str) -> None:
+    for package in {TORCH, JAX}.intersection(packages):
+        share(session, package)
     session.install("--no-compile", *packages)
     if JAX in packages and "BNNCORE_ALL_CHECKS" in os.environ:
         # It compiles faster with this flag, on which JAX 0.12 would abort.

@@ -13,7 +13,7 @@ if len(sys.argv) < 2:
     sys.exit(__doc__)
 if not python.exists():
     venv.create(tools, with_pip=True)
-subprocess.run([python, "-m", "pip", "install", "--quiet", "nox>=2026.10"], check=True)
+subprocess.run([python, "-m", "pip", "install", "--quiet", "nox>=2026.10", "filelock"], check=True)
 
 name, *rest = sys.argv[1:]
 environment, selection = dict(os.environ), ["--session", name]

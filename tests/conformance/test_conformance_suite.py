@@ -74,6 +74,7 @@ def module(folder, *arguments):
 
 
 @pytest.mark.parametrize("fault", BROKEN)
+@pytest.mark.long
 def test_a_broken_adapter_fails_with_advice(tmp_path, fault):
     method, advice = BROKEN[fault]
     install(tmp_path, method)
@@ -114,6 +115,7 @@ def test_what_was_asked_for_and_did_not_run_is_a_failure(tmp_path, arguments, wo
     assert words in result.stderr
 
 
+@pytest.mark.long
 def test_an_adapter_serves_arrays_that_lack_methods(tmp_path):
     """Dask's arrays have no ``.mT``. All of the suite takes minutes on them, so this is a part."""
     assert not hasattr(pytest.importorskip("dask.array").ones((2, 2)), "mT")

@@ -219,6 +219,7 @@ def test_a_file_that_is_no_report_is_refused(tmp_path, command, content, words):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+@pytest.mark.long
 def test_a_run_that_is_stopped_leaves_its_report(tmp_path, name):
     stop = f"__import__('signal').raise_signal({getattr(signal, name).value})"
     install(tmp_path, f"def erfc(self, x): return {stop} if x[0] > 1 else super().erfc(x)")

@@ -148,6 +148,7 @@ def head(classes, rows, structure="kron"):
     return LaplaceApproximation.from_summary(weight, summary), batch
 
 
+@pytest.mark.long
 def test_tuning_on_one_large_batch_needs_bounded_memory():
     posterior, batch = head(300, 4000, "diag")
     tracemalloc.start()

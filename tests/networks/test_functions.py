@@ -308,6 +308,7 @@ def test_a_tap_with_only_a_pullback(monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["last_layer", "all", "custom_vjp"])
+@pytest.mark.long
 def test_jax_under_jit_and_grad(jax, form, no_pullback):
     from jax.flatten_util import ravel_pytree
 

@@ -58,6 +58,7 @@ def test_skewed_columns(seed, skew, shared, wanted):
 @pytest.mark.parametrize(
     ("dtype", "batch_size"), [(np.float64, None), (np.float32, None), (np.float64, 10_000)]
 )
+@pytest.mark.long
 def test_nearly_collinear_columns(dtype, batch_size):
     x, y, *held_out = (a.astype(dtype) for a in collinear(10_741))
     assert rmse(PBP([16, 50, 1]).fit(x, y, 6, batch_size), *held_out) < 1.2 * 0.0159

@@ -42,6 +42,7 @@ def test_a_networks_class_probabilities_average_over_its_weights(name):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
+@pytest.mark.long
 def test_a_variational_layer_predicts_the_moments_of_its_own_weights(jax, backend):
     adapter, draws = importlib.import_module(f"bnn_adapters.{backend}"), 600
     layer = adapter.BayesianLinear(2, 2, rng=0)

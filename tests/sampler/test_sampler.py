@@ -74,6 +74,7 @@ def test_the_bias_follows_the_tolerance():
 
 @SILENT
 @pytest.mark.parametrize("backend", ["torch", "jax", "strict"])
+@pytest.mark.long
 def test_other_backends_in_float32(backend):
     start = normals(128, 3).astype("float32")
     start = (

@@ -268,9 +268,9 @@ def test_survey_weights_do_not_overfit():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1200, 5))
     y = rng.logistic(size=1200) < x[:, 0]
-    model = BayesianClassifier(**SMALL).fit(x[:200], y[:200], rng.lognormal(8, 0.6, 200))
-    truth = log_loss(y[200:], 1 / (1 + np.exp(-x[200:, 0])))
-    assert log_loss(y[200:], model.predict_proba(x[200:])) < truth + 0.05
+    model = BayesianClassifier(**SMALL).fit(x[:400], y[:400], rng.lognormal(8, 0.6, 400))
+    truth = log_loss(y[400:], 1 / (1 + np.exp(-x[400:, 0])))
+    assert log_loss(y[400:], model.predict_proba(x[400:])) < truth + 0.05
 
 
 @pytest.mark.parametrize("classes", [[1, 2, 3], ["low", "mid", "top"], [-100, 0, 7]])

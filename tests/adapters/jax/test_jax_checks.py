@@ -63,6 +63,7 @@ def in_plain(jax):
 
 @pytest.mark.parametrize("subset", ["last_layer", "all"])
 @pytest.mark.parametrize("build", [in_linen, in_nnx, in_equinox, in_plain])
+@pytest.mark.long
 def test_every_framework_gives_the_posterior_of_torch(jax, build, subset):
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double()
     for parameter, value in zip(model.parameters(), (W.T, B, O.T, C), strict=True):
@@ -92,6 +93,7 @@ def test_every_framework_gives_the_posterior_of_torch(jax, build, subset):
         (lambda jax, p, h: (h * p["o"].T[(h[:, 0] > 0) * 1]).sum(1), "o", "kron"),
     ],
 )
+@pytest.mark.long
 def test_the_last_layer_is_the_last_product_with_the_data(jax, head, names, kind):
     def apply(p, x):
         return head(jax, p, jnp.tanh(x @ p["w"] + p["b"]))
@@ -319,6 +321,7 @@ for context in (contextlib.nullcontext, jax.set_mesh):
 """
 
 
+@pytest.mark.long
 def test_rows_that_are_sharded_over_a_mesh():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     done = subprocess.run(

@@ -260,6 +260,7 @@ TWINS = {
 @pytest.mark.parametrize(
     ("name", "structures"), [("CNN", ["diag", "ekfac", "kron"]), ("transformer", ["kron"])]
 )
+@pytest.mark.long
 def test_the_same_network_in_flax_and_torch(name, structures, tmp_path):
     module, make, (x, new) = TWINS[name]
     (apply, params), batches = linen(module, x), [(x, RNG.integers(3, size=len(x)))]

@@ -112,6 +112,7 @@ def one_draw(model: nn.Module, *, rng: Rng = None) -> Iterator[None]:
 
     Examples
     --------
+    >>> from bnn_adapters.torch import make_bayesian
     >>> model, x = make_bayesian(nn.Linear(3, 2)), torch.ones(5, 3)
     >>> with one_draw(model, rng=0):
     ...     torch.equal(model(x), model(x))
@@ -196,6 +197,7 @@ def predict_monte_carlo(
 
     Examples
     --------
+    >>> from bnn_adapters.torch import make_bayesian
     >>> model = make_bayesian(nn.Linear(3, 2))
     >>> predict_monte_carlo(model, torch.ones(5, 3), rng=0).variance.shape
     torch.Size([5, 2])
