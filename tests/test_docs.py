@@ -101,4 +101,4 @@ def test_held_out_tuning_calibrates_an_overfitted_network(tmp_path):
         loss, _, known, unseen = rows[f"{subset}, held-out"]
         assert loss < 0.85 * rows["plain network"][0]
         assert unseen > 2 * known
-        assert rows[f"{subset}, leave-one-out"][0] < 0.85 * rows["plain network"][0]
+        assert rows[f"{subset}, default"][0] < 0.85 * rows["plain network"][0]
