@@ -98,7 +98,9 @@ def share(session: nox.Session, package: str) -> None:
             partial.rename(folder)
     site = sysconfig.get_path("purelib", "venv", {"base": session.virtualenv.location})
     Path(site, f"{package}.pth").write_text(str(folder))
-    session.env["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    for script in folder.glob("bin/torchrun"):  # its first line names another session's Python
+        own = Path(shutil.copy(script, session.bin))
+        own.write_text("#!/usr/bin/env python\n" + script.read_text())
 
 
 def install(session: nox.Session, *packages: str) -> None:
