@@ -1,5 +1,6 @@
 """Curvature as a linear operator: what the posterior asks of a structured matrix."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, cast, final
@@ -124,17 +125,9 @@ class Operator(ABC):
 
         That gives a Jacobian's variances ``(n, c, k)`` under ``k`` multiples of the prior.
         """
-        basis, own = self.spectrum(prior, factor)
-        values = basis.eigenvalues() / noise
-
-        def under(jacobian: Any, multiples: Array) -> Array:
-            runs = chunks(multiples.shape[0], values.shape[0], 8 * CHUNK)
-            parts = [
-                jacobian.weigh_in(basis, 1 / (values + multiples[k, None] * own)) for k in runs
-            ]
-            return cast("Array", concat(parts, axis=-1))
-
-        return values / own, under
+        speculate = backend_of(noise).speculate
+        spectrum, values, relative = speculate(_swept, self, prior, factor, noise)
+        return relative, functools.partial(speculate, _under_multiples, spectrum, values)
 
     def eigenvalues(self, prior: Array, factor: Factor) -> Array:
         """Return the eigenvalues relative to `prior`. Zeros may be left out."""
@@ -188,6 +181,20 @@ class DenseOperator(Operator):
 
     def matrix(self) -> Array:
         return self.array
+
+
+def _swept(
+    operator: Operator, prior: Array, factor: Factor, noise: Array
+) -> tuple[Spectrum, Array, Array]:
+    spectrum = operator.spectrum(prior, factor)
+    values = spectrum.basis.eigenvalues() / noise
+    return spectrum, values, values / spectrum.prior
+
+
+def _under_multiples(spectrum: Spectrum, values: Array, jacobian: Any, multiples: Array) -> Array:
+    runs, (basis, prior) = chunks(multiples.shape[0], values.shape[0], 8 * CHUNK), spectrum
+    parts = [jacobian.weigh_in(basis, 1 / (values + multiples[k, None] * prior)) for k in runs]
+    return cast("Array", concat(parts, axis=-1))
 
 
 def remedies(call: Call, operator: Operator, prior: Array) -> str:
