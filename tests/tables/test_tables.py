@@ -180,6 +180,15 @@ def test_a_column_in_another_form_gives_the_same_model(form):
     np.testing.assert_allclose(found.predict(other[3:4]), clean.predict(table[3:4]), rtol=1e-6)
 
 
+@pytest.mark.parametrize("spelling", ["Cafe\u0301", "\uff23af\u00e9"], ids=["decomposed", "wide"])
+def test_equivalent_unicode_is_one_category(spelling):
+    clean, y = pd.DataFrame({"shop": ["Caf\u00e9", "Bar"] * 6}), np.arange(12.0) % 2 + 0.5
+    mixed = clean.assign(shop=[spelling, *clean.shop[1:]])
+    first, second = (BayesianRegressor(**TINY).fit(x, y) for x in (clean, mixed))
+    for predicted in first.predict(mixed), second.predict(clean):
+        np.testing.assert_allclose(predicted, first.predict(clean), rtol=1e-6)
+
+
 @pytest.mark.parametrize("marker", ["?", "", "N/A", None])
 def test_a_marker_among_numbers_is_a_gap(marker):
     table, y = houses(40)

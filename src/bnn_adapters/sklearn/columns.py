@@ -2,6 +2,7 @@
 
 import numbers
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NoReturn, Self
@@ -40,7 +41,7 @@ def _keys(column: HostArray) -> tuple[HostArray, pd.Index]:
 
 
 def _trimmed(key: str) -> str:
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", " ".join(key.split()))
+    return re.sub(r"^(-?\d+)\.0*$", r"\1", " ".join(unicodedata.normalize("NFKC", key).split()))
 
 
 def _typed(column: HostArray) -> HostArray:
