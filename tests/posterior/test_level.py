@@ -76,6 +76,28 @@ def level_of(laplace):
     return np.array([*map(float, values), laplace.temperature])
 
 
+@pytest.mark.parametrize("structure", [None, "kernel"])
+@pytest.mark.parametrize("repeated", ["all rows", "some rows"])
+def test_repeated_rows_do_not_pass_for_a_lack_of_noise(repeated, structure):
+    model, rows, (x, y) = regression()
+    again = torch.arange(150).repeat(2) if repeated == "all rows" else torch.arange(60).repeat(3)
+    batches = in_batches(*(torch.cat([own, own[again]]) for own in rows), 47)
+    given = {"likelihood": "regression", "subset": "all", "structure": structure}
+    prediction = fit_laplace(model, batches, **given).predict(x)
+    assert metrics.interval_coverage(prediction, y) > 0.9
+    needed = (y - prediction.mean).square().mean(0).sqrt()
+    assert (prediction.total_variance.sqrt().median(0)[0] / needed).max() < 2
+
+
+def test_separate_measurements_at_one_input_show_the_noise():
+    torch.manual_seed(0)
+    x = torch.randint(3, (400, 3)).float()
+    y = (x[:, :1] * x[:, 1:2] + 0.6 * torch.randn(400, 1)).round()
+    model = train((3, 48, 1), x, y, nn.MSELoss(), 300)
+    found = fit_laplace(model, [(x, y)], likelihood="regression").predict(x).total_variance
+    assert found.mean().item() == pytest.approx(0.6**2 + 1 / 12, rel=0.35)
+
+
 @pytest.mark.parametrize("steps", [15, 600])
 @pytest.mark.parametrize("subset", ["last_layer", "all"])
 @pytest.mark.parametrize("structure", [None, "diag", "ekfac", "lowrank", "kernel"])

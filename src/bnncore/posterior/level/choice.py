@@ -127,7 +127,7 @@ def _variances(estimator: Estimator, posterior: Tunable) -> tuple[HostArray, Hos
             parts = (sweep.variances(jacobians, multiples) for jacobians in runs)
             variance = np.concatenate([backend_of(x).to_host(x) for x in parts]).astype(float)
             if estimator.is_regression:
-                found.append((variance, seen.weight))
+                found.append((variance, seen.weight * estimator.repeats))
             else:
                 lengths = np.square(directions).sum((1, 2, 3), dtype=float)
                 live = lengths > 0

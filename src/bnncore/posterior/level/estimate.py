@@ -101,6 +101,7 @@ class Estimator:
         # Beyond these, the outputs' errors are interpolated.
         spread = numpy().linspace(0, self.outputs - 1, min(self.outputs, regression.MOST_OUTPUTS))
         self.channels = spread.round().astype(int)
+        self.repeats = 1.0  # how often a regression's row recurs, once `estimate` has counted
 
     @property
     def is_regression(self) -> bool:
@@ -154,6 +155,7 @@ class Estimator:
     def _regression(self, limit: float) -> Estimate:
         limit *= len(self.channels) ** (-1 / 3)  # each output has a kernel of its own
         rows, tangents, *_ = self._observed(self.observe, limit)
+        rows, self.repeats = rows.merged(tangents.marks())
         np, rows, pairs = numpy(), rows.relative(), enumerate(self.channels)
         error, noise, prior = np.transpose(
             [regression.estimate(rows, tangents, *pair, math.ceil(limit / 2)) for pair in pairs]

@@ -32,6 +32,24 @@ class Observed(NamedTuple):
     targets: HostArray
     mean_weight: HostArray
 
+    def merged(self, marks: HostArray) -> tuple["Observed", float]:
+        """The rows with each set of repeats as one observation, and how often a row recurs.
+
+        Repeats, as in a bootstrap sample, would seem to confirm that there is no noise. Rows of
+        equal `marks` whose targets differ are no repeats: they are separate measurements.
+        """
+        np = numpy()
+        _, first, group, counts = np.unique(marks, True, True, True, axis=0)
+        differs = np.bincount(group, (self.targets != self.targets[first[group]]).any(1)) > 0
+        times = np.where(differs, 1, counts)[group]
+        return self._replace(
+            weight=self.weight * times,
+            copies=self.copies / times,
+            place=np.where(times > 1, self.place[first[group]], self.place),
+            squares=self.squares * times[:, None],
+            mean_weight=self.mean_weight * times,
+        ), float(times.mean())
+
     def relative(self) -> "Observed":
         """The same with weights whose mean is 1, so that an error is that of a typical row."""
         mean = numpy().average(self.mean_weight, weights=self.copies)

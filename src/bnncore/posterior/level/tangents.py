@@ -97,6 +97,13 @@ class Tangents(NamedTuple):
             squares += kernel_diagonal(rows, variance)[:, 0]
         return cross, squares
 
+    def marks(self) -> HostArray:
+        """A few rounded numbers for each row, which are the same for rows with one Jacobian."""
+        np, rng = numpy(), numpy().random.default_rng(0)
+        parts = (x for own in self.layers.values() for x in (own.inputs, own.gradients[:, 0]))
+        found = np.column_stack([x @ rng.standard_normal((x.shape[1], 2), x.dtype) for x in parts])
+        return (found / np.where(found.any(0), abs(found).max(0), 1)).round(3)
+
     def learnt(self, direction: int, outputs: HostArray, centred: bool) -> HostArray:
         """``J w``, which is what the weights have had to encode of these `outputs` ``(n,)``."""
         z = add_up(widened(own[:, direction]) for own in self.changes.values())
