@@ -36,12 +36,12 @@ def log_sigmoid(x: A) -> A:
 
 def log_softmax(x: A) -> A:
     """Log-probabilities ``(..., c)`` from logits ``(..., c)``."""
-    ops = backend_of(x)
-    xp, top = ops.xp, ops.xp.argmax(x, axis=-1, keepdims=True)
-    # The largest term is exactly 1. Left in, it would round the others away, and their gradient.
-    others = xp.astype(xp.arange(x.shape[-1], device=ops.device(x)) != top, x.dtype)
-    shifted: A = (x - xp.take_along_axis(x, top, axis=-1)) * others
-    return shifted - xp.log1p(xp.sum(xp.exp(shifted) * others, axis=-1, keepdims=True))
+    xp = backend_of(x).xp
+    shifted = x - xp.max(x, axis=-1, keepdims=True)
+    # The largest terms are exactly 1. Left in, they would round the others away.
+    ones = xp.astype(is_zero(shifted), x.dtype)
+    others, tops = (xp.sum(own, axis=-1, keepdims=True) for own in (xp.exp(shifted) - ones, ones))
+    return shifted - xp.log1p(others + (tops - 1))
 
 
 def log_mean_exp(x: A) -> A:
