@@ -55,6 +55,13 @@ def test_entropy_parts_of_one_logit():
         metrics.entropy_parts(posterior.predict([[2.0]], [1.0]))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_gap_between_a_mixtures_members_overflows_nothing():
+    far = np.linspace(30, 45, 61)
+    mixture = bnn.MixturePrediction.of(np.stack([-far, far]), np.ones((2, 61)), np.zeros((2, 1)))
+    np.testing.assert_allclose(mixture.interval(0.9)[1], far + stats.norm.ppf(0.9))
+
+
 def test_a_mixture_has_its_own_density_and_interval():
     means, variances = np.array([[-3.0, 0], [4, 1]]), np.array([[1.0, 0.1], [4, 9]])
     mixture, members = (

@@ -93,9 +93,10 @@ def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
         share = xp.clip(mean_first(normal_cdf(z)) / chance, min=eps**2)
         slope = mean_first(xp.exp(-0.5 * z * z) * rates) / (math.sqrt(math.tau) * chance * share)
         low, high = xp.where(share < 1, x, low), xp.where(share < 1, high, x)
-        step = xp.log(share) / xp.where(slope > 0, slope, xp.ones_like(slope))
+        rises = slope > 128 * float(xp.finfo(x.dtype).smallest_normal)  # or the step overflows
+        step = xp.log(share) / xp.where(rises, slope, xp.ones_like(slope))
         is_close = xp.abs(share - 1) < math.sqrt(eps) / 4
-        inside = (slope > 0) & (is_close | ((x - step > low) & (x - step < high)))
+        inside = rises & (is_close | ((x - step > low) & (x - step < high)))
         x = xp.where(inside, x - step, (low + high) / 2)
         done = is_close | (high - low <= 4 * eps * xp.abs(x))
         if ops.readable(done) and ops.all_true(done):
