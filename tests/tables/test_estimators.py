@@ -18,7 +18,6 @@ import bnncore
 from bnn_adapters.sklearn import BayesianClassifier, BayesianRegressor, base
 from bnncore.tables.ensemble.fitted import Problem
 from bnncore.tables.ensemble.link import Link
-from bnncore.tables.ensemble.prior import initial_positions
 from bnncore.tables.ensemble.support import NAMES, Targets, link_for
 
 TINY = {"hidden_layer_sizes": 8, "n_chains": 2, "n_steps": 40, "n_draws": 20, "random_state": 0}
@@ -156,7 +155,7 @@ def test_the_posteriors_gradient_is_that_of_autograd(name):
     link = link_of(name, y)
     exposure = 1 + rng.random(9) if link.is_exposed else None
     problem = Problem.of(x, y, rng.random(9), link, (4, 3), "torch", None, exposure)
-    position = initial_positions(problem.network, 2, rng)
+    position = problem.posterior().starts(2, rng).double().numpy()
     position = torch.tensor(position + 0.3 * rng.normal(size=position.shape), requires_grad=True)
     value, gradient = bnncore.convert(problem.posterior(), dtype="float64")(position)
     torch.testing.assert_close(gradient, torch.autograd.grad(value.sum(), position)[0])

@@ -314,3 +314,17 @@ def test_the_scorers_work_through_a_pipeline():
     assert found["test_crps"] == pytest.approx(-prediction.crps(y[test]).mean())
     with pytest.raises(bnncore.InvalidValueError, match="no predict_distribution"):
         neg_crps(BayesianRidge().fit(x, y), x, y)
+
+
+def test_a_signal_in_small_differences_between_columns_is_found(tmp_path):
+    """As in a spectrum, whose columns nearly all measure the same level."""
+    rng = np.random.default_rng(0)
+    level, faint = rng.normal(size=(400, 1)), rng.normal(size=(400, 3))
+    x = level + 0.003 * faint @ rng.normal(size=(3, 20)) + 1e-5 * rng.normal(size=(400, 20))
+    y = faint[:, 0] + 0.1 * rng.normal(size=400)
+    model = BayesianRegressor(n_steps=400, random_state=0).fit(x[:200], y[:200])
+    assert rms(model.predict(x[200:]) - y[200:]) < 0.15
+    bnncore.save(tmp_path / "file", model)
+    np.testing.assert_array_equal(bnncore.load(tmp_path / "file").predict(x), model.predict(x))
+    wild = x[:1] + np.eye(20)[:1]  # a thousand deviations away along the faint components
+    assert abs(model.predict(wild)) < 50

@@ -237,6 +237,8 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
     ) -> Fitted:
         (chains, steps), hidden = self._counts(), self._hidden((24, 24, 24))
         draws, features = check_integer("n_draws", self.n_draws, 2), Features.of(rows.x, ranks=True)
+        targets = link.standardised(y)[1].reshape(len(y), -1)
+        features = features.with_contrasts(rows.x, targets, weight)
         where, x = (self.backend, self.device), features.transform(rows.x)
         problem = Problem.of(x, y, weight, link, hidden, *where, rows.exposure)
         if self.method == "laplace" or (self.method == "auto" and problem.work > _MOST_SAMPLED):

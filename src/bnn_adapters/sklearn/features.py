@@ -1,18 +1,22 @@
 """A network's inputs: the values with their gaps filled, flags for the gaps, and the ranks."""
 
 import functools
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
+from sklearn.linear_model import RidgeCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import QuantileTransformer
+from sklearn.preprocessing import QuantileTransformer, StandardScaler
 
 from bnncore.backend.records import record
 from bnncore.typing import HostArray
 
 _QUANTILES = 101
+_FAINT, _USUAL = 0.01, 3.0  # a component's variance in units of a column's, and its deviations
+_RIDGES, _MOST_ROWS = np.logspace(-9, 2, 23), 5000
 FILLS = 16  # how many values stand in for a gap that the fit never saw
 
 
@@ -33,12 +37,15 @@ class Features:
 
     Beyond its `limits` ``(2, d)``, a column's values grow only as a logarithm, and a constant one
     stays constant. Format 2 has no limits, and fills every gap with the median.
+
+    The `contrasts` ``(d + 1, k)`` give further inputs from the values and a constant.
     """
 
     quantiles: HostArray
     ranked: tuple[int, ...]
     gaps: tuple[int, ...]
     limits: HostArray | None = None
+    contrasts: HostArray | None = None
 
     @classmethod
     def of(cls, x: HostArray, ranks: bool) -> Self:
@@ -54,6 +61,26 @@ class Features:
         limits = np.where(varies, np.where(inner[0] < inner[1], inner, whole), quantiles[50])
         return cls(quantiles, tuple(map(int, ranked)), tuple(gaps), limits)
 
+    def with_contrasts(self, x: HostArray, y: HostArray, weight: HostArray) -> Self:
+        """Add the faint principal components on which the targets `y` ``(n, c)`` depend.
+
+        In spectra, the signal lies in small differences between columns. A network could only
+        reach it with weights that are far beyond its prior.
+        """
+        rows = slice(None, None, -(-len(x) // _MOST_ROWS))
+        values, y, weight = self.transform(x[rows])[:, : x.shape[1]], y[rows], weight[rows]
+        if len(values) < 3 or not np.ptp(y):
+            return self
+        scaler = StandardScaler().fit(values, sample_weight=weight)
+        z, y = scaler.transform(values), (y - y.mean(axis=0)) / np.ptp(y)
+        ridge = RidgeCV(weight.sum() * _RIDGES).fit(z, y, weight)
+        _, sizes, axes = np.linalg.svd(z * np.sqrt(weight / weight.sum())[:, None], False)
+        is_kept = (sizes**2 < _FAINT) & (sizes**2 * weight.sum() > ridge.alpha_)
+        if not is_kept.any():
+            return self
+        slopes = axes[is_kept].T / sizes[is_kept] / scaler.scale_[:, None]
+        return replace(self, contrasts=np.vstack([slopes, -scaler.mean_ @ slopes]))
+
     @functools.cached_property
     def _transformer(self) -> ColumnTransformer:
         fill = SimpleImputer(strategy="median")
@@ -67,11 +94,13 @@ class Features:
     def transform(self, x: HostArray) -> HostArray:
         """The inputs for the rows `x`."""
         inputs = np.column_stack([self._transformer.transform(x), np.isnan(x[:, list(self.gaps)])])
+        values = inputs[:, : x.shape[1]]
         if self.limits is not None:
-            values, half = inputs[:, : x.shape[1]], np.ptp(self.limits, axis=0) / 2
-            inside = np.clip(values, *self.limits)
-            values[:] = inside + half * np.arcsinh((values - inside) / np.where(half, half, np.inf))
-        return inputs
+            values[:] = _slowed(values, *self.limits)
+        if self.contrasts is None:
+            return inputs
+        contrasts = values @ self.contrasts[:-1] + self.contrasts[-1]
+        return np.column_stack([inputs, _slowed(contrasts, -_USUAL, _USUAL)])
 
     def new_gaps(self, x: HostArray) -> HostArray:
         """Where `x` lacks a value that matters, in a column that had no gaps in the fit."""
@@ -86,6 +115,12 @@ class Features:
         values = np.take_along_axis(self.quantiles, order.T.astype(int), axis=0)
         filled = np.where(self.new_gaps(x), values[:, None], x).reshape(-1, x.shape[1])
         return self.transform(filled).reshape(FILLS, len(x), -1)
+
+
+def _slowed(values: HostArray, low: HostArray | float, high: HostArray | float) -> HostArray:
+    """The `values`, which grow only as a logarithm beyond the limits."""
+    inside, half = np.clip(values, low, high), (high - low) / 2
+    return inside + half * np.arcsinh((values - inside) / np.where(half, half, np.inf))
 
 
 def _varies(values: HostArray) -> bool:

@@ -11,7 +11,6 @@ from bnncore.maths.special import normal_cdf
 from bnncore.typing import Array
 
 _STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
-_SHIFT = 9
 
 
 def exp_remainder(x: Array) -> Array:
@@ -21,11 +20,16 @@ def exp_remainder(x: Array) -> Array:
     return xp.where(near, x * x * (0.5 + x * (1 / 6 + x / 24)), xp.expm1(x) - x)
 
 
+def _shift(x: Array) -> int:
+    """The least argument at which Stirling's series has all the digits of the dtype."""
+    return 9 if epsilon(x) < 1e-10 else 5
+
+
 def _rungs(x: Array) -> Array:
     """``x``, ``x + 1`` and so on, on a new first axis. A series takes over beyond the last."""
     ops = backend_of(x)
-    steps = ops.xp.arange(_SHIFT, dtype=x.dtype, device=ops.device(x))
-    return x + ops.xp.reshape(steps, (_SHIFT, *[1] * x.ndim))
+    steps = ops.xp.arange(_shift(x), dtype=x.dtype, device=ops.device(x))
+    return x + ops.xp.reshape(steps, (-1, *[1] * x.ndim))
 
 
 def _series(inverse: Array, order: int) -> Array:
@@ -42,10 +46,10 @@ def stirling_error(x: Array) -> Array:
 
     Densities that are written with it have no large terms that cancel.
     """
-    xp, small, rungs = backend_of(x).xp, x < _SHIFT, _rungs(x)
+    xp, small, rungs = backend_of(x).xp, x < _shift(x), _rungs(x)
     # The series needs a large argument, so a small one first climbs by the recurrence.
     climb = xp.sum((rungs + 0.5) * xp.log1p(1 / rungs) - 1, axis=0)
-    series = _series(1 / xp.where(small, x + _SHIFT, x), 0)
+    series = _series(1 / xp.where(small, x + _shift(x), x), 0)
     return series + xp.where(small, climb, xp.zeros_like(x))
 
 
@@ -57,13 +61,15 @@ def log_gamma_density(u: Array, shape: Array) -> Array:
 
 def digamma_gap(x: Array) -> Array:
     """``log x - digamma(x)`` for positive `x`."""
-    xp, inverse = backend_of(x).xp, 1 / (x + _SHIFT)
-    return inverse / 2 + _series(inverse, 1) + xp.sum(1 / _rungs(x), axis=0) - xp.log1p(_SHIFT / x)
+    xp, inverse = backend_of(x).xp, 1 / (x + _shift(x))
+    return (
+        inverse / 2 + _series(inverse, 1) + xp.sum(1 / _rungs(x), axis=0) - xp.log1p(_shift(x) / x)
+    )
 
 
 def trigamma_gap(x: Array) -> Array:
     """``trigamma(x) - 1 / x`` for positive `x`."""
-    inverse, rungs = 1 / (x + _SHIFT), _rungs(x)
+    inverse, rungs = 1 / (x + _shift(x)), _rungs(x)
     climb = backend_of(x).xp.sum(1 / rungs / rungs / (rungs + 1), axis=0)
     return inverse * inverse / 2 + _series(inverse, 2) + climb
 

@@ -18,7 +18,7 @@ from bnncore.sampler.interface import MCLMC
 from bnncore.tables.ensemble.ascent import climb
 from bnncore.tables.ensemble.fitted import Diagnostics, Ensemble, Problem, outputs_of
 from bnncore.tables.ensemble.link import Link
-from bnncore.tables.ensemble.prior import Posterior, initial_positions
+from bnncore.tables.ensemble.prior import Posterior
 from bnncore.tables.model import host_generator
 from bnncore.typing import Array, HostArray
 
@@ -29,6 +29,7 @@ Spread: TypeAlias = Callable[[Sequence[Callable[[], Chains]]], Iterable[Chains]]
 # of it, which predicts better than a small bias does. But the bias widens the prior, so they are
 # shorter where fewer rows hold the weights.
 _TOLERANCE, _MEMORY, _AMPLE_ROWS = 0.01, 1000.0, 1000
+_LEAST_HASTE = 0.01
 _MEMORIES = 10  # the fewest in a chain, which would otherwise still be swinging from its start
 _WARM_UP = 0.3
 _RATE = 0.02  # Adam's, in units of the prior's deviations
@@ -66,7 +67,7 @@ def _start(problem: Problem, posterior: Posterior, count: int, steps: int, rng: 
     way back. Some rows that are left out then choose among the climb's stages.
     """
     host, like, rows = numpy(), posterior.deviations, len(problem.x)
-    stages = [move_like(initial_positions(problem.network, count, rng), like)]
+    stages = [posterior.starts(count, rng)]
     if problem.weight.sum() >= _WIDE * problem.x.shape[1] or problem.link.likelihood.takes_logits:
         return climb(posterior, stages[0], steps, rng, _RATE)
     held = rng.permutation(rows)[: -(-rows // 10)]
@@ -94,7 +95,9 @@ def _sample_group(
     draws = min(draws, max(round((1 - _WARM_UP) * plan.steps), LEAST_DRAWS))
     haste = min(len(problem.x) / _AMPLE_ROWS, 1.0)
     memory = min(haste * _MEMORY, max(plan.steps / _MEMORIES, 1.0))
-    chains = MCLMC(posterior, tolerance=haste * _TOLERANCE, memory=memory).sample(
+    chains = MCLMC(
+        posterior, tolerance=_TOLERANCE * max(haste**3, _LEAST_HASTE), memory=memory
+    ).sample(
         start,
         draws,
         rng=int(rng.integers(2**31)),

@@ -69,9 +69,10 @@ class Problem(NamedTuple):
         data = NetworkDensity.of(
             network, x, y, likelihood=self.standard_link, prior_precision=0.0, sample_weight=weight
         )
-        # Few rows cannot tame a wide prior. But a wild logit is still a probability.
+        if self.link.likelihood.takes_logits:  # a wild logit is still a probability
+            return Posterior.of(data, self.link.varying, room=1.0, share=0.0)
+        # Few rows cannot tame a wide prior.
         room = min(max(float(self.weight.sum()) / self.x.shape[1] / _AMPLE_ROWS, _LEAST_ROOM), 1.0)
-        room = 1.0 if self.link.likelihood.takes_logits else room
         return Posterior.of(data, self.link.varying, room)
 
 

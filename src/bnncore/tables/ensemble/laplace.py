@@ -15,7 +15,7 @@ from bnncore.posterior.summary import Summary
 from bnncore.sampler.density import NetworkDensity
 from bnncore.tables.ensemble.ascent import BATCH, climb
 from bnncore.tables.ensemble.fitted import Ensemble, Problem
-from bnncore.tables.ensemble.prior import Posterior, initial_positions
+from bnncore.tables.ensemble.prior import Posterior
 from bnncore.tables.model import host_generator
 from bnncore.typing import Array, HostArray
 
@@ -60,7 +60,7 @@ def _fit_member(
     host, like = numpy(), posterior.deviations
     sizes = [layer.size for layer in problem.network.layers]
     priors = host.asarray([layer.shape[1] / 2 for layer in problem.network.layers])
-    start = move_like(initial_positions(problem.network, 1, rng), like)
+    start = posterior.starts(1, rng)
     weights = posterior.weights(start)[:, : sum(sizes)]  # these members have no linear path
     for _ in range(_ROUNDS):
         deviations = move_like(host.repeat(priors**-0.5, sizes), like)

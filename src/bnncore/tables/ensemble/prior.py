@@ -47,36 +47,39 @@ def deviations(network: MLP, varying: int, room: float) -> HostArray:
     return MLP(tuple(layers)).weights
 
 
-def initial_positions(network: MLP, count: int, rng: HostArray) -> HostArray:
-    """Starts for a `Posterior`, whose networks are smoother than the prior's, and near 0."""
-    host, layers = numpy(), [numpy().full(layer.shape, 0.6) for layer in network.layers]
-    layers[-1] = 0.1 * host.ones_like(layers[-1])
-    spread = MLP(tuple(layers)).weights
-    draws = spread * rng.standard_normal((count, len(spread)))
-    inputs, width = layers[0].shape[1] - 1, layers[-1].shape[0]
-    return host.concat([draws, host.zeros((count, (width + 1) * inputs + 2 * width))], axis=1)
-
-
 @record()
 class Posterior(Generic[A]):
     """The log posterior of positions ``(chains, d + c in + in + 2 c)``, under a standard normal.
 
     A position has the network's and the linear path's weights in units of their prior deviations.
-    Then come the log scales of the inputs (Neal, 1996), and the logits of both parts' scales. In
-    these units, a part that is switched off leaves no narrow funnel.
+    Then come the log scales of the inputs (Neal, 1996), and the logits of both parts' scales, with
+    the deviation `share`. In these units, a part that is switched off leaves no narrow funnel.
     """
 
     data: NetworkDensity[A]
     deviations: A
+    share: float
 
     @classmethod
-    def of(cls, data: NetworkDensity[A], varying: int, room: float) -> "Posterior[A]":
+    def of(
+        cls, data: NetworkDensity[A], varying: int, room: float, share: float = _SHARE
+    ) -> "Posterior[A]":
         """Put the prior on a density that has none."""
         host, (inputs, _), network = numpy(), data.columns.shape, data.network
         is_varying = host.arange(network.layers[-1].shape[0]) < varying
         linear = host.repeat(is_varying * _LINEAR / math.sqrt(inputs), inputs)
         both = host.concat([deviations(network, varying, room), linear])
-        return cls(data, move_like(both, data.columns))
+        return cls(data, move_like(both, data.columns), share)
+
+    def starts(self, count: int, rng: HostArray) -> A:
+        """Positions whose networks are smoother than the prior's, and near 0."""
+        host = numpy()
+        layers = [host.full(layer.shape, 0.6) for layer in self.data.network.layers]
+        layers[-1] = 0.1 * host.ones_like(layers[-1])
+        spread = MLP(tuple(layers)).weights
+        draws = spread * rng.standard_normal((count, len(spread)))
+        size = self.deviations.shape[0] + self.data.columns.shape[0] + 2 * len(layers[-1])
+        return move_like(host.pad(draws, [(0, 0), (0, size - len(spread))]), self.deviations)
 
     @property
     def rows(self) -> int:
@@ -85,7 +88,7 @@ class Posterior(Generic[A]):
 
     def on_rows(self, rows: A) -> "Posterior[A]":
         """As `NetworkDensity.on_rows`."""
-        return Posterior(self.data.on_rows(rows), self.deviations)
+        return Posterior(self.data.on_rows(rows), self.deviations, self.share)
 
     def _blocks(self, x: A) -> tuple[A, A, A]:
         """The shares ``(chains, out, in)`` of the first and last layers, and of the linear path."""
@@ -104,7 +107,7 @@ class Posterior(Generic[A]):
         first, last, linear = self._blocks(ones := xp.ones_like(position))
         count, width, inputs = linear.shape
         by_input = xp.exp(_RELEVANCE * position[:, None, size : size + inputs])
-        shares = 2 * backend_of(position).sigmoid(_SHARE * position[:, size + inputs :, None])
+        shares = 2 * backend_of(position).sigmoid(self.share * position[:, size + inputs :, None])
         parts = [
             xp.concat([first[..., :-1] * by_input, first[..., -1:]], axis=2),
             ones[:, : size - sum(math.prod(x.shape[1:]) for x in (first, last, linear))],
@@ -138,6 +141,6 @@ class Posterior(Generic[A]):
         parts = [
             by_weight * scales,
             _RELEVANCE * (xp.sum(first[..., :-1], axis=1) + xp.sum(linear, axis=1)),
-            _SHARE * by_share * ops.sigmoid(-_SHARE * position[:, -by_share.shape[1] :]),
+            self.share * by_share * ops.sigmoid(-self.share * position[:, -by_share.shape[1] :]),
         ]
         return log_likelihood - 0.5 * ops.sum_squares(position), xp.concat(parts, axis=1) - position

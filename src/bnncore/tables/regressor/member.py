@@ -100,7 +100,7 @@ def _linearize(network: MLP, x: Array, y: Array, noise: Array, structure: Struct
         for inputs, targets in _runs(x, y, weights.shape[0]):
             outputs, jacobian = factored(network, inputs)
             run = KnownRun(outputs, outputs.shape, {"weights": jacobian})
-            gradients.append(run.gradient(targets - outputs))
+            gradients.append(jacobian._gradient(targets - outputs))
             yield Labelled(run, targets, None)
 
     plan = Plan(Gaussian(noise), Layout((_layers(weights),)), [structure])
