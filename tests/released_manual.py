@@ -43,9 +43,10 @@ def program(root, page):
 
 
 def is_in_todays_manual(page):
-    """A block may need those before it, so today's page must start with all the same ones."""
+    """A block may need those before it, so one of today's pages must have them all, in order."""
     released = program(RELEASE, page)
-    return released == program(ROOT, page)[: len(released)]
+    pages = (iter(program(ROOT, own)) for own in ["README.md", *ROOT.glob("docs/*.md")])
+    return any(all(block in today for block in released) for today in pages)
 
 
 def follow(page, breaks, folder):

@@ -1,4 +1,4 @@
-"""The direction of imports."""
+"""The direction of imports, and the length of the shortest way."""
 
 import ast
 import sys
@@ -34,3 +34,18 @@ def test_adapters_import_neither_conformance_nor_each_other():
         for name in imports(path):
             assert not name.startswith("bnn_conformance")
             assert not name.startswith("bnn_adapters") or name.split(".")[1] == own, (path, name)
+
+
+def test_a_fit_on_arrays_takes_a_short_way():
+    import numpy as np
+
+    jacobian, calls = np.random.default_rng(0).normal(size=(24, 6)), []
+    given = jacobian[0], jacobian, jacobian[:, 0]
+    bnncore.LaplaceApproximation.fit(*given)  # a first call loads the adapter
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    try:
+        bnncore.LaplaceApproximation.fit(*given)
+    finally:
+        sys.setprofile(None)
+    files = [code.co_filename for code in calls if code.co_filename.startswith(str(CORE.parent))]
+    assert 0 < len(files) <= 150 and len(set(files)) <= 18

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch_models import Custom
 
+from bnn_adapters.torch import fit_laplace
 from bnncore import BnnError
 
 pytestmark = pytest.mark.filterwarnings("error::bnncore.BnnWarning")
@@ -160,3 +161,19 @@ def test_two_readings_are_refused_in_jax(jax, name):
 def test_an_unknown_option_is_refused_by_name(name):
     with pytest.raises(TypeError, match=f"no option '{name}'. It has structure, "):
         fit(nn.Linear(2, 1).double(), [(randn(4, 2), randn(4, 1))], **{name: "full"})
+
+
+@pytest.mark.parametrize("wants_dict", [False, True])
+def test_a_dict_of_one_input_reaches_the_model_in_the_form_that_it_takes(wants_dict):
+    class Whole(nn.Linear):
+        def forward(self, sample):
+            return super().forward(sample["features"])
+
+    class Value(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch)
+
+    model, x = (Whole if wants_dict else Value)(2, 1, bias=False), torch.tensor([[1.0, 2.0]] * 3)
+    given = {"likelihood": "regression", "prior_precision": 1.0, "noise_variance": 1.0}
+    laplace = fit_laplace(model, [{"features": x, "y": x[:, 0]}], **given)
+    assert laplace.predict({"features": x}).variance[0].item() == pytest.approx(5 / 16)

@@ -223,7 +223,7 @@ def test_one_gross_outlier_adds_no_more_noise_than_it_has():
 
 def test_the_advice_for_a_stream_holds():
     """The page's example is the exact Bayesian linear model, and one pass of PBP is far worse."""
-    page = (Path(__file__).parents[2] / "docs" / "pbp.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "estimators.md").read_text()
     code = page.partition("## Streams")[2].partition("```python")[2].partition("```")[0]
     example = {"np": np, "bnncore": bnncore, "rng": np.random.default_rng(3)}
     exec(code, example)

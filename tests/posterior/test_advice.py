@@ -62,7 +62,8 @@ def arguments_in(text):
 def test_advice_for_a_singular_matrix(entry):
     text = message(bnncore.NotPositiveDefiniteError, entry, TWINS, prior_precision=1e-7)
     assert "either float64 or a larger prior_precision" in text
-    (argument,) = arguments_in(text)
+    by_solver, by_structure = arguments_in(text)
+    argument = by_solver if entry in (by_fit, by_batches, by_dask) else by_structure
     for posterior, prior in (
         (entry(TWINS, prior_precision=1e-7, **argument), 1e-7),
         (entry(TWINS.astype(float), prior_precision=1e-7), 1e-7),
@@ -82,7 +83,7 @@ def test_only_a_prior_is_advised_for_a_dead_column(entry):
 
 def test_a_fitted_posterior_advises_both_spellings():
     text = message(bnncore.NotPositiveDefiniteError, by_fit(TWINS).with_prior, 1e-7)
-    for entry, argument in zip((by_summary, by_fit), arguments_in(text), strict=True):
+    for entry, argument in zip((by_fit, by_summary), arguments_in(text), strict=True):
         entry(TWINS, **argument).with_prior(1e-7)
 
 
@@ -100,9 +101,9 @@ def test_advice_for_too_large_a_fit(memory_limit, entry, rows):
     j = np.random.default_rng(0).standard_normal((rows, 400))
     text = message(bnncore.TooLargeError, entry, j)
     assert arguments_in(text)[0] == {"structure": "diag"}
-    assert ("Summary.of" in text) == (entry in (by_fit, by_batches, by_dask))
+    assert "on arrays, by Summary.of and from_summary" in text
     assert "kron" not in text or "for a network or a LayerJacobian" in text
-    (by_summary if "Summary.of" in text else entry)(j, structure="diag")
+    (entry if entry is by_model else by_summary)(j, structure="diag")
     follow_the_limit(text, lambda: entry(j))
 
 

@@ -22,8 +22,9 @@ from bnncore.curvature.choice import StructureLike, find_structures
 from bnncore.errors import located
 from bnncore.likelihoods.choice import LikelihoodLike, find_likelihood
 from bnncore.posterior.batch import JacobianLike, read_batch
-from bnncore.posterior.prior import PriorLike, WeightsLike
-from bnncore.posterior.regression import SOLVERS, Solver, takes_solver
+from bnncore.posterior.matrices import PriorLike
+from bnncore.posterior.prior import WeightsLike
+from bnncore.posterior.regression import SOLVERS, Solver
 from bnncore.posterior.stages import for_sending, in_stages
 from bnncore.posterior.summary import continued
 from bnncore.typing import A, ArrayLike
@@ -168,7 +169,6 @@ def summarize(
     )
 
 
-@takes_solver  # type: ignore[arg-type]  # mypy cannot match a generic signature with Any in it
 def fit_laplace(
     weights: ArrayLike[A],
     jacobian: JacobianLike,
@@ -200,7 +200,7 @@ def fit_laplace(
         jacobian,
         da.zeros_like(residuals),
         residuals,
-        structure=SOLVERS[check_option("solver", solver, SOLVERS)],
+        structure=SOLVERS[check_option("solver", solver, SOLVERS)].name,
         noise_variance=noise_variance,
         sample_weight=sample_weight,
     )

@@ -1,5 +1,6 @@
 """Calling a model on inputs as people have them: a tensor, a tuple of arguments or a dict."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import TypeVar, cast
@@ -16,6 +17,7 @@ from bnncore.networks.stream import POSITIONAL
 from bnncore.typing import Array
 
 Tree = TypeVar("Tree")
+_WRONG_KIND = TypeError, IndexError, AttributeError
 _WITHOUT_FLOAT64 = ("mps",)
 
 
@@ -121,8 +123,7 @@ def _arguments(model: nn.Module, inputs: object) -> tuple[tuple[object, ...], Ma
         return (inputs,) if one and len(inputs) > 1 else inputs, {}
     if not one or list(inputs) == [parameters[0].name]:
         return (), inputs
-    takes_dict = len(inputs) > 1 or parameters[0].name in ("batch", "data")
-    return (inputs if takes_dict else next(iter(inputs.values())),), {}
+    return (inputs if len(inputs) > 1 else next(iter(inputs.values())),), {}
 
 
 def takes_labels(model: nn.Module) -> bool:
@@ -138,8 +139,12 @@ def call_model(model: nn.Module, inputs: object) -> object:
     args, kwargs = _arguments(model, inputs)
     try:
         return model(*args, **kwargs)
-    except TypeError:
-        require_arguments(model.forward, *args, **kwargs)
+    except _WRONG_KIND as error:
+        if isinstance(inputs, Mapping) and len(inputs) == len(args) == 1:
+            with contextlib.suppress(*_WRONG_KIND):  # it wants the dict, and not its only value
+                return model(inputs)
+        if isinstance(error, TypeError):
+            require_arguments(model.forward, *args, **kwargs)
         raise
 
 

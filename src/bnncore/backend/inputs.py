@@ -55,24 +55,29 @@ class Call(Generic[A]):
             return x
         return self.require(name, x, self.xp.isfinite(x), "finite")
 
-    def _was_positive_number(self, x: A) -> bool:
+    def _is_known_positive(self, x: A) -> bool:
         return x.ndim == 0 and any(x is own for own in self.positive_numbers)
-
-    def kept(self, x: A) -> A:
-        """`x` as a result may hold it: a copy, unless this call made it of a Python number."""
-        return x if self._was_positive_number(x) else copy(x)
 
     def positive(self, name: str, x: A) -> A:
         """Refuse anything that is not a finite number above 0."""
-        if not self.check or self._was_positive_number(x):
+        if not self.check or self._is_known_positive(x):
             return x
         return self.require(name, x, (x > 0) & (x < math.inf), "positive and finite")
 
     def non_negative(self, name: str, x: A) -> A:
         """Refuse anything that is not a finite number of at least 0."""
-        if not self.check or self._was_positive_number(x):
+        if not self.check or self._is_known_positive(x):
             return x
         return self.require(name, x, (x >= 0) & (x < math.inf), "non-negative and finite")
+
+    def setting(self, name: str, value: ArrayLike[A] | None, like: A, zero: bool = False) -> A:
+        """A positive setting, or with `zero` one of at least 0, as a new array beside `like`."""
+        if type(value) is float and _SMALLEST < value < 1 / _SMALLEST:
+            return self.ops.from_host(value, like.dtype, self.ops.device(like))
+        if value is None:
+            raise InvalidValueError(f"{name} must be a number or an array, not None.")
+        call, (x,) = accept(check=self.check, like=like, **{name: value})
+        return copy((call.non_negative if zero else call.positive)(name, x))
 
     def variance(self, name: str, x: A) -> A:
         """Refuse negative numbers, and let NaN pass through as any arithmetic would."""
@@ -137,6 +142,7 @@ def accept(
         ops = backend_of(like)
         device = ops.device(like)
     first, bits, dtype = "the fitted model", 0, None
+    kind: type = type(like)
     arrays: dict[str, A] = {}
     sources: dict[str, object] = {}
     for name, value in named.items():
@@ -144,7 +150,8 @@ def accept(
             continue
         if not getattr(value, "ndim", 0) and isinstance(value, numbers.Real):  # which is slow
             continue
-        own = backend_of(value)
+        own = ops if ops and type(value) is kind else backend_of(value)
+        kind = type(value)
         if ops is None:
             ops, first = own, name
         elif own is not ops:
@@ -153,7 +160,7 @@ def accept(
                 "Lists and data frames count as numpy."
             )
         value = arrays[name] = ops.plain(value, name)
-        if type(value) is not type(named[name]):
+        if type(value) is not kind:
             sources[name] = named[name]
         own_device = ops.device(value)
         if device is None:
@@ -162,7 +169,7 @@ def accept(
             raise BackendError(
                 f"{name} is on device {own_device} but {first} on {device}; move one of them."
             )
-        own_bits = _float_bits(ops.xp, value, name)
+        own_bits = bits if bits and value.dtype == dtype else _float_bits(ops.xp, value, name)
         if own_bits > bits:
             bits, dtype = own_bits, value.dtype
         elif own_bits == bits == 16 and value.dtype != dtype:

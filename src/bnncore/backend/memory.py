@@ -88,4 +88,5 @@ def chunks(count: int, width: int, entries: int = CHUNK) -> Iterator[slice]:
 
 def short_runs(count: int, like: Array) -> list[slice]:
     """Slices of rows for a sum. A narrow matrix product adds one by one, and loses a long sum."""
-    return list(chunks(count, 1, 2**15 if like.dtype == backend_of(like).xp.float32 else 2**44))
+    is_narrow = like.dtype == backend_of(like).xp.float32
+    return list(chunks(count, 1, 2**15)) if is_narrow else [slice(None)]

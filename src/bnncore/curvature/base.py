@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Self, cast
 
 from bnncore.backend.choices import Choice
+from bnncore.backend.memory import short_runs
 from bnncore.backend.records import RECORDS, flatten, unflatten
 from bnncore.backend.transfer import map_arrays
 from bnncore.curvature.operator import Operator
@@ -158,6 +159,17 @@ class Structure(Choice, ABC):
                 f"{self.name}.gather must return a Curvature, not {type(batch).__name__}."
             )
         return batch if total is None else total + batch
+
+    def _added(
+        self, total: Curvature | None, jacobian: Jacobian, root: Root, earlier: Curvature | None
+    ) -> Curvature:
+        """`accumulate`, in runs of rows that are short enough to keep a sum's digits."""
+        if len(runs := short_runs(jacobian.shape[0], jacobian.like)) == 1:
+            return self.accumulate(total, jacobian, root, earlier)
+        for rows in runs:
+            run = self.accumulate(None, jacobian.rows(rows), root.rows(rows), earlier)
+            total = run if total is None else total + run
+        return cast("Curvature", total)
 
     def start(self, size: int, like: Array, rng: Rng) -> Curvature | None:
         """Return `earlier` for the first pass over a block of `size` parameters."""

@@ -17,8 +17,11 @@ from bnncore.maths.decompositions import is_graded, precise_eigh, precise_eigval
 from bnncore.maths.linalg import concat, identity, semidefinite
 from bnncore.typing import Array, ArrayLike
 
-USE_QR = 'fit with structure="qr"'
-USE_DIAGONAL = 'Fit with structure="diag"'
+USE_DIAGONAL = 'Fit with structure="diag" (on arrays, by Summary.of and from_summary)'
+_USE_QR = (
+    ' Or fit by QR, which keeps twice the digits: solver="qr" if the fit takes a solver, and '
+    'otherwise structure="qr".'
+)
 
 
 class Operator(ABC):
@@ -205,7 +208,7 @@ def remedies(call: Call, operator: Operator, prior: Array) -> str:
     needed = "a wider dtype than float64" if prior.dtype == call.xp.float64 else "float64"
     advice = f"It needs either {needed} or a larger prior_precision."
     if operator.squares_condition:
-        advice += f" Or {USE_QR}, which keeps twice the digits."
+        advice += _USE_QR
     if improper:
         advice += " If the Jacobian's columns are exactly dependent, only a prior above 0 helps."
     return advice

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from bnncore.backend import backend_of
-from bnncore.backend.memory import CHUNK, capacity, chunks
+from bnncore.backend.memory import CHUNK, capacity, chunks, short_runs
 from bnncore.factors.base import Basis, Factor
 from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.root import Root
@@ -159,6 +159,12 @@ class Jacobian(ABC):
         xp, (scale, parts) = backend_of(self.like).xp, factor.whiten(self.matrix())
         for part in parts:
             yield xp.sqrt(scale) * xp.reshape(part, (*self.shape[:2], part.shape[1]))
+
+    def _gradient(self, slopes: Array) -> Array:
+        """``J' slopes`` for `slopes` ``(n, c)``, as ``(d,)``."""
+        if len(runs := short_runs(slopes.shape[0], slopes)) == 1:
+            return self.transpose_times(slopes[..., None])[:, 0]
+        return add_up(self.rows(rows)._gradient(slopes[rows, :]) for rows in runs)
 
     def variances(self, factor: Factor, centre: Centre | None = None) -> Array:
         """Return ``diag(J H^-1 J')``, ``(n, c, 1)``. It is a sum of squares, so never negative.

@@ -1,13 +1,12 @@
 """The interface of a likelihood: two methods that it needs, and defaults for all the rest."""
 
-import itertools
+import contextlib
 from abc import ABC, abstractmethod
 from typing import ClassVar, Generic, Literal, NamedTuple, Self
 
 from bnncore.backend import backend_of
 from bnncore.backend.choices import Choice
 from bnncore.backend.inputs import Call, accept
-from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.quadrature import log_expectation
@@ -194,36 +193,18 @@ class Likelihood(Choice, ABC):
         return self._column_or_vector(xp.reshape(targets, (*lead, 1)), shape)
 
     def _column_or_vector(self, column: A, shape: tuple[int, ...]) -> A:
-        """One target per row, in the form that `log_prob` pairs with that row's outputs.
+        """One target per row, in the form whose shape `log_prob` takes.
 
-        The other form may broadcast to a result of the right shape and the wrong value. So each is
-        tried on a number of rows that no other axis has, and then against one row of outputs,
-        where the result's rows can only come from the targets.
+        With no rows it computes nothing, and the other form cannot broadcast by chance.
         """
         xp = backend_of(column).xp
         forms = [column, column[..., 0]] if shape[-1] == 1 else [column[..., 0], column]
-        if 0 in shape:
-            return forms[0]
-        rows = next(count for count in itertools.count(2) if count not in shape[1:])
-
-        def fits(form: A, output_rows: int) -> bool:
-            outputs = xp.ones_like(xp.broadcast_to(column[:1, ...], (output_rows, *shape[1:])))
-            targets = xp.concat([form[:1, ...]] * rows)
-            try:
-                with numpy().errstate(all="ignore"):
-                    return self._result_shape(outputs, targets) == (rows, *shape[1:-1])
-            except Exception:  # a fault that both forms share is raised by the real call
-                return False
-
-        usable = (form for form in forms if fits(form, rows))
-        first = next(usable, None)
-        if first is None or fits(first, 1):
-            return forms[0] if first is None else first
-        return next((form for form in usable if fits(form, 1)), first)
-
-    def _result_shape(self, outputs: Array, targets: Array) -> tuple[int, ...]:
-        """The shape of `log_prob`, for arguments whose rows may only broadcast."""
-        return tuple(self.log_prob(outputs, targets).shape)
+        outputs = xp.broadcast_to(column[:0, ...], (0, *shape[1:]))
+        for form in forms:
+            with contextlib.suppress(Exception):  # the real call raises a fault that both share
+                if self.log_prob(outputs, form[:0, ...]).shape == outputs.shape[:-1]:
+                    return form
+        return forms[0]
 
     def _merged(self, call: Call, other: "Likelihood") -> "Likelihood":
         """Return the likelihood of the sum of two summaries, or raise if `other` is another one."""

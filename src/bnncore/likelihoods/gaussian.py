@@ -68,8 +68,12 @@ class Gaussian(Likelihood):
             if call.reads(unit) and not call.ops.all_true(unit):
                 raise InvalidValueError(_HAS_ITS_OWN)
             noise = self.observation_noise()
-        noise = call.kept(call.positive("noise_variance", noise))
-        return replace(self, noise_variance=noise[0] if tuple(noise.shape) == (1,) else noise)
+        return self._of(copy(call.positive("noise_variance", noise)))
+
+    @classmethod
+    def _of(cls, noise: Array) -> Self:
+        """The likelihood of a checked `noise`."""
+        return cls(noise[0] if tuple(noise.shape) == (1,) else noise)
 
     def _check_outputs(self, count: int) -> None:
         noise = self.observation_noise()
@@ -129,16 +133,18 @@ class Gaussian(Likelihood):
     def totals(
         self, call: Call[Array], outputs: Array, targets: Array, weight: Array | None
     ) -> Array:
-        xp, residuals = call.xp, targets - outputs
-        squares = residuals * residuals
+        return self._totals_of(call, targets - outputs, weight)
+
+    def _totals_of(self, call: Call[Array], residuals: Array, weight: Array | None) -> Array:
+        xp, squares = call.xp, residuals * residuals
         if weight is None and self.observation_noise().ndim == 0:  # every precision is 1
             misfit = xp.sum(squares)
-            count = xp.full_like(misfit, math.prod(outputs.shape))
+            count = xp.full_like(misfit, math.prod(residuals.shape))
             return xp.stack([count, misfit, xp.zeros_like(misfit)])
-        precision = self._precision(outputs, weight)
+        precision = self._precision(residuals, weight)
         seen = precision != 0  # a row of weight 0 is no observation
         logs = xp.log(xp.where(seen, precision, xp.ones_like(precision)))
-        terms = xp.astype(seen, outputs.dtype), precision * squares, logs
+        terms = xp.astype(seen, residuals.dtype), precision * squares, logs
         return xp.stack([xp.sum(term) for term in terms])
 
     def log_likelihood(self, totals: Array, normalized: bool) -> Array:

@@ -32,7 +32,8 @@ from bnncore.networks.stream import RESERVED_KEYS, Stream, model_inputs
 from bnncore.networks.tap import LeftOutError, Tap
 from bnncore.posterior.fitting import Plan, fit
 from bnncore.posterior.level.sample import Sample
-from bnncore.posterior.prior import PriorLike, WeightsLike, read_prior
+from bnncore.posterior.matrices import PriorLike
+from bnncore.posterior.prior import WeightsLike, read_prior
 from bnncore.posterior.run import Jacobians, Labelled, Run
 from bnncore.posterior.slow import SlowWork
 from bnncore.posterior.summary import Summary
@@ -210,7 +211,8 @@ def _summarize(tap: Tap, stream: Stream, settings: Settings, inputs: object) -> 
     """Test the model on a first batch's `inputs`, and read all batches."""
     _, (weights,) = accept(weights=tap.weights())
     if settings.prior_precision is not None:  # it is checked before the long pass
-        read_prior(precision_by_layer(tap, settings.prior_precision), _layers(tap), weights, True)
+        by_layer = precision_by_layer(tap, settings.prior_precision)
+        read_prior(accept(like=weights)[0], by_layer, _layers(tap), weights)
     mean_by_layer(tap, settings.prior_mean, weights)
     likelihood = likelihood_for(tap, settings, weights)
     witness = examine(tap, inputs, likelihood.takes_logits, likelihood.is_separable)

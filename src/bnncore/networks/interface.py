@@ -11,7 +11,7 @@ from bnncore.networks.laplace import NetworkLaplace
 from bnncore.networks.readout import Readout
 from bnncore.networks.stream import Stream
 from bnncore.networks.tap import Tap
-from bnncore.posterior.prior import PriorLike
+from bnncore.posterior.matrices import PriorLike
 from bnncore.typing import Array, ArrayLike, Rng
 
 

@@ -30,8 +30,8 @@ from bnncore.posterior.heldout import QUICKER_TUNING
 from bnncore.posterior.level.choice import Level
 from bnncore.posterior.level.report import describe
 from bnncore.posterior.linear_map import LinearMap
-from bnncore.posterior.matrices import BlockMatrix, Precision
-from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
+from bnncore.posterior.matrices import BlockMatrix, Precision, Prior, PriorLike
+from bnncore.posterior.prior import WeightsLike
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.slow import SlowWork
 from bnncore.predictions.base import Prediction

@@ -10,8 +10,8 @@ from bnncore.backend.transfer import move_like
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.tap import Tap
-from bnncore.posterior.matrices import Precision
-from bnncore.posterior.prior import PriorLike, WeightsLike
+from bnncore.posterior.matrices import Precision, PriorLike
+from bnncore.posterior.prior import WeightsLike
 from bnncore.typing import A, ArrayLike
 
 

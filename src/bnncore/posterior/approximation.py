@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import replace
-from typing import Generic, Literal, Self, cast
+from typing import Any, Generic, Literal, Self, cast
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call, accept, check_integer, check_number, refuse_stack
@@ -20,19 +20,13 @@ from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.temperature import tempered
 from bnncore.maths.linalg import average
 from bnncore.maths.special import LOG_2PI
-from bnncore.posterior import predictive, streaming, tuning
+from bnncore.posterior import predictive, regression, streaming, tuning
 from bnncore.posterior import prior as priors
 from bnncore.posterior.batch import Batch, JacobianLike, iterate, read_batch, unpack
-from bnncore.posterior.matrices import BlockMatrix, Precision
+from bnncore.posterior.matrices import BlockMatrix, Precision, Prior, PriorLike, with_prior_blocks
 from bnncore.posterior.mode import step_to_mode, with_sound_totals
-from bnncore.posterior.prior import Prior, PriorLike, WeightsLike
-from bnncore.posterior.regression import (
-    Solver,
-    is_fitted,
-    summarize_first,
-    summarize_next,
-    takes_solver,
-)
+from bnncore.posterior.prior import WeightsLike
+from bnncore.posterior.regression import Solver, summarize_first, summarize_next
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.summary import Summary, merged
 from bnncore.predictions.base import Prediction
@@ -75,7 +69,6 @@ class LaplaceApproximation(Generic[A]):
     temperature: float = 1.0
 
     @classmethod
-    @takes_solver
     def fit(
         cls,
         weights: ArrayLike[A],
@@ -114,13 +107,15 @@ class LaplaceApproximation(Generic[A]):
         -------
         The posterior, on the backend and in the widest dtype of the arrays.
         """
-        mean, summary, rows = summarize_first(
-            weights, jacobian, residuals, sample_weight, noise_variance, solver, check
+        given = prior_precision, sample_weight, noise_variance, solver, check
+        parts: Any = backend_of(weights).speculate(
+            regression.fit, *given, data=(weights, jacobian, residuals)
         )
-        return cls._new(mean, summary, prior_precision, prior_mean, check, first_row=rows <= 1)
+        mean, prior, summary, factors = parts
+        centre = priors.read_prior_mean(prior_mean, summary.layers, mean, check)
+        return cls(mean, prior, summary, factors, centre)
 
     @classmethod
-    @takes_solver
     def fit_batches(
         cls,
         weights: ArrayLike[A],
@@ -151,9 +146,11 @@ class LaplaceApproximation(Generic[A]):
             try:
                 jacobian, residuals, weight = unpack(batch, "jacobian", "residuals")
                 if summary is None:
-                    weights, summary, _ = summarize_first(
-                        weights, jacobian, residuals, weight, noise_variance, solver, check
+                    given = weight, noise_variance, solver, check
+                    summary = backend_of(weights).speculate(
+                        summarize_first, *given, data=(weights, jacobian, residuals)
                     )
+                    del given
                 else:
                     summary = summarize_next(summary, jacobian, residuals, weight, check, True)
             except BnnError as error:
@@ -162,7 +159,10 @@ class LaplaceApproximation(Generic[A]):
             del batch, jacobian, residuals, weight  # or they would outlive the making of the next
         if summary is None:
             raise ShapeError("batches is empty. An iterator can be read only once.")
-        return cls._new(weights, summary, prior_precision, prior_mean, check)
+        mean = cast("A", summary.weights)
+        return cls.from_summary(
+            mean, summary, prior_precision=prior_precision, prior_mean=prior_mean, check=check
+        )
 
     @classmethod
     def from_summary(
@@ -195,23 +195,9 @@ class LaplaceApproximation(Generic[A]):
         -------
         The posterior, on the backend and in the dtype of the summary.
         """
-        return cls._new(weights, summary, prior_precision, prior_mean, check)
-
-    @classmethod
-    def _new(
-        cls,
-        weights: WeightsLike[A],
-        summary: Summary,
-        prior_precision: PriorLike[A],
-        prior_mean: WeightsLike[A],
-        check: bool,
-        first_row: bool = False,
-    ) -> Self:
         like = cast("A", summary.totals)
         centre = priors.read_prior_mean(prior_mean, summary.layers, like, check)
-        parts = backend_of(like).speculate(
-            _start, weights, summary, prior_precision, check, first_row
-        )
+        parts = backend_of(like).speculate(_start, weights, summary, prior_precision, check)
         return cls(*parts, centre)
 
     def check_consistent(self) -> None:
@@ -219,7 +205,8 @@ class LaplaceApproximation(Generic[A]):
         sizes = self.summary.layout.sizes
         if sizes != [factor.size for factor in self.factors] or sum(sizes) != self.mean.shape[0]:
             raise ShapeError(f"The blocks have sizes {sizes}, unlike the factors or the weights.")
-        priors.read_prior(self.prior_precision, self.summary.layers, self.mean, True)
+        call, _ = accept(like=self.mean)
+        priors.read_prior(call, self.prior_precision, self.summary.layers, self.mean)
         _check_temperature(self.summary.likelihood, self.temperature)
         if self.prior_mean is not None:
             priors.read_prior_mean(self.prior_mean, self.summary.layers, self.mean, True)
@@ -241,13 +228,18 @@ class LaplaceApproximation(Generic[A]):
     def prior(self) -> BlockMatrix[A]:
         """The prior's precision, with ``@`` and ``diagonal()``."""
         refuse_stack(self.mean, 1)
-        return priors.as_matrix(self.prior_precision, self.summary.layers, self.mean)
+        if isinstance(self.prior_precision, Precision):
+            return self.prior_precision
+        ops = backend_of(self.mean)
+        one = ops.from_host(1.0, self.mean.dtype, ops.device(self.mean))
+        return BlockMatrix(self.summary.layers, (), one, self.prior_precision)
 
     @property
     def precision(self) -> Precision[A]:
         """``H``, with ``@``, ``diagonal()``, ``solve(v)``, ``log_det()`` and ``inverse()``."""
-        own = priors.with_curvature(self.prior_precision, self.summary, self.mean)
-        return Precision(own.layers, own.blocks, own.scale, own.shift, self.factors)
+        own = self.curvature
+        blocks, shift = with_prior_blocks(own.blocks, own.scale, self.prior_precision)
+        return Precision(own.layers, blocks, own.scale, shift, self.factors)
 
     @property
     def noise_variance(self) -> A | MaybeNone:
@@ -355,7 +347,6 @@ class LaplaceApproximation(Generic[A]):
         """
         return cast("A", backend_of(self.mean).speculate(_evidence, self, normalized, check))
 
-    @is_fitted
     def with_prior(
         self,
         prior_precision: PriorLike[A],
@@ -394,7 +385,6 @@ class LaplaceApproximation(Generic[A]):
             summary = replace(summary, likelihood=likelihood)
         return type(self)(mean, prior, summary, factors, centre, temperature)
 
-    @is_fitted
     def update(
         self,
         jacobian: JacobianLike[A],
@@ -542,13 +532,13 @@ def _check_temperature(likelihood: Likelihood, temperature: float) -> float:
 
 
 def _start(
-    weights: WeightsLike[A], summary: Summary, precision: PriorLike[A], check: bool, first_row: bool
+    weights: WeightsLike[A], summary: Summary, precision: PriorLike[A], check: bool
 ) -> tuple[A, Prior[A], Summary, tuple[Factor, ...]]:
     refuse_stack(summary.totals, 1)
     mean = priors.read_weights("weights", weights, summary.layers, summary.totals, check)
-    prior = priors.read_prior(precision, summary.layers, mean, check)
     call, _ = accept(like=mean, check=check)
-    return mean, prior, *streaming.start(call, summary._placed(call, mean), prior, mean, first_row)
+    prior = priors.read_prior(call, precision, summary.layers, mean)
+    return mean, prior, *streaming.start(call, summary._placed(call, mean), prior, mean)
 
 
 def _under_prior(
@@ -558,7 +548,7 @@ def _under_prior(
     call, (checked,) = accept(noise_variance=noise, like=mean, check=check)
     if noise is not None:
         summary = replace(summary, likelihood=summary.likelihood.with_noise(call, checked))
-    prior = priors.read_prior(precision, summary.layers, mean, check)
+    prior = priors.read_prior(call, precision, summary.layers, mean)
     # An earlier posterior becomes part of the blocks, whose decompositions then change.
     same_blocks = not any(isinstance(own, Precision) for own in (prior, old.prior_precision))
     previous = old.factors if same_blocks else None
@@ -588,9 +578,13 @@ def _moments(
 
 def _evidence(posterior: LaplaceApproximation[A], normalized: bool, check: bool) -> A:
     prior, deviation = posterior.prior_precision, posterior._deviation
-    call, _ = accept(like=cast("Array", deviation), check=check)
-    summary = with_sound_totals(call, posterior.summary)
-    penalty = priors.deviance(prior, summary.layers, deviation, normalized, check)
+    call, _ = accept(like=deviation, check=check)
+    summary = with_sound_totals(cast("Call[Array]", call), posterior.summary)
+    if isinstance(prior, Precision):
+        penalty = call.xp.sum(deviation * (prior @ deviation))
+        penalty = penalty - prior.log_det() if normalized else penalty
+    else:
+        penalty = priors.deviance(call, prior, summary.layers, deviation, normalized)
     penalty = penalty + BlockFactor(posterior.factors).log_det()
     value = summary.likelihood.log_likelihood(summary.totals, normalized) - 0.5 * penalty
     return value if normalized else value + 0.5 * deviation.shape[0] * LOG_2PI

@@ -1,5 +1,6 @@
 """The boundary of the posterior: the arrays that users hand in become checked runs."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
@@ -13,7 +14,7 @@ from bnncore.jacobians.factored import DirectJacobian, FactoredJacobian
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
 from bnncore.maths.layout import Layers, layer_spans
-from bnncore.maths.linalg import with_ones
+from bnncore.maths.linalg import concat, with_ones
 from bnncore.posterior.run import Jacobians, KnownRun, Labelled
 from bnncore.typing import A, A_co, Array, ArrayLike
 
@@ -68,10 +69,7 @@ class Batch(KnownRun):
     call: Call[Array]
     sources: dict[str, Array]
     """The Jacobians' arrays as they were given, by the names that errors use."""
-
-    @property
-    def layers(self) -> Layers:
-        return tuple((name, jacobian.shape[2]) for name, jacobian in self.by_layer.items())
+    layers: Layers
 
     def under(self, root: Root) -> Iterator[tuple[Jacobians, Root]]:
         if not root.is_identity:  # scaling would turn an infinity into NaN, and NumPy would warn
@@ -84,9 +82,13 @@ class Batch(KnownRun):
         """The batch with its checked weights and targets, which errors call `name`."""
         if targets is None:
             raise ShapeError(f"{name} is missing.")
-        weight = self._row_weights(weight)
+        weight = self.row_weights(weight)
         targets = likelihood.check_targets(self.call, name, targets, self.outputs.shape)
         return Labelled(self, targets, weight)
+
+    def gradient(self, slopes: Array) -> Array:
+        """``J' slopes`` summed over the rows, ``(d,)``."""
+        return concat([own._gradient(slopes) for own in self.by_layer.values()], axis=0)
 
     def require_finite(self) -> None:
         """Refuse NaN and infinity in the Jacobians."""
@@ -104,7 +106,8 @@ class Batch(KnownRun):
             rule = "finite (it overflowed: rescale the Jacobian, or use float64)"
             call.require("The result", result, call.xp.isfinite(result), rule)
 
-    def _row_weights(self, weight: Array | None) -> Array | None:
+    def row_weights(self, weight: Array | None) -> Array | None:
+        """The checked ``sample_weight``, ``(n,)``."""
         if weight is None:
             return None
         xp, rows = self.call.xp, self.outputs.shape[:1]
@@ -114,7 +117,7 @@ class Batch(KnownRun):
         return same_shape(xp, "sample_weight", weight, "the rows", rows)
 
 
-def _dense(call: Call, label: str, x: Array, size: int | None) -> tuple[Jacobian, bool]:
+def _dense(label: str, x: Array, size: int | None) -> tuple[Jacobian, bool]:
     if x is not None and x.ndim == 1 and size == 1:
         x = x[:, None]
     if x is None or x.ndim not in (2, 3):
@@ -123,7 +126,9 @@ def _dense(call: Call, label: str, x: Array, size: int | None) -> tuple[Jacobian
     return DenseJacobian(x), x.ndim == 2
 
 
-def _layer(label: str, a: Array, g: Array, bias: bool, outputs: Array) -> tuple[Jacobian, bool]:
+def _layer(
+    label: str, a: Array, g: Array | None, bias: bool, outputs: Array
+) -> tuple[Jacobian, bool]:
     if g is None:
         if a.ndim != 2:
             raise ShapeError(
@@ -149,20 +154,24 @@ def _match(jacobians: dict[str, Jacobian], layers: Layers, named: bool) -> dict[
     found = {name: jacobian.shape[2] for name, jacobian in jacobians.items()}
     if found == dict(layers):
         return {name: jacobians[name] for name, _ in layers}
-    total = sum(size for _, size in layers)
     if named:
         raise ShapeError(
             f"jacobian has the layers and sizes {found}, but must have {dict(layers)}."
-        )
-    if found[ONLY_LAYER] != total:
-        raise ShapeError(
-            f"jacobian has {found[ONLY_LAYER]} columns, but there are {total} weights."
         )
     whole = jacobians[ONLY_LAYER]
     if len(layers) == 1:
         return {layers[0][0]: whole}
     array = whole.dense()
     return {name: DenseJacobian(array[..., span]) for name, span in layer_spans(layers).items()}
+
+
+def _count_weights(weights: Array | None) -> int:
+    shape = None if weights is None else tuple(weights.shape)
+    if shape is None or len(shape) > 2 or (len(shape) == 2 and 1 not in shape) or 0 in shape:
+        raise ShapeError(
+            f"weights must be a vector of at least one parameter, not of shape {shape}."
+        )
+    return math.prod(shape)
 
 
 def read_batch(
@@ -174,37 +183,40 @@ def read_batch(
     check: bool = True,
     **named: ArrayLike[Array] | None,
 ) -> tuple[Batch, dict[str, Array]]:
-    """Check a Jacobian (an array, a `LayerJacobian`, or a mapping of them) against the outputs.
+    """Check a Jacobian against the outputs, and against the fitted `layers` or any ``weights``.
 
     The outputs are ``named[outputs_name]``. The other named arguments come back as arrays.
     """
     is_mapping = isinstance(jacobian, Mapping)
     parts = dict(jacobian) if isinstance(jacobian, Mapping) else {ONLY_LAYER: jacobian}
-    labels = {name: f"jacobian[{name!r}]" if is_mapping else "jacobian" for name in parts}
-    sources: dict[str, ArrayLike[Array] | None] = {}
+    labels, given = {}, {}
     for name, part in parts.items():
-        if isinstance(part, LayerJacobian):
-            sources[f"{labels[name]}.activations"] = part.activations
-            sources[f"{labels[name]}.gradients"] = part.gradients
-        else:
-            sources[labels[name]] = part
-    call, converted = accept(check=check, like=like, **sources, **named)
-    arrays = dict(zip([*sources, *named], converted, strict=True))
+        label = labels[name] = f"jacobian[{name!r}]" if is_mapping else "jacobian"
+        if not isinstance(part, LayerJacobian):
+            given[label] = part
+            continue
+        given[f"{label}.activations"] = part.activations
+        if part.gradients is not None:
+            given[f"{label}.gradients"] = part.gradients
+    call, converted = accept(check=check, like=like, **given, **named)
+    sources = dict(zip(given, converted[: len(given)], strict=True))
+    arrays = dict(zip(named, converted[len(given) :], strict=True))
     outputs = arrays[outputs_name]
     if outputs is None or not parts:
         raise ShapeError(f"A batch needs {outputs_name}, and a jacobian of at least one layer.")
 
-    size = None if layers is None else sum(size for _, size in layers)
-    jacobians, flat = {}, True
+    size = _count_weights(arrays["weights"]) if "weights" in arrays else None
+    size = size if layers is None else sum(dict(layers).values())
+    jacobians, sizes, flat = {}, {}, True
     for name, part in parts.items():
         label = labels[name]
         if isinstance(part, LayerJacobian):
-            a, g = arrays[f"{label}.activations"], arrays[f"{label}.gradients"]
-            jacobians[name], own_flat = _layer(label, a, g, part.bias, outputs)
+            a, g = sources[f"{label}.activations"], sources.get(f"{label}.gradients")
+            jacobians[name], is_flat = _layer(label, a, g, part.bias, outputs)
         else:
-            jacobians[name], own_flat = _dense(call, label, arrays[label], size)
-        flat = flat and own_flat
+            jacobians[name], is_flat = _dense(label, sources[label], size)
         n, c, d = jacobians[name].shape
+        sizes[name], flat = d, flat and is_flat
         if c == 0 or d == 0:
             raise ShapeError(f"{label} has {c} outputs and {d} parameters; it needs one of each.")
         if tuple(outputs.shape) not in ((n, c), (n,) if c == 1 else None):
@@ -212,11 +224,14 @@ def read_batch(
                 f"{outputs_name} has shape {tuple(outputs.shape)}, but {label} has {n} rows and "
                 f"{c} output{'s' * (c > 1)}."
             )
+    if size not in (None, columns := sum(sizes.values())) and not (layers and is_mapping):
+        raise ShapeError(f"jacobian has {columns} columns, but there are {size} weights.")
     if layers is not None:
         jacobians = _match(jacobians, layers, is_mapping)
-    outputs = call.xp.reshape(call.finite(outputs_name, outputs), (n, c))
-    given = {name: arrays[name] for name in sources if arrays[name] is not None}
-    return Batch(outputs, (n,) if flat else (n, c), jacobians, call, given), arrays
+    outputs = call.finite(outputs_name, outputs)
+    outputs = outputs if outputs.ndim == 2 else outputs[:, None]
+    shape = (n,) if flat else (n, c)
+    return Batch(outputs, shape, jacobians, call, sources, layers or tuple(sizes.items())), arrays
 
 
 def iterate(batches: Iterable[T]) -> Iterator[T]:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bnncore.backend.inputs import Call
-from bnncore.backend.memory import short_runs
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.jacobians.joined import by_block
 from bnncore.jacobians.root import Root
@@ -60,13 +59,7 @@ def _gather(
     """The `blocks`, with these rows added to those that are `active` in this pass."""
     parts, blocks = by_block(plan.layout, jacobians), list(blocks)
     for k in active:
-        own, accumulate = parts[k], plan.structures[k].accumulate
-        if len(runs := short_runs(own.shape[0], own.like)) == 1:
-            blocks[k] = accumulate(blocks[k], own, root, earlier[k])
-            continue
-        for rows in runs:
-            total, run = blocks[k], accumulate(None, own.rows(rows), root.rows(rows), earlier[k])
-            blocks[k] = run if total is None else total + run
+        blocks[k] = plan.structures[k]._added(blocks[k], parts[k], root, earlier[k])
     return blocks
 
 

@@ -17,8 +17,8 @@ from bnncore.jacobians.joined import by_block
 from bnncore.likelihoods.search import ScoredRows, Search
 from bnncore.maths.axes import move_axis
 from bnncore.maths.linalg import add_up, concat
-from bnncore.posterior import diagonal_prior
-from bnncore.posterior.diagonal_prior import DiagonalPrior
+from bnncore.posterior import prior as priors
+from bnncore.posterior.prior import DiagonalPrior
 from bnncore.posterior.run import Jacobians, Labelled, Outputs
 from bnncore.posterior.slow import SlowWork
 from bnncore.posterior.summary import Summary
@@ -60,7 +60,7 @@ def blocks_of(posterior: Tunable, prior: DiagonalPrior) -> list[tuple[Operator, 
     """Each block's curvature, its part of `prior`, and its factor."""
     summary = posterior.summary
     operators = [block.operator() for block in summary.curvature]
-    own = diagonal_prior.by_block(prior, summary.layout)
+    own = priors.by_block(prior, summary.layers, summary.curvature)
     return list(zip(operators, own, posterior.factors, strict=True))
 
 

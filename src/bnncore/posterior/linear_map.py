@@ -1,15 +1,21 @@
 """The public face of a symmetric matrix that is known through its products."""
 
 from abc import ABC, abstractmethod
-from typing import Generic
+from typing import Generic, Self
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import accept
 from bnncore.backend.pickles import stored
 from bnncore.backend.registry import numpy
 from bnncore.backend.transfer import move_like
-from bnncore.errors import ShapeError
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.maths.layout import Layers
 from bnncore.typing import A, ArrayLike, DType, HostArray
+
+AS_PRIOR = (
+    "To use a posterior as the prior, pass prior_precision=posterior.precision and "
+    "prior_mean=posterior.mean."
+)
 
 
 @stored
@@ -34,6 +40,10 @@ class LinearMap(ABC, Generic[A]):
     @abstractmethod
     def _times(self, columns: A) -> A:
         """The product with checked `columns` ``(d, k)``."""
+
+    def _as_prior(self, layers: Layers, mean: A) -> Self:
+        """The matrix, if it can be the prior precision of these weights."""
+        raise InvalidValueError(AS_PRIOR)
 
     def _columns(self, given: ArrayLike[A]) -> tuple[A, bool]:
         """Vectors ``(d,)`` or ``(d, k)`` as checked columns, and whether they were one vector."""

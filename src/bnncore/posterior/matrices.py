@@ -1,7 +1,7 @@
 """A posterior's curvature and precision, as matrices that are never formed."""
 
 from dataclasses import field, replace
-from typing import Protocol, Self, cast
+from typing import Protocol, Self, TypeAlias, cast
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call, accept, check_axes, refuse_stack
@@ -9,14 +9,20 @@ from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature
 from bnncore.curvature.blocks import BlockOperator
 from bnncore.curvature.operator import remedies
-from bnncore.errors import NotPositiveDefiniteError, ShapeError
+from bnncore.errors import (
+    BnnError,
+    InvalidValueError,
+    NotPositiveDefiniteError,
+    ShapeError,
+    located,
+)
 from bnncore.factors.base import Factor
 from bnncore.factors.blocks import BlockFactor
 from bnncore.maths.layout import Layers, Layout
 from bnncore.maths.linalg import average, transpose
-from bnncore.posterior import diagonal_prior
-from bnncore.posterior.diagonal_prior import DiagonalPrior
+from bnncore.posterior import prior as priors
 from bnncore.posterior.linear_map import LinearMap
+from bnncore.posterior.prior import DiagonalPrior, WeightsLike
 from bnncore.typing import A, ArrayLike
 
 
@@ -81,7 +87,7 @@ class BlockMatrix(LinearMap[A]):
 
     def _shift(self) -> A:
         assert self.shift is not None
-        (shift,) = diagonal_prior.by_block(self.shift, Layout((self.layers,)))
+        shift = priors.joined(self.shift, self.layers)
         return backend_of(shift).xp.broadcast_to(shift, self.shape[:1])
 
     def _times(self, columns: A) -> A:
@@ -104,22 +110,6 @@ class BlockMatrix(LinearMap[A]):
         return self.order.to_model(own) if self.order else own
 
 
-def factor_blocks(
-    call: Call[A], matrix: BlockMatrix[A], previous: tuple[Factor, ...] | None
-) -> tuple[Factor, ...]:
-    """Factor each block. `previous` are the factors of the same blocks under another shift."""
-    assert matrix.shift is not None
-    factors = []
-    for index, shift in enumerate(diagonal_prior.by_block(matrix.shift, matrix._layout)):
-        operator, earlier = matrix.blocks[index].operator(), previous[index] if previous else None
-        try:
-            factors.append(operator.factorize(call, shift, matrix.scale, earlier))
-        except NotPositiveDefiniteError as error:
-            advice = remedies(call, operator, shift)
-            raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
-    return tuple(factors)
-
-
 @record()
 class Precision(BlockMatrix[A]):
     """A posterior's precision ``H``, with its factors.
@@ -136,10 +126,24 @@ class Precision(BlockMatrix[A]):
         if self._layout.sizes != [factor.size for factor in self.factors]:
             raise ShapeError("The precision's factors do not fit its blocks.")
 
+    def _as_prior(self, layers: Layers, mean: A) -> Self:
+        accept(prior_precision=self.scale, like=mean)
+        if self._like.dtype != mean.dtype:
+            raise InvalidValueError(
+                f"prior_precision is in {self.scale.dtype}, but the fit in {mean.dtype}."
+            )
+        if self.layers != layers or self.order is not None:
+            advice = " Pass laplace.posterior.precision." if self.layers == layers else ""
+            raise ShapeError(
+                f"prior_precision is over the layers {dict(self.layers)}, but the fit is over "
+                f"{dict(layers)}, in their own order.{advice}"
+            )
+        return self
+
     def _smooth_factors(self) -> list[tuple[Factor, ...]]:
         """Sets of factors whose mean covariance is ``H^-1``, with the right derivatives."""
         assert self.shift is not None
-        shifts = diagonal_prior.by_block(self.shift, self._layout)
+        shifts = priors.by_block(self.shift, self.layers, self.blocks)
         blocks = zip(self.blocks, shifts, self.factors, strict=True)
         pairs = [own.operator()._smooth_pair(shift, factor) for own, shift, factor in blocks]
         halves = (pair or (own, own) for pair, own in zip(pairs, self.factors, strict=True))
@@ -183,9 +187,10 @@ class Precision(BlockMatrix[A]):
         check_axes("The factor of a precision", number)
         number = call.positive("The factor of a precision", number)
         assert self.shift is not None
-        shift = diagonal_prior.scaled(self.shift, self.layers, [number])
-        scaled = replace(self, scale=self.scale / number, shift=shift)
-        return replace(scaled, factors=factor_blocks(call, scaled, self.factors))
+        shift = priors.scaled(self.shift, self.layers, [number])
+        scale = self.scale / number
+        factors = factor_precision(call, self.layers, self.blocks, scale, shift, self.factors)
+        return replace(self, scale=scale, shift=shift, factors=factors)
 
     __rmul__ = __mul__
 
@@ -209,3 +214,55 @@ class Covariance(LinearMap[A]):
         own = self.precision
         solutions = [BlockFactor(x).solve(own._to_layers(columns)) for x in own._smooth_factors()]
         return own._to_model(cast("A", average(solutions)))
+
+
+Prior: TypeAlias = DiagonalPrior[A] | Precision[A]
+PriorLike: TypeAlias = WeightsLike[A] | Precision[A]
+"""One number, one per parameter, a mapping with one per layer, or a posterior's ``precision``."""
+
+
+def with_prior_blocks(
+    blocks: tuple[Curvature, ...], noise: A, prior: Prior[A]
+) -> tuple[tuple[Curvature, ...], DiagonalPrior[A]]:
+    """The `blocks` with those of an earlier posterior that is the `prior`, and what is diagonal."""
+    if not isinstance(prior, Precision):
+        return blocks, prior
+    advice = "Fit with the structure of the posterior that is the prior."
+    if len(prior.blocks) != len(blocks):
+        raise ShapeError(
+            f"The prior has {len(prior.blocks)} blocks, but the fit {len(blocks)}. {advice}"
+        )
+    assert prior.shift is not None
+    try:
+        pairs = zip(blocks, prior.blocks, strict=True)
+        return tuple(
+            own.stacked(old.scaled(noise / prior.scale)) for own, old in pairs
+        ), prior.shift
+    except BnnError as error:
+        if [type(own) for own in blocks] == [type(own) for own in prior.blocks]:
+            raise located(error, "the earlier posterior that is the prior") from None
+        raise ShapeError(f"{error} {advice}") from None
+
+
+def factor_precision(
+    call: Call[A],
+    layers: Layers,
+    curvature: tuple[Curvature, ...],
+    noise: A,
+    prior: Prior[A],
+    previous: tuple[Factor, ...] | None = None,
+) -> tuple[Factor, ...]:
+    """The factors of ``H = curvature / noise + prior``, block by block.
+
+    `previous` are the factors of the same blocks under another prior, whose work may be reused.
+    """
+    blocks, diagonal = with_prior_blocks(curvature, noise, prior)
+    shifts, factors = priors.by_block(diagonal, layers, blocks), []
+    for block, shift, earlier in zip(blocks, shifts, previous or [None] * len(blocks), strict=True):
+        operator = block.operator()
+        try:
+            factors.append(operator.factorize(call, shift, noise, earlier))
+        except NotPositiveDefiniteError as error:
+            advice = remedies(call, operator, shift)
+            raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
+    return tuple(factors)

@@ -2,49 +2,47 @@
 
 import math
 import numbers
-from collections.abc import Mapping
-from typing import TypeAlias, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 from bnncore.backend import backend_of
-from bnncore.backend.inputs import accept, copy, refuse_stack
-from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
-from bnncore.maths.layout import Layers
+from bnncore.backend.inputs import Call, accept, check_axes, copy, same_shape
+from bnncore.curvature.base import Curvature
+from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.maths.layout import Layers, Layout, layer_spans, spans_of
 from bnncore.maths.linalg import add_up, nan_unless
-from bnncore.posterior import diagonal_prior
-from bnncore.posterior.diagonal_prior import DiagonalPrior
-from bnncore.posterior.linear_map import LinearMap
-from bnncore.posterior.matrices import BlockMatrix, Precision
-from bnncore.posterior.summary import Summary
+from bnncore.posterior.linear_map import AS_PRIOR, LinearMap
 from bnncore.typing import A, Array, ArrayLike
 
-Prior: TypeAlias = DiagonalPrior[A] | Precision[A]
+Matrix = TypeVar("Matrix", bound=LinearMap[Any])
+DiagonalPrior: TypeAlias = A | dict[str, A]
+"""One number, one per parameter, or a dict with one per layer."""
 WeightsLike: TypeAlias = ArrayLike[A] | Mapping[str, ArrayLike[A]]
 """A flat vector, or a mapping from names to arrays."""
-PriorLike: TypeAlias = WeightsLike[A] | Precision[A]
-"""One number, one per parameter, a mapping with one per layer, or a posterior's ``precision``."""
 
 
-def read_prior(prior: PriorLike[A], layers: Layers, mean: A, check: bool) -> Prior[A]:
+def read_prior(
+    call: Call[A], prior: WeightsLike[A] | Matrix, layers: Layers, mean: A
+) -> DiagonalPrior[A] | Matrix:
     """Check a prior precision, and give it the dtype and device of the weights."""
-    if not isinstance(prior, Precision):
-        if isinstance(prior, LinearMap) or hasattr(prior, "precision"):
-            raise InvalidValueError(
-                "To use a posterior as the prior, pass prior_precision=posterior.precision and "
-                "prior_mean=posterior.mean."
-            )
-        return diagonal_prior.read(prior, layers, mean, check)
-    accept(prior_precision=prior.scale, like=mean)
-    if prior._like.dtype != mean.dtype:
+    if isinstance(prior, LinearMap):
+        return prior._as_prior(layers, mean)
+    if hasattr(prior, "precision"):
+        raise InvalidValueError(AS_PRIOR)
+    if not isinstance(prior, Mapping):
+        given = call.setting("prior_precision", prior, mean, zero=True)
+        if tuple(given.shape) in ((), (1,)):
+            return given[0] if given.ndim else given
+        return same_shape(call.xp, "prior_precision", given, "the weights", mean.shape)
+    if set(prior) != set(dict(layers)):
         raise InvalidValueError(
-            f"prior_precision is in {prior.scale.dtype}, but the fit in {mean.dtype}."
+            f"prior_precision has the keys {list(prior)}, but the layers are {list(dict(layers))}."
         )
-    if prior.layers != layers or prior.order is not None:
-        advice = " Pass laplace.posterior.precision." if prior.layers == layers else ""
-        raise ShapeError(
-            f"prior_precision is over the layers {dict(prior.layers)}, but the fit is over "
-            f"{dict(layers)}, in their own order.{advice}"
-        )
-    return prior
+    result = {}
+    for name, _ in layers:
+        result[name] = call.setting(label := f"prior_precision[{name!r}]", prior[name], mean, True)
+        check_axes(label, result[name])
+    return result
 
 
 def read_weights(name: str, given: WeightsLike[A], layers: Layers, like: Array, check: bool) -> A:
@@ -78,48 +76,68 @@ def read_prior_mean(given: WeightsLike[A], layers: Layers, mean: A, check: bool)
     return read_weights("prior_mean", given, layers, mean, check)
 
 
-def as_matrix(prior: Prior[A], layers: Layers, like: A) -> BlockMatrix[A]:
-    """The prior's precision, to multiply with."""
-    if isinstance(prior, Precision):
+def _cut(flat: A, layers: Layers) -> list[A]:
+    return [flat] if len(layers) == 1 else [flat[span] for span in layer_spans(layers).values()]
+
+
+def by_layer(prior: DiagonalPrior[A], layers: Layers) -> list[A]:
+    """Each layer's prior: a number, or one per parameter."""
+    if isinstance(prior, dict):
+        return [prior[name] for name, _ in layers]
+    return _cut(prior, layers) if prior.ndim else [prior] * len(layers)
+
+
+def joined(prior: DiagonalPrior[A], layers: Layers) -> A:
+    """The prior of some `layers` together: a number, or one per parameter."""
+    if not isinstance(prior, dict):
         return prior
-    ops = backend_of(like)
-    return BlockMatrix(layers, (), ops.from_host(1.0, like.dtype, ops.device(like)), prior)
+    if len(layers) == 1:
+        return prior[layers[0][0]]
+    xp = backend_of(prior[layers[0][0]]).xp
+    return xp.concat([xp.broadcast_to(prior[name], (size,)) for name, size in layers])
 
 
-def with_curvature(prior: Prior[A], summary: Summary, like: A) -> BlockMatrix[A]:
-    """The posterior's precision, before it is factored."""
-    refuse_stack(like, 1)
-    noise = summary.likelihood.curvature_scale(like)
-    if not isinstance(prior, Precision):
-        return BlockMatrix(summary.layers, summary.curvature, noise, prior)
-    advice = "Fit with the structure of the posterior that is the prior."
-    if len(prior.blocks) != len(summary.curvature):
-        raise ShapeError(
-            f"The prior has {len(prior.blocks)} blocks, but the fit {len(summary.curvature)}. "
-            + advice
-        )
-    try:
-        pairs = zip(summary.curvature, prior.blocks, strict=True)
-        blocks = tuple(own.stacked(earlier.scaled(noise / prior.scale)) for own, earlier in pairs)
-    except BnnError as error:
-        if [type(own) for own in summary.curvature] == [type(own) for own in prior.blocks]:
-            raise located(error, "the earlier posterior that is the prior") from None
-        raise ShapeError(f"{error} {advice}") from None
-    return BlockMatrix(summary.layers, blocks, noise, prior.shift)
+def by_block(prior: DiagonalPrior[A], layers: Layers, blocks: Sequence[Curvature]) -> list[A]:
+    """Each block's prior: a number, or one per parameter."""
+    if not isinstance(prior, dict) and prior.ndim == 0:
+        return [prior] * len(blocks)
+    sizes = [block.size for block in blocks]
+    if isinstance(prior, dict):
+        return [joined(prior, own) for own in Layout.of(layers, sizes).blocks]
+    return [prior[span] for span in spans_of(sizes)]
 
 
-def deviance(prior: Prior[A], layers: Layers, deviation: A, normalized: bool, check: bool) -> A:
+def scaled(
+    prior: DiagonalPrior[A], layers: Layers, multipliers: Sequence[float | A]
+) -> DiagonalPrior[A]:
+    """The prior times one multiplier, or times one per layer."""
+    if len(multipliers) == 1:
+        if not isinstance(prior, dict):
+            return prior * multipliers[0]
+        multipliers = [*multipliers] * len(layers)
+    parts = [own * m for own, m in zip(by_layer(prior, layers), multipliers, strict=True)]
+    if parts[0].ndim:
+        return backend_of(parts[0]).xp.concat(parts)
+    return dict(zip(dict(layers), parts, strict=True))
+
+
+def energies(prior: DiagonalPrior[A], layers: Layers, mean: A) -> list[A]:
+    """``w' P w`` of each layer, for the weights less the prior's mean."""
+    xp, pairs = backend_of(mean).xp, zip(by_layer(prior, layers), _cut(mean, layers), strict=True)
+    return [xp.sum(own * (part * part)) for own, part in pairs]
+
+
+def deviance(
+    call: Call[A], prior: DiagonalPrior[A], layers: Layers, deviation: A, normalized: bool
+) -> A:
     """-2 times the log density at `deviation` from the mean, but for ``d log 2 pi``."""
-    call, _ = accept(like=deviation, check=check)
-    if isinstance(prior, Precision):
-        value = call.xp.sum(deviation * (prior @ deviation))
-        return value - prior.log_det() if normalized else value
-    value = add_up(diagonal_prior.energies(prior, layers, deviation))
+    xp = call.xp
+    value = add_up(energies(prior, layers, deviation))
     if normalized:
         rule = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
-        for (_, size), own in zip(layers, diagonal_prior.by_layer(prior, layers), strict=True):
+        for (_, size), own in zip(layers, by_layer(prior, layers), strict=True):
             proper = own > 0.0
             own = call.require("prior_precision", own, proper, rule)
-            logs = call.xp.log(own if check else nan_unless(proper, own))
-            value = value - (call.xp.sum(logs) if logs.ndim else size * logs)
+            logs = xp.log(own if call.check else nan_unless(proper, own))
+            value = value - (xp.sum(logs) if logs.ndim else size * logs)
     return value

@@ -1,98 +1,98 @@
-"""Summaries of a regression that is given as weights, a Jacobian and residuals."""
+"""The posterior of a regression that is given as weights, a Jacobian and residuals."""
 
-import functools
-import math
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Literal, ParamSpec, TypeAlias, TypeVar, cast
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal, NamedTuple, TypeAlias
 
-from bnncore.backend import backend_of
-from bnncore.backend.inputs import accept, check_option
-from bnncore.curvature.operator import USE_DIAGONAL, USE_QR
-from bnncore.errors import NotPositiveDefiniteError, ShapeError, TooLargeError
-from bnncore.posterior.batch import ONLY_LAYER, Batch, JacobianLike, LayerJacobian, read_batch
-from bnncore.posterior.summary import Summary, continued, summarize
-from bnncore.typing import A, Array, ArrayLike
+from bnncore.backend.inputs import accept, check_option, copy
+from bnncore.curvature.base import Structure
+from bnncore.curvature.full import Full
+from bnncore.curvature.qr import QR
+from bnncore.factors.base import Factor
+from bnncore.jacobians.joined import JoinedJacobian
+from bnncore.likelihoods.gaussian import Gaussian
+from bnncore.posterior import streaming
+from bnncore.posterior.batch import Batch, JacobianLike, LayerJacobian, read_batch
+from bnncore.posterior.matrices import Prior, PriorLike, factor_precision
+from bnncore.posterior.prior import read_prior
+from bnncore.posterior.summary import Summary, continued
+from bnncore.typing import Array, ArrayLike
 
 Solver: TypeAlias = Literal["cholesky", "qr"]
-SOLVERS = {"cholesky": "full", "qr": "qr"}
-P = ParamSpec("P")
-T = TypeVar("T")
+SOLVERS: dict[str, Structure] = {"cholesky": Full(), "qr": QR()}
+Data: TypeAlias = tuple[ArrayLike[Array], JacobianLike[Array], ArrayLike[Array]]
+"""The weights, the Jacobian and the residuals. The widest of them sets the dtype."""
 
 
-def _advising(use_qr: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Reword the advice in errors, for a function that takes no ``structure=``."""
+class _Rows(NamedTuple):
+    """Checked arguments. The outputs of the `batch` are the residuals."""
 
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        @functools.wraps(function)
-        def advised(*args: P.args, **kwargs: P.kwargs) -> T:
-            try:
-                return function(*args, **kwargs)
-            except (NotPositiveDefiniteError, TooLargeError) as error:
-                message = error.args[0].replace(USE_QR, use_qr)
-                summarize = 'Use from_summary on a Summary.of with structure="diag"'
-                error.args = (message.replace(USE_DIAGONAL, summarize), *error.args[1:])
-                raise
-
-        return advised
-
-    return decorate
+    mean: Array
+    batch: Batch
+    weight: Array | None
+    likelihood: Gaussian
+    structure: Structure
 
 
-takes_solver = _advising('fit with solver="qr"')
-is_fitted = _advising(
-    'fit again by QR (structure="qr", or solver="qr" in LaplaceApproximation.fit)'
-)
+def fit(
+    precision: PriorLike[Array],
+    weight: ArrayLike[Array] | None,
+    noise_variance: ArrayLike[Array],
+    solver: Solver,
+    check: bool,
+    data: Data,
+) -> tuple[Array, Prior[Array], Summary, tuple[Factor, ...]]:
+    """The mean, the prior, the summary, and the factor of ``H = J'J / noise + prior``."""
+    rows = _read(weight, noise_variance, solver, check, data)
+    call, mean, summary = rows.batch.call, rows.mean, _summarize(rows)
+    gram, noise = summary.curvature, rows.likelihood.curvature_scale(mean)
+    prior = read_prior(call, precision, summary.layers, mean)
+    if call.ops.compiles_by_shape() and rows.batch.shape[0] <= 1:
+        return mean, prior, *streaming.start(call, summary, prior, mean, first_row=True)
+    return mean, prior, summary, factor_precision(call, summary.layers, gram, noise, prior)
 
 
-def _at_zero(batch: Batch) -> Batch:
-    """A batch that was read with residuals for its outputs: the targets of outputs of 0."""
-    zeros = batch.call.xp.zeros_like(batch.outputs)
-    return Batch(zeros, batch.shape, batch.by_layer, batch.call, batch.sources)
+def _summarize(rows: _Rows) -> Summary:
+    """All that the posterior needs of the Jacobian ``J`` and the residuals ``r``."""
+    mean, batch, weight, likelihood, structure = rows
+    call, r, parts = batch.call, batch.outputs, list(batch.by_layer.values())
+    j = parts[0] if len(parts) == 1 else JoinedJacobian(parts)
+    root, slopes = likelihood.stored_root(call, r, r), r
+    if weight is not None or not root.is_identity:  # each entry of r has its own precision
+        batch.require_finite()
+        root, slopes = replace(root, weight=weight), r * likelihood._precision(r, weight)
+    gram = structure._added(None, j, root, None)  # J'J
+    if call.check:
+        batch.explain(gram.operator().probe())
+    gradient, totals = j._gradient(slopes), likelihood._totals_of(call, r, weight)  # J'r, r'r
+    zero = call.ops.from_host(0.0, r.dtype, call.ops.device(r))
+    return Summary(batch.layers, (gram,), likelihood, totals, (structure,), gradient, mean, zero)
+
+
+def _read(
+    weight: ArrayLike[Array] | None, noise: ArrayLike[Array], solver: str, check: bool, data: Data
+) -> _Rows:
+    structure = SOLVERS[check_option("solver", solver, SOLVERS)]
+    weights, jacobian, residuals = data
+    batch, arrays = read_batch(
+        jacobian, "residuals", weights=weights, residuals=residuals, check=check
+    )
+    call, mean = batch.call, batch.call.finite("weights", arrays["weights"])
+    mean = copy(mean if mean.ndim == 1 else call.xp.reshape(mean, (-1,)))
+    likelihood = Gaussian._of(call.setting("noise_variance", noise, mean))
+    likelihood._check_outputs(batch.outputs.shape[1])
+    if weight is not None:
+        own, (weight,) = accept(sample_weight=weight, like=mean, check=check)
+        weight = replace(batch, call=own).row_weights(weight)
+    return _Rows(mean, batch, weight, likelihood, structure)
 
 
 def summarize_first(
-    weights: ArrayLike[A],
-    jacobian: JacobianLike[Array],
-    residuals: ArrayLike[Array],
-    weight: ArrayLike[Array] | None,
-    noise: ArrayLike[Array],
-    solver: str,
-    check: bool,
-) -> tuple[A, Summary, int]:
-    """The weights as an array, the summary of a regression's first batch, and its rows."""
-    structure = SOLVERS[check_option("solver", solver, SOLVERS)]
-    # The widest array sets the dtype, so only the settings may turn from numbers into arrays.
-    return backend_of(weights).speculate(
-        _summarize_first, weight, noise, structure, check, data=(weights, jacobian, residuals)
-    )
-
-
-def _summarize_first(
-    weight: ArrayLike[Array] | None,
-    noise: ArrayLike[Array],
-    structure: str,
-    check: bool,
-    data: tuple[ArrayLike[A], JacobianLike[Array], ArrayLike[Array]],
-) -> tuple[A, Summary, int]:
-    weights, jacobian, residuals = data
-    shape = accept(weights=weights)[1][0].shape
-    if len(shape) > 2 or (len(shape) == 2 and 1 not in shape) or 0 in shape:
-        raise ShapeError(
-            f"weights must be a vector of at least one parameter, not of shape {tuple(shape)}."
-        )
-    batch, arrays = read_batch(
-        jacobian,
-        "residuals",
-        layers=None if isinstance(jacobian, Mapping) else ((ONLY_LAYER, math.prod(shape)),),
-        weights=weights,
-        residuals=residuals,
-        check=check,
-    )
-    summary = summarize(
-        _at_zero(batch), "residuals", batch.outputs, weight, "regression", noise, structure
-    )
-    return cast("A", arrays["weights"]), summary, batch.outputs.shape[0]
+    weight: ArrayLike[Array] | None, noise: ArrayLike[Array], solver: str, check: bool, data: Data
+) -> Summary:
+    """The summary of a first batch, which holds the weights."""
+    return _summarize(_read(weight, noise, solver, check, data))
 
 
 def summarize_next(
@@ -118,5 +118,5 @@ def summarize_next(
         sample_weight=weight,
         check=check,
     )
-    weight = arrays["sample_weight"]
-    return continued(summary, _at_zero(batch), "residuals", batch.outputs, weight, keep)
+    at_zero = replace(batch, outputs=batch.call.xp.zeros_like(batch.outputs))
+    return continued(summary, at_zero, "residuals", batch.outputs, arrays["sample_weight"], keep)

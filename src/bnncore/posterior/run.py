@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from bnncore.backend import backend_of
-from bnncore.backend.memory import short_runs
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.root import Root
-from bnncore.maths.linalg import add_up, concat
 from bnncore.maths.softmax import class_shares
 from bnncore.typing import Array
 
@@ -88,17 +86,6 @@ class KnownRun(Run):
 
     def jacobians(self) -> Jacobians:
         return self.by_layer
-
-    def gradient(self, slopes: Array) -> Array:
-        """``J' slopes`` summed over the rows, ``(d,)``."""
-        runs = short_runs(slopes.shape[0], slopes)
-        parts = [
-            add_up(own.rows(rows).transpose_times(slopes[rows, :, None]) for rows in runs)
-            if len(runs) > 1
-            else own.transpose_times(slopes[..., None])
-            for own in self.by_layer.values()
-        ]
-        return concat(parts, axis=0)[:, 0]
 
 
 class Labelled(NamedTuple):

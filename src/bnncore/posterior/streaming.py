@@ -3,12 +3,11 @@
 import contextlib
 from dataclasses import replace
 
-from bnncore.backend.inputs import Call
+from bnncore.backend.inputs import Call, refuse_stack
 from bnncore.backend.memory import capacity
 from bnncore.errors import NotPositiveDefiniteError
 from bnncore.factors.base import Factor
-from bnncore.posterior.matrices import factor_blocks
-from bnncore.posterior.prior import Prior, with_curvature
+from bnncore.posterior.matrices import Prior, factor_precision
 from bnncore.posterior.summary import Summary
 from bnncore.typing import A, Array
 
@@ -24,7 +23,9 @@ def factor_afresh(
     previous: tuple[Factor, ...] | None = None,
 ) -> tuple[Factor, ...]:
     """The factors of the summary's curvature plus the prior."""
-    return factor_blocks(call, with_curvature(prior, summary, like), previous)
+    refuse_stack(like, 1)
+    noise = summary.likelihood.curvature_scale(like)
+    return factor_precision(call, summary.layers, summary.curvature, noise, prior, previous)
 
 
 def _rows(summary: Summary) -> Array | None:
@@ -56,7 +57,7 @@ def factor_more(
 
 
 def start(
-    call: Call[A], summary: Summary, prior: Prior[A], like: A, first_row: bool
+    call: Call[A], summary: Summary, prior: Prior[A], like: A, first_row: bool = False
 ) -> tuple[Summary, tuple[Factor, ...]]:
     """A new posterior's summary and factors.
 

@@ -12,13 +12,13 @@ from bnncore.backend.transfer import map_arrays
 from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError, ShapeError
 from bnncore.maths.decompositions import widened
 from bnncore.maths.layout import layer_spans
-from bnncore.posterior import diagonal_prior as priors
-from bnncore.posterior.diagonal_prior import DiagonalPrior
+from bnncore.posterior import prior as priors
 from bnncore.posterior.evidence import Share, maximize
 from bnncore.posterior.heldout import QUICKER_TUNING, HeldOutSearch, Sweep, Tunable, blocks_of
 from bnncore.posterior.level.choice import Level, as_numbers, choose
 from bnncore.posterior.level.estimate import ALONE, ArraySample, LevelSample
 from bnncore.posterior.matrices import Precision
+from bnncore.posterior.prior import DiagonalPrior
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.slow import SlowWork
 from bnncore.posterior.summary import Summary

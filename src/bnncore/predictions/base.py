@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import field, replace
-from typing import Generic, NoReturn, Self
+from typing import Generic, Self
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import (
@@ -120,11 +120,13 @@ class Prediction(Generic[A]):
     @property
     def target_mean(self) -> A:
         """The mean of a new observation."""
+        self._require_targets("target_mean")
         return self.mean
 
     @property
     def total_variance(self) -> A:
         """The variance of a new observation: the model's plus the noise."""
+        self._require_targets("total_variance")
         return self.variance + self.noise_variance
 
     @property
@@ -158,6 +160,7 @@ class Prediction(Generic[A]):
         ``(lower, upper)``, each in the targets' shape. For counts they are whole numbers, which
         belong to the interval, and it holds at least `level`.
         """
+        self._require_targets("interval")
         deviations = -normal_quantile(tail_chance(level))
         return backend_of(self.mean).speculate(_around_mean, self, deviations)
 
@@ -188,6 +191,7 @@ class Prediction(Generic[A]):
         -------
         ``(n,)``: each row is summed over its outputs.
         """
+        self._require_targets("log_prob")
         call, y = read_targets(self, "y", y)
         variance = self.total_variance
         nonzero = ~(variance <= 0)  # NaN passes through, as in any arithmetic
@@ -267,8 +271,12 @@ class Prediction(Generic[A]):
             self, mean=mean, variance=variance, noise_variance=noise, covariance=covariance
         )
 
+    def _require_targets(self, what: str) -> None:
+        """Refuse `what` was asked for, unless the targets' distribution is known."""
+
     def _members(self) -> tuple[A, A]:
         """The means and variances ``(members, ...)`` of the Gaussians whose mixture this is."""
+        self._require_targets("cdf, crps or sample_targets")
         return self.mean[None, ...], self.total_variance[None, ...]
 
     def sample(self, count: int, *, rng: Rng) -> A:
@@ -288,9 +296,9 @@ class Prediction(Generic[A]):
         if self.covariance is None:
             raise InvalidValueError(
                 "This prediction has no covariance between its rows, so it cannot draw functions. "
-                "For a Laplace posterior, predict with joint=True. For "
-                "ProbabilisticBackpropagation, the estimator's own sample(count, rng=...) draws "
-                "networks. For a Monte Carlo prediction, the draws are the model's own passes."
+                "For a Laplace posterior, predict with joint=True. An estimator has its own "
+                "sample_functions(count, rng=...) or sample(count, rng=...). With variational "
+                "layers, each run of the model is a draw."
             )
         ops = backend_of(self.mean)
         shape = check_integer("count", count, 0), self.covariance.shape[0]
@@ -314,31 +322,12 @@ class OutputPrediction(Prediction[A]):
     It has `mean`, `variance` and `sample`, and refuses what would need the targets' distribution.
     """
 
-    def _refuse(self, what: str) -> NoReturn:
+    def _require_targets(self, what: str) -> None:
         raise InvalidValueError(
             f"This likelihood gives only the mean and variance of the model's outputs, so there is "
             f"no {what} for the targets. Pass draws of the outputs (joint=True, then sample) "
             "through the likelihood, or give its class a predict method."
         )
-
-    @property
-    def total_variance(self) -> A:
-        """Refused: the likelihood gives no variance of the targets."""
-        self._refuse("total_variance")
-
-    def interval(self, level: float = 0.95) -> tuple[A, A]:
-        self._refuse("interval")
-
-    def log_prob(self, y: ArrayLike[A]) -> A:
-        self._refuse("log_prob")
-
-    @property
-    def target_mean(self) -> A:
-        """Refused: the likelihood gives no mean of the targets."""
-        self._refuse("target_mean")
-
-    def _members(self) -> tuple[A, A]:
-        self._refuse("cdf, crps or sample_targets")
 
 
 def in_layout(

@@ -5,12 +5,11 @@ from typing import Self
 
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
-from bnncore.errors import InvalidValueError
 from bnncore.maths.axes import mean_first, move_axis, sum_by_row
 from bnncore.maths.gaussian import log_density, mixture_interval
 from bnncore.maths.special import log_mean_exp
 from bnncore.predictions.base import Prediction, read_targets, tail_chance
-from bnncore.typing import A, ArrayLike, Rng
+from bnncore.typing import A, ArrayLike
 
 
 @record(static=("columns",))
@@ -62,11 +61,3 @@ class MixturePrediction(Prediction[A]):
     def _members(self) -> tuple[A, A]:
         means, variances = self.member_means, self.member_variances
         return means, backend_of(means).xp.broadcast_to(variances, means.shape)
-
-    def sample(self, count: int, *, rng: Rng) -> A:
-        """Refused: the mixture keeps no covariance. Use the estimator's ``sample_functions``."""
-        raise InvalidValueError(
-            "A mixture has no covariance between its rows, so it cannot draw functions. Use the "
-            "estimator's sample_functions(count, rng=...), and call the result on the inputs. "
-            "With variational layers, each run of the model is a draw."
-        )

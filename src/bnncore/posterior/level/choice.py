@@ -10,10 +10,10 @@ from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
 from bnncore.backend.transfer import move_like
 from bnncore.errors import NotPositiveDefiniteError
-from bnncore.posterior.diagonal_prior import DiagonalPrior
 from bnncore.posterior.heldout import Sweep, Tunable
 from bnncore.posterior.level.estimate import Estimate, Estimator
 from bnncore.posterior.level.tangents import Weights
+from bnncore.posterior.prior import DiagonalPrior
 from bnncore.posterior.summary import Summary
 from bnncore.typing import Array, HostArray
 
