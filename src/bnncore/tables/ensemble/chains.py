@@ -29,7 +29,7 @@ Spread: TypeAlias = Callable[[Sequence[Callable[[], Chains]]], Iterable[Chains]]
 # of it, which predicts better than a small bias does. But the bias widens the prior, so they are
 # shorter where fewer rows hold the weights.
 _TOLERANCE, _MEMORY, _AMPLE_ROWS = 0.01, 1000.0, 1000
-_LEAST_HASTE = 0.01
+_FEW_ROWS, _LEAST_SHARE = 700, 0.01  # below so many rows, the tolerance soon falls to that share
 _MEMORIES = 10  # the fewest in a chain, which would otherwise still be swinging from its start
 _WARM_UP = 0.3
 _RATE = 0.02  # Adam's, in units of the prior's deviations
@@ -94,10 +94,9 @@ def _sample_group(
     draws = max(-(-plan.draws // plan.chains), LEAST_DRAWS)
     draws = min(draws, max(round((1 - _WARM_UP) * plan.steps), LEAST_DRAWS))
     haste = min(len(problem.x) / _AMPLE_ROWS, 1.0)
+    caution = max(min(haste, (len(problem.x) / _FEW_ROWS) ** 4), _LEAST_SHARE)
     memory = min(haste * _MEMORY, max(plan.steps / _MEMORIES, 1.0))
-    chains = MCLMC(
-        posterior, tolerance=_TOLERANCE * max(haste**3, _LEAST_HASTE), memory=memory
-    ).sample(
+    chains = MCLMC(posterior, tolerance=_TOLERANCE * caution, memory=memory).sample(
         start,
         draws,
         rng=int(rng.integers(2**31)),
