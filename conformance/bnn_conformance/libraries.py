@@ -14,7 +14,6 @@ import numpy as np
 from bnncore import BackendError
 from bnncore.backend import (
     Adapter,
-    Array,
     Primitives,
     ask,
     backend_of,
@@ -22,18 +21,12 @@ from bnncore.backend import (
     hookimpl,
     register,
 )
-from bnncore.typing import Device, HostArray, Namespace
-
-
-class _Portable(Primitives[Array]):
-    """The portable primitives, for arrays that may lack DLPack."""
-
-    def to_host(self, x: Array) -> HostArray:
-        return super().to_host(x) if hasattr(x, "__dlpack__") else np.asarray(x)
+from bnncore.backend.portable import Portable
+from bnncore.typing import Device, Namespace
 
 
 def _missing(xp: Namespace) -> tuple[Literal["float64", "autodiff"], ...]:
-    listed = xp.__array_namespace_info__().dtypes()
+    listed = xp.__array_namespace_info__().dtypes(kind=None)
     return ("autodiff",) if "float64" in listed else ("autodiff", "float64")
 
 
@@ -70,7 +63,7 @@ def _module_backend(name: str) -> Primitives:
     own = getattr(probe, "__array_namespace__", None)
     xp = own() if own else array_api_compat.array_namespace(probe)
     # A subclass of another library's arrays may inherit a method that names that library.
-    register(name, plugin(package, module if xp is np else xp, _Portable))
+    register(name, plugin(package, module if xp is np else xp, Portable))
     return get_backend(name)
 
 

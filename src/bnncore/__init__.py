@@ -39,6 +39,7 @@ from bnncore.networks.mlp import MLP
 from bnncore.pbp.trainer import ProbabilisticBackpropagation
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.batch import LayerJacobian
+from bnncore.posterior.stack import LaplaceStack
 from bnncore.posterior.summary import Summary
 from bnncore.predictions.base import Prediction
 from bnncore.predictions.classes import ClassPrediction
@@ -77,6 +78,7 @@ __all__ = [
     "InvalidValueError",
     "LaplaceApproximation",
     "LaplaceRegressor",
+    "LaplaceStack",
     "LayerJacobian",
     "LearntPrior",
     "LowRankCurvature",

@@ -19,9 +19,11 @@ from bnncore.factors.base import Basis, Factor, Spectrum
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.jacobians.root import Root
+from bnncore.likelihoods.averaged import AveragedLikelihood
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.roots import DiagonalRoot, SoftmaxRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
+from bnncore.likelihoods.special import incomplete_beta, incomplete_gamma, log_gamma
 from bnncore.maths.integration import log_integral, quadrature_rule
 from bnncore.maths.linalg import transpose, with_ones
 from bnncore.networks.calling import count_rows, require_arguments, select, with_row_axis
@@ -38,6 +40,7 @@ from bnncore.typing import Array
 
 __all__ = [
     "Array",
+    "AveragedLikelihood",
     "Basis",
     "BlockOperator",
     "Call",
@@ -81,6 +84,9 @@ __all__ = [
     "count_rows",
     "fit_tap",
     "hookimpl",
+    "incomplete_beta",
+    "incomplete_gamma",
+    "log_gamma",
     "log_integral",
     "patches",
     "quadrature_rule",

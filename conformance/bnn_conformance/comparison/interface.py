@@ -11,7 +11,7 @@ from tabulate import tabulate
 import bnncore
 from bnn_conformance.comparison.blame import Blame
 from bnn_conformance.comparison.machine import Machine
-from bnn_conformance.comparison.trial import Trial
+from bnn_conformance.comparison.trial import DTYPES, Trial
 from bnn_conformance.comparison.truth import Truth, find_truth
 from bnn_conformance.reference.scalars import Raw
 from bnn_conformance.reference.tape import limits
@@ -19,7 +19,6 @@ from bnncore import BackendError, BnnWarning, InvalidValueError
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import check_integer, check_number, check_option
 
-DTYPES = ("float16", "bfloat16", "float32", "float64")
 Names: TypeAlias = str | Sequence[str] | None
 
 
@@ -35,12 +34,16 @@ class Comparison:
         For each dtype, the error that is allowed.
     references
         For each ``(backend, dtype)``, how the reference was computed, such as ``"50 digits"``.
+    changed_dtypes
+        For each ``(backend, dtype)`` that has any, the outputs of another floating dtype, and that
+        dtype. The printed report lists them too.
     """
 
     def __init__(self, trials: dict[tuple[str, str], Trial], tolerance: float | None) -> None:
         self._trials = trials
         self.errors = {key: trial.error for key, trial in trials.items()}
         self.references = {key: trial.truth.description for key, trial in trials.items()}
+        self.changed_dtypes = {k: x.other_dtypes for k, x in trials.items() if x.other_dtypes}
         self.tolerances = {dtype: tolerance or _default_tolerance(dtype) for _, dtype in trials}
 
     def _trial(self, backend: str, dtype: str) -> Trial:
@@ -99,6 +102,8 @@ class Comparison:
                 notes.append(f"{key[0]}, {key[1]}: {trial.location(allowed)}\n  {self.blame(*key)}")
             elif outcome != "ok":
                 notes.append(f"{key[0]}, {key[1]}: {trial.doubt}")
+            for name, dtype in trial.other_dtypes.items():
+                notes.append(f"{key[0]}, {key[1]}: the dtype of {name} has changed to {dtype}.")
         header = ["backend", "dtype", "error", "tolerance", "relative to", ""]
         references = " or ".join(dict.fromkeys(self.references.values()))
         table = tabulate(rows, header, disable_numparse=True)

@@ -23,6 +23,7 @@ from bnn_conformance.comparison.truth import Truth, call, traced
 from bnn_conformance.reference.scalars import Raw, mp
 from bnn_conformance.reference.tape import Tape, limits
 
+DTYPES = ("float16", "bfloat16", "float32", "float64")
 _CORE = Path(bnncore.__file__).parent
 
 
@@ -75,6 +76,7 @@ class Trial:
             }
         self.raised: Exception | None = None
         self.found: dict[str, Raw] = {}
+        self.other_dtypes: dict[str, str] = {}
         try:
             self.found = self._run()
         except Exception as error:
@@ -97,6 +99,14 @@ class Trial:
 
     def _run(self) -> dict[str, Raw]:
         found = call(self.function, self.arguments, self.machine.array)
+        xp = self.machine.ops.xp
+        others = {own for own in DTYPES if hasattr(xp, own)} - {self.machine.dtype}
+        self.other_dtypes = {
+            name: own
+            for name, x in found.items()
+            for own in others
+            if hasattr(x, "dtype") and x.dtype == getattr(xp, own)
+        }
         return {name: self.machine.host(x) for name, x in found.items()}
 
     @property

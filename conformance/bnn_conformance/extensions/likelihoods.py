@@ -8,6 +8,7 @@ import numpy as np
 
 import bnncore
 from bnn_conformance.extensions.common import Host, beside, host, reloaded, require, require_close
+from bnn_conformance.extensions.predictions import check_predictions
 from bnncore.backend.inputs import accept
 from bnncore.extend import Array, Likelihood, Root
 from bnncore.maths.linalg import epsilon
@@ -154,7 +155,8 @@ def check_likelihood(
 
     ``R R'`` must be the Hessian of ``-log_prob`` at the given targets, or its mean over the targets
     that `draw` gives, which is the Fisher information. A `gradient` that is not None must be that
-    of `log_prob`.
+    of `log_prob`. If it predicts single targets, their tails, quantiles, moments and draws must
+    agree with the density, at known and at uncertain outputs.
 
     Parameters
     ----------
@@ -230,3 +232,4 @@ def check_likelihood(
         tolerance,
         f"At a variance of 0, {name}.predictive_log_prob must be log_prob.",
     )
+    check_predictions(likelihood, outputs)

@@ -20,11 +20,13 @@ from bnn_conformance.reference.scalars import (
     Raw,
     divide,
     each,
+    is_negative,
     lift,
     maximum,
     minimum,
     mp,
     sqrt,
+    with_signed_zeros,
 )
 from bnncore.backend import get_backend
 
@@ -124,7 +126,7 @@ _OWN: dict[str, Kernel] = {
     "min": functools.partial(matrices.extreme, minimum),
     "minimum": minimum,
     "prod": _reduction(np.prod),
-    "signbit": lambda x: x < 0,
+    "signbit": _test(is_negative),
     "std": lambda *args, **kwargs: sqrt(_var(*args, **kwargs)),
     "sum": _reduction(np.sum),
     "var": _var,
@@ -144,9 +146,10 @@ def in_float64(name: str) -> Kernel:
 
 def in_digits(name: str, floating: bool) -> Kernel:
     """The function for arrays of mpmath numbers. `floating` says whether any operand is real."""
-    if name not in _OWN or (not floating and name in _KEEP_INTEGERS):
-        return in_float64(name)
-    return _OWN[name]
+    is_own = name in _OWN and (floating or name not in _KEEP_INTEGERS)
+    kernel = _OWN[name] if is_own else in_float64(name)
+    is_signed = name in ELEMENTWISE or name in ("add", "multiply", "negative", "subtract")
+    return with_signed_zeros(kernel, in_float64(name)) if is_signed else kernel
 
 
 def mixes(name: str) -> bool:

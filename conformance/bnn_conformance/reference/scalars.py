@@ -1,5 +1,6 @@
 """Elementwise functions on NumPy arrays of mpmath numbers, with IEEE's infinities and NaN."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -21,10 +22,42 @@ def each(function: Kernel, count: int = 1) -> Kernel:
     return lambda *arrays: np.asarray(universal(*arrays), dtype=object)
 
 
-lift = each(lambda x: x if type(x) is mp.mpf else mp.mpf(x.item() if hasattr(x, "item") else x))
+class _NegativeZero(mp.mpf):  # type: ignore[misc, name-defined]
+    """mpmath has only one zero. Arithmetic on this one gives plain numbers."""
+
+    def __float__(self) -> float:
+        return -0.0
 
 
-def _real(function: Kernel, ieee: Kernel, count: int) -> Kernel:
+def _lifted(x: Raw) -> Raw:
+    if isinstance(x, mp.mpf):
+        return x
+    x = x.item() if hasattr(x, "item") else x
+    return _NegativeZero(0) if x == 0 and is_negative(x) else mp.mpf(x)
+
+
+def is_negative(x: Raw) -> bool:
+    """The sign bit of a number."""
+    return bool(x < 0 if x else math.copysign(1, x) < 0)
+
+
+lift = each(_lifted)
+
+
+def with_signed_zeros(kernel: Kernel, ieee: Kernel) -> Kernel:
+    """An elementwise `kernel` whose zeros have the signs that `ieee` gives them."""
+
+    def signed(*arrays: Raw) -> Raw:
+        result = np.asarray(kernel(*arrays))
+        if result.dtype == object and (zeros := ~result.astype(bool)).any():
+            operands = (np.broadcast_to(x, result.shape)[zeros].astype(float) for x in arrays)
+            result[zeros] = lift(np.copysign(0, ieee(*operands)))
+        return result
+
+    return signed
+
+
+def _real(function: Kernel, ieee: Kernel) -> Kernel:
     """mpmath raises at a pole and turns complex outside a domain. There `ieee` has the answer."""
 
     def one(*numbers: Raw) -> Raw:
@@ -33,10 +66,10 @@ def _real(function: Kernel, ieee: Kernel, count: int) -> Kernel:
         except (ArithmeticError, ValueError):
             result = None
         if result is None or isinstance(result, mp.mpc):
-            result = float(ieee(*(np.float64(x if x == x else np.nan) for x in numbers)))
+            result = float(ieee(*(np.float64(float(x)) for x in numbers)))
         return mp.mpf(result)
 
-    return lambda *arrays: each(one, count)(*map(lift, arrays))
+    return lambda *arrays: each(one, len(arrays))(*map(lift, arrays))
 
 
 def _exp(x: Raw) -> Raw:
@@ -47,6 +80,10 @@ def _exp(x: Raw) -> Raw:
 
 def _logaddexp(x: Raw, y: Raw) -> Raw:
     return max(x, y) + mp.log1p(_exp(max(-abs(x - y), -1e18)))
+
+
+def _atan2(y: Raw, x: Raw) -> Raw:
+    return mp.atan2(y, x) if y else mp.pi * is_negative(x) * (-1 if is_negative(y) else 1)
 
 
 def _erfcx(x: Raw) -> Raw:
@@ -78,8 +115,8 @@ _UNARY: dict[str, Kernel] = {name: getattr(mp, name) for name in _NAMED_ALIKE.sp
     "trunc": lambda x: mp.sign(x) * mp.floor(abs(x)),
 }
 _BINARY: dict[str, Kernel] = {
-    "atan2": mp.atan2,
-    "copysign": lambda x, y: -abs(x) if y < 0 else abs(x),
+    "atan2": _atan2,
+    "copysign": lambda x, y: -abs(x) if is_negative(y) else abs(x),
     "divide": lambda x, y: x / y,
     "floor_divide": lambda x, y: mp.floor(x / y),
     "hypot": mp.hypot,
@@ -115,12 +152,9 @@ _SPECIAL: dict[str, Kernel] = {
 }
 
 ELEMENTWISE: dict[str, Kernel] = {
-    **{name: _real(f, getattr(np_api, name), 1) for name, f in _UNARY.items()},
-    **{name: _real(f, getattr(np_api, name), 2) for name, f in _BINARY.items()},
-    **{
-        f"special.{name}": _real(f, ieee := getattr(scipy.special, name), ieee.nin)
-        for name, f in _SPECIAL.items()
-    },
+    **{name: _real(f, getattr(np_api, name)) for name, f in _UNARY.items()},
+    **{name: _real(f, getattr(np_api, name)) for name, f in _BINARY.items()},
+    **{f"special.{name}": _real(f, getattr(scipy.special, name)) for name, f in _SPECIAL.items()},
 }
 divide, log, power, sign, sqrt = (ELEMENTWISE[k] for k in ("divide", "log", "pow", "sign", "sqrt"))
 

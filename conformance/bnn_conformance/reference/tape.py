@@ -168,7 +168,7 @@ class Tape:
             return x
         if self.digits is None:
             return x.astype(float, copy=False)
-        if x.dtype == object and set(map(type, x.flat)) <= {mp.mpf}:
+        if x.dtype == object and all(issubclass(own, mp.mpf) for own in set(map(type, x.flat))):
             return x  # which may be a view
         self.spend(x.size)
         return lift(x)

@@ -1,7 +1,9 @@
 """CuPy's primitives: cuSOLVER, cuBLAS and cuRAND."""
 
+import functools
 import os
 import re
+import threading
 from collections.abc import Sequence
 
 import cupy
@@ -14,6 +16,12 @@ from bnncore.backend import Primitives
 from bnncore.backend.inputs import check_seed
 from bnncore.errors import BackendError
 from bnncore.typing import Device, DType, HostArray, Rng
+
+
+@functools.lru_cache(maxsize=32)
+def _unseeded(device: int, process: int, thread: int) -> cupy.random.Generator:
+    """A new generator initialises about 270,000 states, so each of these keeps one."""
+    return cupy.random.default_rng()
 
 
 class CuPyPrimitives(Primitives[cupy.ndarray]):
@@ -105,10 +113,10 @@ class CuPyPrimitives(Primitives[cupy.ndarray]):
         return cupyx.scipy.special.erfc(x)
 
     def streams(self, rng: Rng, count: int, like: cupy.ndarray) -> Sequence[cupy.random.Generator]:
-        if not isinstance(rng, cupy.random.Generator):
-            rng = cupy.random.default_rng(
-                None if rng is None else check_seed(rng, "a cupy Generator")
-            )
+        if rng is None:
+            rng = _unseeded(like.device.id, os.getpid(), threading.get_ident())
+        elif not isinstance(rng, cupy.random.Generator):
+            rng = cupy.random.default_rng(check_seed(rng, "a cupy Generator"))
         return [rng] * count
 
     def normal(self, rng: Rng, shape: tuple[int, ...], like: cupy.ndarray) -> cupy.ndarray:

@@ -7,6 +7,8 @@ threads, and alternating between them can double the time.
 # SciPy declares no types, so the signatures here supply them.
 # mypy: no-warn-return-any
 
+import contextlib
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -18,11 +20,13 @@ from scipy import linalg, special
 from bnn_adapters.numpy.threads import one_blas_thread
 from bnncore.backend import Primitives
 from bnncore.backend.inputs import check_seed, describe_position
+from bnncore.backend.triangles import substitute
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.typing import Device, DType, HostArray, Rng
 
 _THREADED_SIZE = 2**18  # OpenBLAS starts its threads at this many multiplications
 _TILE = 128
+_SMALL = 32  # a stack of matrices up to this size costs less at once than one by one
 
 
 def _lapack_routine(name: str, like: np.ndarray) -> Callable[..., Any]:
@@ -103,6 +107,9 @@ class NumPyPrimitives(Primitives[np.ndarray]):
     def one_thread(self) -> AbstractContextManager[object]:
         return one_blas_thread()
 
+    def diagonal(self, x: np.ndarray) -> np.ndarray:
+        return x.diagonal(0, -2, -1)
+
     def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         if a.ndim == 3 and b.ndim > 1 and b.shape[-1] > 8 * b.shape[-2] and b.mT.flags.c_contiguous:
             return (b.mT @ a.mT.copy()).mT  # many short columns go twice as fast in their own order
@@ -130,6 +137,11 @@ class NumPyPrimitives(Primitives[np.ndarray]):
 
     def cholesky(self, a: np.ndarray, shift: np.ndarray | None = None) -> np.ndarray:
         if a.ndim > 2:
+            if a.shape[-1] <= _SMALL:
+                with contextlib.suppress(np.linalg.LinAlgError):  # the loop marks each failure
+                    return np.linalg.cholesky(
+                        a if shift is None else a + shift * np.eye(a.shape[-1], dtype=a.dtype)
+                    )
             members = [self.cholesky(member, shift) for member in a]
             return np.stack(members) if members else a.copy()
         work = a.copy(order="K")
@@ -153,6 +165,9 @@ class NumPyPrimitives(Primitives[np.ndarray]):
     ) -> np.ndarray:
         if b.size == 0:
             return b.copy()
+        if lower.ndim > 2 and math.prod(lower.shape[:-2]) > lower.shape[-1] <= _SMALL:
+            with np.errstate(all="ignore"):
+                return substitute(self, lower, b, transpose)
         if lower.ndim > 2:
             pairs = zip(lower, b, strict=True)
             return np.stack([self.solve_triangular(*pair, transpose) for pair in pairs])

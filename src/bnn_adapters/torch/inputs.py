@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils import data
 
-from bnncore import InvalidValueError
+from bnncore import BackendError, InvalidValueError
 from bnncore.backend import backend_of
 from bnncore.networks.calling import require_arguments
 from bnncore.networks.stream import POSITIONAL
@@ -18,6 +18,8 @@ from bnncore.typing import Array
 
 Tree = TypeVar("Tree")
 _WRONG_KIND = TypeError, IndexError, AttributeError
+DEVICE_ERRORS = torch.OutOfMemoryError, torch.AcceleratorError
+"""These say nothing about a model, so a trial of what it can do must not catch them."""
 _WITHOUT_FLOAT64 = ("mps",)
 
 
@@ -25,6 +27,11 @@ def require_module(model: object) -> nn.Module:
     """Refuse a model that is not a module."""
     if not isinstance(model, nn.Module):
         raise InvalidValueError(f"model must be an nn.Module, not {type(model).__name__}.")
+    if any(hasattr(own, "device_mesh") for own in model.parameters()):
+        raise BackendError(
+            "The model's parameters are DTensors, as under FSDP2 or tensor parallelism. Load its "
+            "full state_dict into a plain model, and pass group= to share out the rows."
+        )
     return model
 
 

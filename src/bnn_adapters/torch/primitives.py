@@ -9,7 +9,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -117,6 +117,8 @@ class TorchPrimitives(Primitives[Tensor]):
     def plain(self, x: object, name: str) -> Tensor:
         if not isinstance(x, Tensor):
             raise BackendError(f"{name} must be a tensor, not {type(x).__name__}.")
+        if hasattr(x, "device_mesh"):
+            raise BackendError(f"{name} is a DTensor. Pass its full_tensor().")
         if x.layout != torch.strided:
             raise BackendError(f"{name} has layout {x.layout}; call to_dense() on it.")
         return x
@@ -235,6 +237,11 @@ class TorchPrimitives(Primitives[Tensor]):
                 return values, vectors
         values, vectors = super().eigh(a.double())
         return values.float(), vectors.float()
+
+    def _decompose(self, name: str, x: Tensor, **options: object) -> Any:
+        # CUDA's default is Jacobi's method, which stops at a looser tolerance.
+        driver = {"driver": "gesvd"} if name == "svd" and x.is_cuda else {}
+        return getattr(torch.linalg, name)(x, **options, **driver)
 
     def multiply_add(self, a: Tensor, b: Tensor, plus: Tensor) -> Tensor:
         return torch.addcmul(plus, a, b)

@@ -7,7 +7,9 @@ from bnncore.typing import A, Device, Namespace
 _BLOCK = 32  # the columns that one small product mixes
 
 
-class _Backend(Protocol[A]):
+class Products(Protocol[A]):
+    """The part of a backend on which the portable algorithms rest."""
+
     xp: Namespace[A]
 
     def device(self, x: A) -> Device: ...
@@ -16,7 +18,7 @@ class _Backend(Protocol[A]):
     def solve_triangular(self, lower: A, b: A, transpose: bool = False) -> A: ...
 
 
-def add_row(ops: _Backend[A], lower: A, row: A) -> A:
+def add_row(ops: Products[A], lower: A, row: A) -> A:
     """The lower factor of ``lower lower' + row row'``, for `row` ``(d,)``.
 
     With ``p = lower^-1 row``, it is ``lower M`` for the factor ``M`` of ``I + p p'``. For

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from bnncore.backend import Primitives, backend_of
 from bnncore.backend.registry import numpy
@@ -121,6 +121,8 @@ def _float_bits(xp: Namespace, x: Array, name: str) -> int:
         return 32
     if x.dtype == xp.float64:
         return 64
+    if str(x.dtype) == "bfloat16":  # that of ml_dtypes, which isdtype refuses
+        return 16
     if xp.isdtype(x.dtype, ("integral", "bool")):
         return 0
     if xp.isdtype(x.dtype, "real floating"):
@@ -129,12 +131,17 @@ def _float_bits(xp: Namespace, x: Array, name: str) -> int:
 
 
 def accept(
-    *, check: bool = True, like: A | None = None, **named: ArrayLike[A] | None
+    *,
+    check: bool = True,
+    like: A | None = None,
+    any_rows: Any = False,
+    **named: ArrayLike[A] | None,
 ) -> tuple[Call[A], list[A]]:
     """The `Call`, and the `named` arguments as float32 or float64 arrays of one backend and device.
 
     The widest floating dtype wins, unless `like` (a fitted array) fixes all three. Python numbers
-    follow the arrays. None stays None, although the type of the result does not show it.
+    follow the arrays. None stays None, although the type of the result does not show it. With
+    `any_rows`, the length of a lazy array's first axis may be unknown.
     """
     ops: Primitives[A] | None = None
     device = None
@@ -162,6 +169,11 @@ def accept(
         value = arrays[name] = ops.plain(value, name)
         if type(value) is not kind:
             sources[name] = named[name]
+        if ops._has_open_shapes and None in value.shape[any_rows:]:
+            raise BackendError(
+                f"{name} has the shape {value.shape}, but this call must know "
+                f"{'all lengths but the first' if any_rows else 'every length'}."
+            )
         own_device = ops.device(value)
         if device is None:
             device = own_device
@@ -204,7 +216,7 @@ def same_shape(xp: Namespace[A], name: str, x: A, other: str, shape: tuple[int, 
     if own == shape:
         return x
     if own == (*shape, 1) or (*own, 1) == shape:
-        return xp.reshape(x, shape)
+        return x[..., 0] if len(own) > len(shape) else x[..., None]
     raise ShapeError(f"{name} has shape {own}, but must have {shape} to match {other}.")
 
 

@@ -1,7 +1,8 @@
 """The limit on dense arrays, and the chunks that keep temporaries small."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import check_number
@@ -41,6 +42,11 @@ def set_memory_limit(size: float) -> int:
     return previous
 
 
+def entries(shape: Sequence[int]) -> int:
+    """The product of some lengths. As they may be for a lazy array, it is None if any is."""
+    return cast("int", None) if any(own is None for own in shape) else math.prod(shape)
+
+
 def _entry_bytes(like: Array) -> int:
     return 8 if like.dtype == backend_of(like).xp.float64 else 4
 
@@ -56,12 +62,12 @@ def reserve(what: str, shape: tuple[int, ...], like: Array, advice: str, least: 
     `what` and `advice` each start a sentence. The advice still needs `least` rows, so it is left
     out if fewer would fit. A shape that a tracer has left open is never refused.
     """
-    entries, room = math.prod(shape), capacity(like)
-    if is_symbolic(entries) or entries <= room:
+    count, room = entries(shape), capacity(like)
+    if is_symbolic(count) or count <= room:
         return
-    size = entries * _entry_bytes(like)
+    size = count * _entry_bytes(like)
     square = len(shape) == 2 and shape[0] == shape[1]
-    most = math.isqrt(room) if square else room * shape[0] // entries
+    most = math.isqrt(room) if square else room * shape[0] // count
     fits = (most, most) if square else (most, *shape[1:])
     remedy = f"{advice}, or raise" if advice and most >= least else "Raise"
     raise TooLargeError(
@@ -77,7 +83,7 @@ def chunks(count: int, width: int, entries: int = CHUNK) -> Iterator[slice]:
     If there are no rows, there is one empty slice. A program for any size cannot have a number of
     slices that depends on it, so a size that a tracer has left open also gives one slice.
     """
-    if is_symbolic(count * width):
+    if is_symbolic(count) or is_symbolic(width):
         yield slice(0, None if is_symbolic(count) else count)  # torch.compile would fix the end
         return
     pieces = max(1, -(-count // max(1, entries // max(1, width))))

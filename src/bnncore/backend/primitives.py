@@ -1,15 +1,17 @@
 """The operations that the Array API standard lacks, each with a portable default."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Generic, TypeAlias, TypeVar
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import array_api_compat
 import array_api_extra as xpx
 
 from bnncore.backend.cholesky_update import add_row
 from bnncore.backend.erfc import erfc
+from bnncore.backend.triangles import substitute, upper_factor
 from bnncore.errors import BackendError
 from bnncore.typing import A, Device, DType, HostArray, Namespace, Rng
 
@@ -44,6 +46,7 @@ class Primitives(Generic[A]):
     """
 
     _host: "Callable[[], Primitives]"  # gives NumPy's backend; the registry sets it
+    _has_open_shapes = False  # whether a length may be None
 
     def __init__(self, name: str, xp: Namespace[A]) -> None:
         self.name = name
@@ -83,7 +86,39 @@ class Primitives(Generic[A]):
 
     def to_host(self, x: A) -> HostArray:
         """A NumPy array with the shape and values of `x`."""
-        return self._host().xp.from_dlpack(self.xp.asarray(x, device=self.find_device(None)))
+        host = self._host().xp
+        with suppress(AttributeError, BufferError, TypeError):
+            return host.from_dlpack(x, device="cpu")
+        if not self.readable(x):
+            raise BackendError(f"This call reads values, which a lazy array of {self.name} lacks.")
+        # Without DLPack, the standard gives the entries only one at a time.
+        kinds = {"bool": bool, "float32": float, "float64": float, "float16": float}
+        name = next((n for n in kinds if x.dtype == getattr(self.xp, n, n)), "int64")
+        entries = self.xp.reshape(x, (-1,))
+        values = [kinds.get(name, int)(entries[k]) for k in range(entries.shape[0])]
+        return host.reshape(host.asarray(values, dtype=name), x.shape)
+
+    def _on_host(self, name: str, function: Callable[..., Any], *arrays: A) -> Any:
+        """NumPy's `function`, in place of the one of that `name` which the library lacks."""
+        if not all(map(self.readable, arrays)):
+            raise BackendError(
+                f"{self.name} lacks {name}, and NumPy cannot stand in for it on a lazy array."
+            )
+        found, dtype, device = (
+            function(*map(self.to_host, arrays)),
+            arrays[0].dtype,
+            self.device(arrays[0]),
+        )
+        if isinstance(found, tuple):
+            return tuple(self.from_host(own, dtype, device) for own in found)
+        return self.from_host(found, dtype, device)
+
+    def _decompose(self, name: str, x: A, **options: object) -> Any:
+        """The function of this `name` in ``linalg``, through the host if the library lacks it."""
+        if hasattr(self.xp, "linalg") and hasattr(self.xp.linalg, name):
+            return getattr(self.xp.linalg, name)(x, **options)
+        own = functools.partial(getattr(self._host().xp.linalg, name), **options)
+        return self._on_host(f"linalg.{name}", own, x)
 
     def readable(self, x: A) -> bool:
         """Whether Python may look at the values of `x`: False under ``jit``, ``vmap`` and such."""
@@ -94,7 +129,7 @@ class Primitives(Generic[A]):
 
         Comparing it with a number would then fail, or would tie a compiled program to it.
         """
-        return False
+        return size is None
 
     def all_true(self, x: A) -> bool:
         """Whether every entry of a `readable` array of booleans is true."""
@@ -124,6 +159,13 @@ class Primitives(Generic[A]):
         except AttributeError:
             return self.xp.matrix_transpose(x)
 
+    def diagonal(self, x: A) -> A:
+        """The diagonals ``(..., min(m, n))`` of ``(..., m, n)``."""
+        if hasattr(self.xp, "linalg"):
+            return self.xp.linalg.diagonal(x)
+        *stack, m, n = x.shape
+        return self.xp.reshape(x, (*stack, m * n))[..., : min(m, n) * n : n + 1]
+
     def matmul(self, a: A, b: A) -> A:
         """``(..., m, k) @ (..., k, n)``, in the full precision of the dtype."""
         return self.xp.matmul(a, b)
@@ -131,7 +173,7 @@ class Primitives(Generic[A]):
     def gram(self, x: A, plus: A | None = None) -> A:
         """``x'x + plus`` with both halves filled, for ``(n, d)`` and a symmetric ``(d, d)``."""
         xp, half = self.xp, x.shape[1] // 2
-        if self.is_symbolic(x.shape[0] * x.shape[1]) or min(x.shape) <= _GRAM_SPLIT_SIZE:
+        if any(map(self.is_symbolic, x.shape)) or min(x.shape) <= _GRAM_SPLIT_SIZE:
             product = self.matmul(self.transpose(x), x)
         else:
             left, right = x[:, :half], x[:, half:]
@@ -147,7 +189,7 @@ class Primitives(Generic[A]):
 
     def with_ones(self, x: A) -> A:
         """``(..., d)`` to ``(..., d + 1)`` with ones last, best laid out in memory as `x` is."""
-        ones = self.xp.ones((*x.shape[:-1], 1), dtype=x.dtype, device=self.device(x))
+        ones = self.xp.ones_like(x[..., :1] if x.shape[-1] else self.xp.sum(x, axis=-1)[..., None])
         return self.xp.concat([x, ones], axis=-1)
 
     def sum_squares(self, x: A) -> A:
@@ -173,6 +215,8 @@ class Primitives(Generic[A]):
         xp = self.xp
         if shift is not None:
             a = a + shift * xp.eye(a.shape[-1], dtype=a.dtype, device=self.device(a))
+        if not hasattr(xp, "linalg"):
+            return self.transpose(upper_factor(self, self.transpose(a)))
         # The standard names no exception. Where the library does, any other is a device's fault.
         failure = getattr(xp.linalg, "LinAlgError", (ValueError, RuntimeError))
         try:
@@ -195,6 +239,8 @@ class Primitives(Generic[A]):
         `lower` is ``(..., d, d)``. `b` and ``x`` are ``(..., d, k)``, with the same leading axes.
         """
         xp = self.xp
+        if not hasattr(xp, "linalg"):
+            return substitute(self, lower, b, transpose)
         # LU never pivots on an upper triangle, so `solve` is then plain back substitution.
         if transpose:
             return xp.linalg.solve(self.transpose(lower), b)
@@ -207,23 +253,25 @@ class Primitives(Generic[A]):
 
     def qr_triangle(self, x: A) -> A:
         """The upper triangle ``(min(n, d), d)`` of a reduced QR factorisation of ``(n, d)``."""
-        return self.xp.linalg.qr(x)[1]
+        triangle: A = self._decompose("qr", x)[1]
+        return triangle
 
     def eigh(self, a: A) -> tuple[A, A]:
         """Ascending eigenvalues ``(..., d)`` and column vectors of symmetric ``(..., d, d)``."""
-        values, vectors = self.xp.linalg.eigh(a)
+        values, vectors = self._decompose("eigh", a)
         return values, vectors
 
     def eigvalsh(self, a: A) -> A:
         """The ascending eigenvalues ``(d,)`` of a symmetric ``(d, d)``."""
-        return self.xp.linalg.eigvalsh(a)
+        values: A = self._decompose("eigvalsh", a)
+        return values
 
     def svd(self, x: A) -> tuple[A, A]:
         """The descending singular values ``(k,)`` and the right vectors in rows ``(k, d)``.
 
         `x` is ``(n, d)``, and ``k = min(n, d)``.
         """
-        _, values, vectors = self.xp.linalg.svd(x, full_matrices=False)
+        _, values, vectors = self._decompose("svd", x, full_matrices=False)
         return values, vectors
 
     # Elementwise functions

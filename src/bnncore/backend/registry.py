@@ -8,10 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import array_api_compat
-
 from bnncore.backend.pickles import ON_RESTORE
 from bnncore.backend.plugin import Plugin
+from bnncore.backend.portable import Portable
 from bnncore.backend.primitives import Primitives
 from bnncore.backend.records import BUILT_IN, RECORDS, WATCHERS
 from bnncore.errors import BackendError
@@ -28,7 +27,14 @@ _names: dict[type, str] = {}
 _pending: "list[EntryPoint] | None" = None
 _unannounced = ["jax", "torch"]
 _NO_PLUGIN = ""
-_ARRAY_PROTOCOLS = ("__array_function__", "__cuda_array_interface__", "__dlpack__", "device")
+_ARRAY_PROTOCOLS = (
+    "__array_function__",
+    "__cuda_array_interface__",
+    "__dlpack__",
+    "device",
+    "__jax_array__",
+    "__torch_function__",
+)
 
 
 @dataclass(frozen=True)
@@ -155,7 +161,8 @@ def get_backend(name: str) -> Primitives:
     Parameters
     ----------
     name
-        ``"numpy"``, ``"torch"``, ``"jax"``, ``"cupy"``, or the name of a plugin.
+        ``"numpy"``, ``"torch"``, ``"jax"``, ``"cupy"``, or the name of a plugin or of an
+        Array API library that has been imported.
 
     Returns
     -------
@@ -173,6 +180,8 @@ def get_backend(name: str) -> Primitives:
         if name not in _loaded:
             adapters = sorted(own for own, plugin in _plugins.items() if plugin.adapter)
             if name not in adapters:
+                if hasattr(module := sys.modules.get(name), "__array_api_version__"):
+                    return backend_of(module.asarray(0.0))  # type: ignore[union-attr]
                 unknown = f"There is no backend {name!r}; there are {adapters}."
                 raise BackendError(_failures.get(name, unknown))
             _loaded[name] = _plugins[name].load()
@@ -285,7 +294,7 @@ _loaded_names._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def is_symbolic(size: int) -> bool:
     """Whether the tracer of any backend has left this size open."""
-    return any(_loaded[name].is_symbolic(size) for name in _loaded_names())
+    return size is None or any(_loaded[name].is_symbolic(size) for name in _loaded_names())
 
 
 def _unclaimed(x: object) -> Primitives:
@@ -298,22 +307,15 @@ def _unclaimed(x: object) -> Primitives:
                 f"This {cls.__qualname__} is sparse, which no backend serves. Pass x.toarray()."
             )
         if hasattr(cls, "shape") and any(hasattr(cls, marker) for marker in _ARRAY_PROTOCOLS):
-            lazy = " To fit on Dask arrays, use bnn_adapters.dask." if name == "dask" else ""
             raise BackendError(
                 f"No backend serves {cls.__module__}.{cls.__qualname__}, and bnncore does not "
                 f"convert another library's arrays silently. Pass numpy.asarray(x), or install "
-                f"a plugin for {name}.{lazy}"
+                f"a plugin for {name}."
             )
         return backend_of(numpy().zeros(()))
     with _lock:
         if name not in _loaded:
-            xp = array_api_compat.array_namespace(x)
-            if not hasattr(xp, "linalg"):
-                raise BackendError(
-                    f"{name} lacks the Array API's linalg extension, which bnncore needs. Convert "
-                    "the arrays, or install a plugin whose namespace supplies it."
-                )
-            _loaded[name] = Primitives(name, xp)
+            _loaded[name] = Portable.of(name, x)
         _names[cls] = name
     return _loaded[name]
 

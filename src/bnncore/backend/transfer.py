@@ -40,7 +40,7 @@ def float64_beside(x: Array) -> DType | None:
     """The dtype float64, if the backend and device of `x` have it, and otherwise None."""
     ops = backend_of(x)
     info = getattr(ops.xp, "__array_namespace_info__", None)
-    return info and info().dtypes(device=ops.device(x)).get("float64")
+    return info and info().dtypes(device=ops.device(x), kind=None).get("float64")
 
 
 def move_like(x: ArrayLike[Array], like: A) -> A:

@@ -45,6 +45,7 @@ from bnncore.maths.layout import spans_of
 from bnncore.maths.linalg import (
     as_matrix,
     concat,
+    diagonal,
     epsilon,
     project,
     semidefinite,
@@ -66,7 +67,7 @@ def _inverse(x: Array, floor: Array | float = 0.0) -> Array:
 def whitening(gram: Array, level: float) -> Array:
     """``W`` for which ``W' gram W`` is 1, but 0 along eigenvalues below this relative `level`."""
     xp = backend_of(gram).xp
-    units = safe_sqrt(_inverse(xp.linalg.diagonal(gram)))  # a short row spans as much as a long one
+    units = safe_sqrt(_inverse(diagonal(gram)))  # a short row spans as much as a long one
     values, vectors = gram_eigh(gram * units * units[:, None])
     return units[:, None] * vectors * safe_sqrt(_inverse(values, level * xp.max(values)))
 

@@ -9,7 +9,7 @@ from bnncore.backend.memory import CHUNK, capacity, chunks, short_runs
 from bnncore.factors.base import Basis, Factor
 from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.root import Root
-from bnncore.maths.linalg import add_up, as_matrix, concat, project, transpose
+from bnncore.maths.linalg import add_up, as_matrix, concat, project, reshape, transpose
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import Array
 
@@ -104,7 +104,7 @@ class Jacobian(ABC):
     def _rotated_rows(self, basis: Basis) -> Iterator[tuple[slice, "Jacobian"]]:
         stop = 0
         for run in self.rotated_runs(basis):
-            start, stop = stop, stop + run.shape[0]
+            start, stop = stop, stop + run.shape[0] if stop else run.shape[0]
             yield slice(start, stop), run
 
     # For predictions under independent coordinates
@@ -158,7 +158,7 @@ class Jacobian(ABC):
             return
         xp, (scale, parts) = backend_of(self.like).xp, factor.whiten(self.matrix())
         for part in parts:
-            yield xp.sqrt(scale) * xp.reshape(part, (*self.shape[:2], part.shape[1]))
+            yield xp.sqrt(scale) * reshape(part, (*self.shape[:2], part.shape[1]))
 
     def _gradient(self, slopes: Array) -> Array:
         """``J' slopes`` for `slopes` ``(n, c)``, as ``(d,)``."""
@@ -184,7 +184,7 @@ class Jacobian(ABC):
                 squares = ops.xp.stack(sums, axis=-1)
             else:
                 squares = ops.fused(_whitened_squares, factor, piece.matrix())
-            results.append(ops.xp.reshape(squares, (*piece.shape[:2], 2 if centre else 1)))
+            results.append(reshape(squares, (*piece.shape[:2], 2 if centre else 1)))
         return concat(results, axis=0)
 
     def sampler(self, factor: Factor) -> Callable[[Array], Array] | None:

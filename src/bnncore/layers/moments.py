@@ -80,7 +80,7 @@ def forward_moments(layers: Sequence[Moments[A]], x: A) -> Moments[A]:
         raise BatchShapeError(
             f"x must have shape (batch, {width}) with at least one row, but has {tuple(x.shape)}."
         )
-    call, (x,) = accept(x=x, like=layers[0][0])
+    call, (x,) = accept(x=x, like=layers[0][0], any_rows=True)
     checked = []
     for m, v in layers:
         _, (m, v) = accept(m=m, v=v, like=x)

@@ -9,7 +9,7 @@ from bnncore.backend.memory import reserve
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.quadrature import POINTS, standard_points
 from bnncore.likelihoods.scalar import ScalarLikelihood
-from bnncore.maths.linalg import identity
+from bnncore.maths.linalg import diagonal, identity
 from bnncore.maths.special import safe_sqrt
 from bnncore.predictions import marginals
 from bnncore.predictions.base import Prediction
@@ -21,7 +21,7 @@ def _spread(mean: Array, covariance: Array) -> Array:
     """Points ``(POINTS, ..., p)`` with about this `mean` and semidefinite `covariance`."""
     xp, normal, points = backend_of(mean).xp, standard_points(mean), mean
     reserve("The outputs' points", (POINTS, *covariance.shape[:-1]), mean, "Pass fewer rows")
-    deviations = safe_sqrt(xp.linalg.diagonal(covariance))
+    deviations = safe_sqrt(diagonal(covariance))
     for k in range(mean.shape[-1]):  # a column of the Cholesky factor, which only rounding limits
         pivot = safe_sqrt(xp.abs(covariance[..., k, k : k + 1]))
         column = covariance[..., k] / xp.where(pivot == 0, xp.ones_like(pivot), pivot)
@@ -32,7 +32,11 @@ def _spread(mean: Array, covariance: Array) -> Array:
 
 
 class AveragedLikelihood(ScalarLikelihood):
-    """Its methods ignore a `covariance`: Gaussian outputs become a mixture over fixed points."""
+    """A `ScalarLikelihood` that is written for known outputs, and so ignores each `covariance`.
+
+    Uncertain outputs become a mixture over 128 fixed points, which puts a probability within about
+    0.01 of the exact one.
+    """
 
     def _covariance(self, variance: Array, centred: Array | None) -> Array:
         if self._width < 3:

@@ -14,11 +14,30 @@ from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
 from bnncore.maths.gaussian import log_density
 from bnncore.maths.linalg import epsilon
+from bnncore.maths.special import is_zero
 from bnncore.predictions.base import Prediction, noise_for_rows
 from bnncore.predictions.mixture import MixturePrediction
 from bnncore.typing import A, Array, ArrayLike, HostArray
 
 _HAS_ITS_OWN = 'noise_variance is for "regression", not for a Gaussian that has its own.'
+
+
+def weighted_totals(squares: A, precision: A, axis: tuple[int, ...] | None = None) -> A:
+    """The totals ``(..., 3)`` of squared residuals, each with its relative `precision`."""
+    xp = backend_of(squares).xp
+    seen = xp.logical_not(is_zero(precision))  # a weight of 0 is no observation
+    logs = xp.log(xp.where(seen, precision, xp.ones_like(precision)))
+    terms = xp.astype(seen, squares.dtype), precision * squares, logs
+    return xp.stack([xp.sum(term, axis=axis) for term in terms], axis=-1)
+
+
+def log_likelihood(totals: A, noise: A, normalized: bool) -> A:
+    """That of the `totals` ``(..., 3)``, whose precisions are relative to the `noise` ``(...)``."""
+    deviance = totals[..., 1] / noise
+    if normalized:
+        volume = totals[..., 0] * backend_of(noise).xp.log(math.tau * noise) - totals[..., 2]
+        deviance = deviance + volume
+    return -0.5 * deviance
 
 
 @final
@@ -141,19 +160,10 @@ class Gaussian(Likelihood):
             misfit = xp.sum(squares)
             count = xp.full_like(misfit, math.prod(residuals.shape))
             return xp.stack([count, misfit, xp.zeros_like(misfit)])
-        precision = self._precision(residuals, weight)
-        seen = precision != 0  # a row of weight 0 is no observation
-        logs = xp.log(xp.where(seen, precision, xp.ones_like(precision)))
-        terms = xp.astype(seen, residuals.dtype), precision * squares, logs
-        return xp.stack([xp.sum(term) for term in terms])
+        return weighted_totals(squares, self._precision(residuals, weight))
 
     def log_likelihood(self, totals: Array, normalized: bool) -> Array:
-        scale = self.curvature_scale(totals)
-        deviance = totals[1] / scale
-        if normalized:
-            volume = totals[0] * backend_of(totals).xp.log(math.tau * scale) - totals[2]
-            deviance = deviance + volume
-        return -0.5 * deviance
+        return log_likelihood(totals, self.curvature_scale(totals), normalized)
 
     def _improved(self, totals: Array, gain: Array) -> Array:
         return backend_of(totals).xp.stack([totals[0], totals[1] - 2 * gain, totals[2]])

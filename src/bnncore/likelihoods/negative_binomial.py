@@ -38,7 +38,7 @@ def _log_beta_density(t: Array, a: Array, b: Array) -> Array:
     return first + second - log_gamma_density(0 * a, a + b)
 
 
-def _beta_below(t: Array, a: Array, b: Array) -> Array:
+def beta_below(t: Array, a: Array, b: Array) -> Array:
     """The probability that this variable is at most `t`."""
     ops = backend_of(t)
     xp, (t, a, b) = ops.xp, ops.xp.broadcast_arrays(t, a, b)
@@ -130,7 +130,7 @@ class NegativeBinomial(DispersedLikelihood):
         xp, (log_mean, shape) = backend_of(y).xp, self._read(mean)
         t, upper = xp.log1p(y) - log_mean, side > 0
         a, b = xp.where(upper, y + 1, shape), xp.where(upper, shape, y + 1)
-        return _beta_below(xp.where(upper, -t, t), a, b)
+        return beta_below(xp.where(upper, -t, t), a, b)
 
     def target_bounds(self, mean: Array, covariance: Array, nats: Array) -> tuple[Array, Array]:
         log_mean, shape = self._read(mean)

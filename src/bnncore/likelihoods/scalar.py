@@ -11,7 +11,7 @@ from bnncore.errors import ShapeError
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.search import ScoredRows
 from bnncore.maths.axes import mean_first
-from bnncore.maths.special import safe_sqrt
+from bnncore.maths.special import normal_cdf, safe_sqrt
 from bnncore.predictions import marginals
 from bnncore.predictions.base import Prediction
 from bnncore.predictions.marginals import Marginals, interval
@@ -39,8 +39,9 @@ class ScalarLikelihood(Likelihood):
 
     Each target depends on one output or, with `paired_outputs`, on two. In the methods, `mean`
     ``(..., p)`` and `covariance` ``(..., p, p)`` are the Gaussian distribution of those ``p``
-    outputs, and a `covariance` of None means that they are known. The leading axes of all arguments
-    broadcast. A subclass must be declared with `record`.
+    outputs. Where a `covariance` may be None, that means that they are known. The leading axes of
+    all arguments broadcast, also those of `y` and `side`. To leave the integrals over the outputs
+    to the library, subclass `AveragedLikelihood`. A subclass must be declared with `record`.
 
     Attributes
     ----------
@@ -74,13 +75,23 @@ class ScalarLikelihood(Likelihood):
     def target_tail(self, mean: Array, covariance: Array | None, y: Array, side: Array) -> Array:
         """Return ``P(Y <= y)`` where `side` is -1, and ``P(Y > y)`` where it is 1."""
 
-    @abstractmethod
     def target_bounds(self, mean: Array, covariance: Array, nats: Array) -> tuple[Array, Array]:
-        """Return two points, beyond each of which lies a probability below ``3 exp(-nats)``."""
+        """Return two points, beyond each of which lies a probability below ``3 exp(-nats)``.
 
-    @abstractmethod
+        The default is Chebyshev's inequality, which needs a finite variance.
+        """
+        xp, (centre, deviation) = backend_of(mean).xp, self._centre_and_spread(mean, covariance)
+        span = deviation * xp.exp(nats / 2)
+        return xp.clip(centre - span, min=self._support[0]), centre + span
+
+    def _centre_and_spread(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
+        within, between = self.target_variances(mean, covariance)
+        return self.target_mean(mean, covariance), safe_sqrt(within + between)
+
     def target_scale(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
         """Return the origin and the unit in which to search for a quantile."""
+        centre, deviation = self._centre_and_spread(mean, covariance)
+        return (0 * centre, 0 * centre + 1) if self.discrete else (centre, deviation)
 
     @abstractmethod
     def target_mean(self, mean: Array, covariance: Array) -> Array:
@@ -90,9 +101,14 @@ class ScalarLikelihood(Likelihood):
     def target_variances(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
         """Return the mean of a target's variance given the outputs, and its mean's variance."""
 
-    @abstractmethod
     def draw_targets(self, outputs: Array, normal: Array) -> Array:
-        """Return a target for each row of `outputs` ``(m, p)``, from normals ``(m, 2)``."""
+        """Return a target for each row of `outputs` ``(m, p)``, from normals ``(m, 2)``.
+
+        The default inverts `target_tail` at the first normal. A compound law may use both.
+        """
+        xp, z = backend_of(normal).xp, normal[:, 0]
+        ends = interval(Marginals(self, outputs[None, ...], None), normal_cdf(-xp.abs(z)))
+        return xp.where(z < 0, ends[0, :], ends[1, :])
 
     def target_distance(self, outputs: Array, y: Array) -> Array:
         """Return ``E |Y - y|`` for a target at known `outputs`, less any constant."""

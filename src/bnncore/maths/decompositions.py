@@ -238,7 +238,7 @@ def _root_eigh(rows: A) -> tuple[A, A]:
 def _smooth_root_eigh(rows: A) -> tuple[A, A]:
     ops = backend_of(rows)
     xp, fixed = ops.xp, ops.constant(rows)
-    left, singular_values, right = xp.linalg.svd(fixed, full_matrices=False)
+    left, singular_values, right = ops._decompose("svd", fixed, full_matrices=False)
     values = singular_values**2
     null = are_null(
         ops.sum_squares(transpose(fixed)), transpose(right), values, rounding_level(rows) ** 2
@@ -314,10 +314,10 @@ def _smooth_qr(x: A, level: float) -> tuple[A, A, A, A]:
     """
     ops = backend_of(x)
     xp, fixed = ops.xp, ops.constant(x)
-    basis, triangle = xp.linalg.qr(fixed)
+    basis, triangle = ops._decompose("qr", fixed)
     dependent = xp.any(diagonal(triangle) ** 2 <= level**2 * ops.sum_squares(transpose(fixed)))
     # An invalid derivative would pass through the branch that `where` leaves out: mask the input.
-    moving_basis, moving_triangle = xp.linalg.qr(xp.where(dependent, basis, x))
+    moving_basis, moving_triangle = ops._decompose("qr", xp.where(dependent, basis, x))
     return dependent, basis, moving_basis, xp.where(dependent, triangle, moving_triangle)
 
 
@@ -348,4 +348,4 @@ def orthonormal_basis(x: A) -> A:
     """
     ops = backend_of(x)
     smooth: Callable[[A], A] = _smooth_span
-    return ops.differentiable(lambda x: ops.xp.linalg.qr(x)[0], smooth, x)
+    return ops.differentiable(lambda x: ops._decompose("qr", x)[0], smooth, x)

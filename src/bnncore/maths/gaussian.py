@@ -172,7 +172,7 @@ def gaussian_kl(
     4.0
     """
     call, arrays = accept(
-        mean=mean, std=std, prior_mean=prior_mean, prior_std=prior_std, check=check
+        mean=mean, std=std, prior_mean=prior_mean, prior_std=prior_std, check=check, any_rows=True
     )
     xp, names = call.xp, ("mean", "std", "prior_mean", "prior_std")
     mean, std, prior_mean, prior_std = _fit_to_first(xp, names, arrays)

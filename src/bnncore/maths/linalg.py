@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import accept, check_axes
-from bnncore.backend.memory import short_runs
+from bnncore.backend.memory import entries, short_runs
 from bnncore.errors import ShapeError
 from bnncore.typing import A, Array, ArrayLike
 
@@ -49,7 +49,7 @@ def average(terms: Sequence[A]) -> A:
 
 def diagonal(x: A) -> A:
     """The diagonals of a stack of matrices."""
-    return backend_of(x).xp.linalg.diagonal(x)
+    return backend_of(x).diagonal(x)
 
 
 def identity(size: int, like: A) -> A:
@@ -73,11 +73,16 @@ def with_ones(x: A) -> A:
     return backend_of(x).with_ones(x)
 
 
+def reshape(x: A, shape: Sequence[int]) -> A:
+    """`x` in a `shape`, in which one length may be unknown."""
+    return backend_of(x).xp.reshape(x, tuple(-1 if own is None else own for own in shape))
+
+
 def as_matrix(x: A) -> A:
     """Merge all axes but the last."""
     if x.ndim == 2:  # reshaping copies in some libraries
         return x
-    return backend_of(x).xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    return reshape(x, (entries(x.shape[:-1]), x.shape[-1]))
 
 
 def _in_groups(parts: Sequence[A]) -> list[list[A]]:
@@ -104,7 +109,7 @@ def project(x: A, matrix: A) -> A:
     ops = backend_of(x)
     if x.ndim == 2:
         return ops.matmul(x, matrix)
-    return ops.xp.reshape(ops.matmul(as_matrix(x), matrix), (*x.shape[:-1], matrix.shape[1]))
+    return reshape(ops.matmul(as_matrix(x), matrix), (*x.shape[:-1], matrix.shape[1]))
 
 
 def nan_unless(sound: Array, x: A) -> A:

@@ -66,6 +66,7 @@ def linear_moments(
         weight_variance=weight_variance,
         scale=scale,
         check=check,
+        any_rows=True,
     )
     xp = call.xp
     check_axes("weight_mean", weight_mean, "out", "d")
@@ -81,7 +82,7 @@ def linear_moments(
         xp, "weight_variance", weight_variance, "weight_mean", weight_mean.shape
     )
     v, weight_variance = (
-        xp.broadcast_to(v, m.shape),
+        xp.broadcast_arrays(v, m)[0],
         xp.broadcast_to(weight_variance, weight_mean.shape),
     )
     mean, variance = propagate_linear(m, v, weight_mean, weight_variance, scale)
@@ -174,7 +175,7 @@ def relu_moments(mean: ArrayLike[A], variance: ArrayLike[A], *, check: bool = Tr
     >>> [float(moment) for moment in relu_moments(2.0, 0.0)]
     [2.0, 0.0]
     """
-    call, (mean, variance) = accept(mean=mean, variance=variance, check=check)
+    call, (mean, variance) = accept(mean=mean, variance=variance, check=check, any_rows=True)
     xp = call.xp
     variance = call.variance("variance", variance)
     if mean.ndim:

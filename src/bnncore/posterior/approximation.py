@@ -1,6 +1,6 @@
 """The Laplace posterior: weights, a summary of the data, and a prior."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Generic, Literal, Self, cast
 
@@ -23,11 +23,13 @@ from bnncore.maths.special import LOG_2PI
 from bnncore.posterior import predictive, regression, streaming, tuning
 from bnncore.posterior import prior as priors
 from bnncore.posterior.batch import Batch, JacobianLike, iterate, read_batch, unpack
+from bnncore.posterior.linear_map import LinearMap
 from bnncore.posterior.matrices import BlockMatrix, Precision, Prior, PriorLike, with_prior_blocks
 from bnncore.posterior.mode import step_to_mode, with_sound_totals
 from bnncore.posterior.prior import WeightsLike
 from bnncore.posterior.regression import Solver, summarize_first, summarize_next
 from bnncore.posterior.run import Labelled
+from bnncore.posterior.stack import LaplaceStack
 from bnncore.posterior.summary import Summary, merged
 from bnncore.predictions.base import Prediction
 from bnncore.typing import A, Array, ArrayLike, MaybeNone, Rng
@@ -88,7 +90,8 @@ class LaplaceApproximation(Generic[A]):
         ----------
         weights, jacobian, residuals
             ``(d,)``, ``(n, d)`` and ``(n,)``; with several outputs ``(n, c, d)`` and ``(n, c)``.
-            A residual is the target less the model's output.
+            A residual is the target less the model's output. With further axes in front of all
+            three, the result is a `LaplaceStack` of separate posteriors.
         prior_precision
             One number, one per parameter, or an earlier posterior's `precision`. It may be 0 where
             the Jacobian has full rank.
@@ -107,13 +110,22 @@ class LaplaceApproximation(Generic[A]):
         -------
         The posterior, on the backend and in the widest dtype of the arrays.
         """
+        if regression.is_stack(weights, jacobian):
+            if solver != "cholesky" or isinstance(prior_precision, Mapping | LinearMap):
+                raise InvalidValueError(
+                    'A stack of weights takes only solver="cholesky", and arrays for its prior.'
+                )
+            prior = {"prior_precision": prior_precision, "prior_mean": prior_mean}
+            data = {"weights": weights, "jacobian": jacobian, "residuals": residuals}
+            settings = prior | {"noise_variance": noise_variance}
+            return LaplaceStack._fit(check, settings, sample_weight, **data)  # type: ignore[return-value]
         given = prior_precision, sample_weight, noise_variance, solver, check
         parts: Any = backend_of(weights).speculate(
             regression.fit, *given, data=(weights, jacobian, residuals)
         )
-        mean, prior, summary, factors = parts
+        mean, own, summary, factors = parts
         centre = priors.read_prior_mean(prior_mean, summary.layers, mean, check)
-        return cls(mean, prior, summary, factors, centre)
+        return cls(mean, own, summary, factors, centre)
 
     @classmethod
     def fit_batches(
@@ -298,10 +310,22 @@ class LaplaceApproximation(Generic[A]):
         return moments._replace(centred_variance=cast("A", variance))
 
     def _read(
-        self, jacobian: JacobianLike[Array], check: bool, **named: ArrayLike[Array] | None
+        self,
+        jacobian: JacobianLike[Array],
+        check: bool,
+        any_rows: bool = False,
+        **named: ArrayLike[Array] | None,
     ) -> tuple[Batch, dict[str, Array]]:
         layers, outputs = self.summary.layers, next(iter(named))
-        return read_batch(jacobian, outputs, layers=layers, like=self.mean, check=check, **named)
+        return read_batch(
+            jacobian,
+            outputs,
+            layers=layers,
+            like=self.mean,
+            check=check,
+            any_rows=any_rows,
+            **named,
+        )
 
     def _smooth_factors(self, samples: int | None = None) -> list[tuple[Factor, ...]]:
         """As for `Precision`. Draws are not linear in the covariance, so `samples` get one set."""
@@ -566,7 +590,9 @@ def _moments(
     rng: Rng = None,
 ) -> tuple[Call[A], Moments[A], A | None]:
     refuse_stack(posterior.mean, 1)
-    batch, arrays = posterior._read(jacobian, check, mean=mean, noise_variance=noise)
+    batch, arrays = posterior._read(
+        jacobian, check, not joint and samples is None, mean=mean, noise_variance=noise
+    )
     batch.require_finite()
     likelihood, layout = posterior.summary.likelihood, posterior.summary.layout
     sets = posterior._smooth_factors(samples)

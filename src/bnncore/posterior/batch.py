@@ -169,7 +169,8 @@ def _count_weights(weights: Array | None) -> int:
     shape = None if weights is None else tuple(weights.shape)
     if shape is None or len(shape) > 2 or (len(shape) == 2 and 1 not in shape) or 0 in shape:
         raise ShapeError(
-            f"weights must be a vector of at least one parameter, not of shape {shape}."
+            f"weights must be a vector of at least one parameter, not of shape {shape}. A stack "
+            "(..., d) needs an array (..., n, d) as its jacobian, and LaplaceApproximation.fit."
         )
     return math.prod(shape)
 
@@ -181,6 +182,7 @@ def read_batch(
     layers: Layers | None = None,
     like: Array | None = None,
     check: bool = True,
+    any_rows: bool = False,
     **named: ArrayLike[Array] | None,
 ) -> tuple[Batch, dict[str, Array]]:
     """Check a Jacobian against the outputs, and against the fitted `layers` or any ``weights``.
@@ -198,7 +200,7 @@ def read_batch(
         given[f"{label}.activations"] = part.activations
         if part.gradients is not None:
             given[f"{label}.gradients"] = part.gradients
-    call, converted = accept(check=check, like=like, **given, **named)
+    call, converted = accept(check=check, like=like, any_rows=any_rows, **given, **named)
     sources = dict(zip(given, converted[: len(given)], strict=True))
     arrays = dict(zip(named, converted[len(given) :], strict=True))
     outputs = arrays[outputs_name]

@@ -1,7 +1,10 @@
 """One Gauss-Newton step, and the summary at the weights that it leads to."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call
 from bnncore.curvature.blocks import BlockOperator
 from bnncore.errors import InvalidValueError
@@ -9,57 +12,71 @@ from bnncore.factors.base import Factor
 from bnncore.maths.linalg import epsilon, nan_unless
 from bnncore.posterior.matrices import BlockMatrix
 from bnncore.posterior.summary import Summary
-from bnncore.typing import Array
+from bnncore.typing import A, Array
 
 # Rounding may move the mode by this share of the weights, or else by this many deviations.
 _SHARE, _DEVIATIONS = 0.01, 0.1
 
 
-def _solve(
-    call: Call[Array], factor: Factor, slopes: tuple[Array, Array], lengths: Array, mean: Array
-) -> Array:
-    """``H^-1`` times the sum of the `slopes`, unless their rounding would decide it.
+LOST = (
+    "The log-likelihood is not known: it is NaN, or at_mode came from so far away that the sum "
+    "of squares was lost in rounding. Summarise the data again at the posterior's mean."
+)
+
+
+def solve_step(
+    call: Call[A], solve: Callable[[A], A], slopes: tuple[A, A], diagonal: A, mean: A
+) -> A:
+    """``H^-1`` times the sum of the `slopes` ``(..., d)``, unless their rounding would decide it.
 
     A factor can be accurate where ``H`` is too ill-conditioned for this: the prior's variance
-    magnifies the rounding of the gradient in the directions that the data leave open. `lengths`
-    is the root of the diagonal of ``H``, which makes the test independent of the columns' units.
+    magnifies the rounding of the gradient in the directions that the data leave open. The
+    `diagonal` of ``H`` makes the test independent of the columns' units.
     """
-    ops, xp = call.ops, call.xp
+    ops, xp, lengths = call.ops, call.xp, call.xp.sqrt(call.ops.constant(diagonal))
     irregular = xp.sin(
-        xp.arange(1, mean.shape[0] + 1, dtype=mean.dtype, device=ops.device(mean)) * 2.4
+        xp.arange(1, mean.shape[-1] + 1, dtype=mean.dtype, device=ops.device(mean)) * 2.4
     )
     rounding = epsilon(mean) * irregular * ops.constant(xp.abs(slopes[0]) + xp.abs(slopes[1]))
-    solutions = factor.solve(xp.stack([slopes[0] + slopes[1], rounding], axis=1))
-    step, error = solutions[:, 0], solutions[:, 1]
-    size = xp.max(lengths * (xp.abs(mean) + xp.abs(step)))
-    lost = (xp.max(lengths * xp.abs(error)) > _SHARE * size) & (
-        xp.sum(error * rounding) > _DEVIATIONS**2
+    solutions = solve(xp.stack([slopes[0] + slopes[1], rounding], axis=-1))
+    step, error = solutions[..., 0], solutions[..., 1]
+    size = xp.max(lengths * (xp.abs(mean) + xp.abs(step)), axis=-1)
+    lost = (xp.max(lengths * xp.abs(error), axis=-1) > _SHARE * size) & (
+        xp.sum(error * rounding, axis=-1) > _DEVIATIONS**2
     )
-    if call.reads(lost) and bool(lost):
+    if call.reads(lost) and bool(xp.any(lost)):
         wider = "" if mean.dtype == xp.float64 else "float64 or "
         raise InvalidValueError(
             "The step to the mode is lost in rounding, because the precision is too "
             f"ill-conditioned. It needs {wider}a larger prior_precision."
         )
-    return nan_unless(~lost, step)
+    return nan_unless(~lost[..., None], step)
+
+
+def gain_of(step: A, gradient: A, change: A, totals: A, rounding: A | None) -> tuple[A, A]:
+    """What a `step` that `change`s the gradient adds to the log-likelihood, and all rounding."""
+    ops = backend_of(step)
+    xp, gain = ops.xp, ops.xp.sum(step * (gradient - 0.5 * change), axis=-1)
+    error = epsilon(totals) * (xp.abs(totals[..., 1]) + xp.abs(gain))
+    # The errors of many steps are independent, so their squares add.
+    return gain, ops.constant(error if rounding is None else xp.sqrt(rounding**2 + error**2))
+
+
+def are_lost(totals: A, rounding: A | None, harmless: A | float) -> Any:
+    """Whether the misfit is NaN, or is mostly the `rounding` of the one before a step."""
+    misfit = totals[..., 1]
+    lost = backend_of(totals).xp.isnan(misfit)
+    if rounding is None:
+        return lost
+    return lost | ((rounding > harmless) & (rounding > _SHARE * misfit))
 
 
 def with_sound_totals(call: Call[Array], summary: Summary, tunes_noise: bool = False) -> Summary:
-    """Refuse a log-likelihood that is mostly the rounding of the one before a step.
-
-    At a fixed noise, an error below the noise is harmless even then.
-    """
-    lost = call.xp.isnan(summary.totals[1])
-    if summary.rounding is not None and summary.likelihood.observation_noise() is not None:
-        harmless = 0.0 if tunes_noise else summary.likelihood.curvature_scale(summary.totals)
-        error = summary.rounding
-        lost = lost | ((error > harmless) & (error > _SHARE * summary.totals[1]))
-    return summary._required(
-        call,
-        call.xp.logical_not(lost),
-        "The log-likelihood is not known: it is NaN, or at_mode came from so far away that the sum "
-        "of squares was lost in rounding. Summarise the data again at the posterior's mean.",
-    )
+    """Refuse a log-likelihood that `are_lost`. At a fixed noise, an error below it is harmless."""
+    likelihood = summary.likelihood
+    rounding = None if likelihood.observation_noise() is None else summary.rounding
+    harmless = 0.0 if tunes_noise or rounding is None else likelihood.curvature_scale(rounding)
+    return summary._required(call, ~are_lost(summary.totals, rounding, harmless), LOST)
 
 
 def step_to_mode(
@@ -82,17 +99,14 @@ def step_to_mode(
             "at_mode needs exact curvature, since the step of an approximation can go far past "
             'the mode. Fit with structure="full" or "qr", in one block over all layers.'
         )
-    xp, noise = call.xp, summary.likelihood.curvature_scale(mean)
+    noise = summary.likelihood.curvature_scale(mean)
     curvature = BlockOperator(tuple(block.operator() for block in summary.curvature))
-    lengths = xp.sqrt(call.ops.constant(curvature.diagonal() / noise + prior.diagonal()))
-    step = _solve(call, factor, (summary.gradient / noise, -(prior @ deviation)), lengths, mean)
-    change = (curvature @ step[:, None])[:, 0]
-    gain = xp.sum(step * (summary.gradient - 0.5 * change))
-    totals = summary.likelihood._improved(summary.totals, gain)
-    # The errors of many steps are independent, so their squares add.
-    error = epsilon(totals) * (xp.abs(summary.totals[1]) + xp.abs(gain))
-    error = call.ops.constant(
-        error if summary.rounding is None else xp.sqrt(summary.rounding**2 + error**2)
+    slopes = summary.gradient / noise, -(prior @ deviation)
+    step = solve_step(
+        call, factor.solve, slopes, curvature.diagonal() / noise + prior.diagonal(), mean
     )
+    change = (curvature @ step[:, None])[:, 0]
+    gain, error = gain_of(step, summary.gradient, change, summary.totals, summary.rounding)
+    totals = summary.likelihood._improved(summary.totals, gain)
     mean, gradient = mean + step, summary.gradient - change
     return mean, replace(summary, totals=totals, gradient=gradient, weights=mean, rounding=error)

@@ -13,7 +13,7 @@ from bnncore.jacobians.joined import by_block
 from bnncore.likelihoods.base import ONLY_CLASSES, Likelihood, Moments
 from bnncore.maths.decompositions import covariance_root
 from bnncore.maths.layout import Layout
-from bnncore.maths.linalg import add_up, as_matrix, average, concat, transpose
+from bnncore.maths.linalg import add_up, as_matrix, average, concat, reshape, transpose
 from bnncore.posterior.run import Jacobians, Outputs, Run
 from bnncore.typing import Array, Rng
 
@@ -45,14 +45,14 @@ def moments(
     means, spreads, averages = [], [], []
     for run in runs:
         ops = backend_of(run.outputs)
-        means.append(ops.xp.reshape(run.outputs, run.shape))
+        means.append(reshape(run.outputs, run.shape))
         if joint:
             _reserve_joint(means[-1])
         classes = likelihood._centred_classes(run.outputs.shape) if samples is None else None
         whole = run.whole(classes) if joint or samples is not None else None
         parts = [whole] if whole else run.in_parts(classes)
         found = [ops.speculate(_variances, sets, some, layout=layout) for some in parts]
-        spreads.append([ops.xp.reshape(x, run.shape) for x in _concat_columns(found, axis=1)])
+        spreads.append([reshape(x, run.shape) for x in _concat_columns(found, axis=1)])
         if whole and joint:
             covariance = average([_joint_covariance(paired(own, whole.jacobians)) for own in sets])
         if whole and samples is not None:
@@ -125,15 +125,13 @@ def _monte_carlo(
         part = mean[rows, ...]
         own = [(factor, jacobian.rows(rows)) for factor, jacobian in pairs]
         offsets = _offsets(own, (samples, part.shape[0], c), stream, mean)
-        draws = part + ops.xp.reshape(offsets, (samples, *part.shape))
+        draws = part + reshape(offsets, (samples, *part.shape))
         results.append(
             likelihood._average_draws(draws if temperature == 1 else draws / temperature)
         )
     # An average has the outputs' leading axes, and then either fewer axes or more.
     return [
-        ops.xp.reshape(
-            x, (*run.shape, *x.shape[mean.ndim :]) if x.ndim >= mean.ndim else run.shape[:-1]
-        )
+        reshape(x, (*run.shape, *x.shape[mean.ndim :]) if x.ndim >= mean.ndim else run.shape[:-1])
         for x in _concat_columns(results)
     ]
 

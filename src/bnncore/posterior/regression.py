@@ -43,7 +43,10 @@ def fit(
     check: bool,
     data: Data,
 ) -> tuple[Array, Prior[Array], Summary, tuple[Factor, ...]]:
-    """The mean, the prior, the summary, and the factor of ``H = J'J / noise + prior``."""
+    """The mean, the prior, the summary, and the factor of ``H = J'J / noise + prior``.
+
+    That is the Cholesky factor ``L L' = J'J + noise prior``, so that ``H = L L' / noise``.
+    """
     rows = _read(weight, noise_variance, solver, check, data)
     call, mean, summary = rows.batch.call, rows.mean, _summarize(rows)
     gram, noise = summary.curvature, rows.likelihood.curvature_scale(mean)
@@ -86,6 +89,15 @@ def _read(
         own, (weight,) = accept(sample_weight=weight, like=mean, check=check)
         weight = replace(batch, call=own).row_weights(weight)
     return _Rows(mean, batch, weight, likelihood, structure)
+
+
+def is_stack(weights: ArrayLike[Array], jacobian: JacobianLike[Array]) -> bool:
+    """Whether the weights have leading axes, and are not one vector as a column or a row."""
+    if getattr(weights, "ndim", 2) < 2 or isinstance(jacobian, Mapping | LayerJacobian):
+        return False
+    arrays = accept(weights=weights, jacobian=jacobian)[1]
+    own, theirs = (list(getattr(x, "shape", ())) for x in arrays)
+    return len(theirs) > len(own) > 1 and theirs[-1] == own[-1] > 0
 
 
 def summarize_first(

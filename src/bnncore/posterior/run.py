@@ -11,6 +11,7 @@ from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.root import Root
+from bnncore.maths.linalg import reshape
 from bnncore.maths.softmax import class_shares
 from bnncore.typing import Array
 
@@ -20,8 +21,8 @@ Jacobians: TypeAlias = Mapping[str, Jacobian]
 
 def _shares(logits: Array, size: int) -> Array:
     """`class_shares` in sets of this `size`, as ``(n, c)``."""
-    xp, n, c = backend_of(logits).xp, logits.shape[0], math.prod(logits.shape[1:])
-    return xp.reshape(class_shares(xp.reshape(logits, (n, c // size, size))), (n, c))
+    n, c = logits.shape[0], math.prod(logits.shape[1:])
+    return reshape(class_shares(reshape(logits, (n, c // size, size))), (n, c))
 
 
 class Outputs(NamedTuple):
@@ -100,8 +101,8 @@ class Labelled(NamedTuple):
         outputs, weight = self.run.outputs, self.weight
         if weight is None or weight.ndim == 1:
             return outputs, self.targets, weight
-        xp, count = backend_of(weight).xp, math.prod(weight.shape)
+        count = math.prod(weight.shape)
         outputs, targets, weight = (
-            xp.reshape(x, (count, *x.shape[weight.ndim :])) for x in (outputs, self.targets, weight)
+            reshape(x, (count, *x.shape[weight.ndim :])) for x in (outputs, self.targets, weight)
         )
         return outputs, targets, weight

@@ -301,12 +301,12 @@ class Prediction(Generic[A]):
                 "layers, each run of the model is a draw."
             )
         ops = backend_of(self.mean)
-        shape = check_integer("count", count, 0), self.covariance.shape[0]
-        reserve("The draws", shape, self.mean, "Draw fewer at a time")
-        draws = ops.normal(rng, shape, self.mean)
-        if shape[1]:
+        count, (*stack, size) = check_integer("count", count, 0), self.covariance.shape[:-1]
+        reserve("The draws", (count, *stack, size), self.mean, "Draw fewer at a time")
+        draws = ops.normal(rng, (*stack, count, size), self.mean)
+        if size:
             draws = ops.matmul(draws, transpose(covariance_root(self.covariance)))
-        return self.mean + ops.xp.reshape(draws, (shape[0], *self.mean.shape))
+        return self.mean + ops.xp.reshape(move_axis(draws, -2, 0), (count, *self.mean.shape))
 
 
 def _around_mean(prediction: Prediction[A], deviations: float | A) -> tuple[A, A]:
@@ -368,7 +368,9 @@ def choose_members(arrays: Sequence[A], count: int, rng: Rng) -> list[A]:
 
 def read_targets(prediction: Prediction[A], name: str, given: ArrayLike[A]) -> tuple[Call[A], A]:
     """Targets, checked and laid out as the prediction's are."""
-    call, (y,) = accept(like=prediction.mean, check=True, **{name: given})
+    call, (y,) = accept(
+        like=prediction.mean, check=True, any_rows=type(prediction) is Prediction, **{name: given}
+    )
     y = same_shape(call.xp, name, call.finite(name, y), "the prediction", prediction.target_shape)
     found, wanted = column_names(given) or (), prediction.columns or ()
     if found != wanted and sorted(found) == sorted(set(wanted)):

@@ -88,13 +88,23 @@ def _r_hat(x: A, scores: A) -> A:
     return xp.sqrt(xp.maximum(*squares))
 
 
+def _autocovariance(x: A) -> A:
+    """That of centred draws ``(m, chains, length)`` at each lag, averaged over the chains."""
+    xp, length = backend_of(x).xp, x.shape[2]
+    power = xp.mean(xp.abs(xp.fft.rfft(x, n=2 * length)) ** 2, axis=1)
+    spectrum = xp.astype(power, xp.result_type(power.dtype, xp.complex64))
+    covariance: A = xp.fft.irfft(spectrum, n=2 * length) / length
+    return covariance
+
+
 def _size(x: A) -> A:
     """The effective sample size for a mean, by Geyer's (1992) initial monotone sequence."""
     xp, (_, chains, length), (within, pooled) = backend_of(x).xp, x.shape, _variances(x)
     centred, varies = x - xp.mean(x, axis=2, keepdims=True), pooled > 0
-    power = xp.mean(xp.abs(xp.fft.rfft(centred, n=2 * length)) ** 2, axis=1)
-    spectrum = xp.astype(power, xp.result_type(power.dtype, xp.complex64))
-    covariance = xp.fft.irfft(spectrum, n=2 * length) / length
+    ops, is_own = backend_of(x), hasattr(xp, "fft")
+    covariance = (
+        _autocovariance(centred) if is_own else ops._on_host("fft", _autocovariance, centred)
+    )
     lost = (within[:, None] - covariance) / xp.where(varies, pooled, xp.ones_like(pooled))[:, None]
     correlation = xp.concat([xp.ones_like(lost[:, :1]), 1 - lost[:, 1:]], axis=1)
     count = max((length - 3) // 2, 1)  # the longest lags rest on too few draws

@@ -10,6 +10,7 @@ from bnncore.errors import BackendError, InvalidValueError
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.narrowing import require_same_variances
+from bnncore.posterior.stack import LaplaceStack
 from bnncore.tables.model import TableModel
 from bnncore.tables.scaling import Scaling
 from bnncore.typing import A, Array, Device, DType
@@ -62,6 +63,9 @@ def _despite_rounding(new: object, old: object) -> object:
     if isinstance(new, LaplaceApproximation) and isinstance(old, LaplaceApproximation):  # noqa: SIM102
         if _is_narrower(new.mean, old.mean) and new.mean.ndim == 1:  # not a stack from vmap
             require_same_variances(old.summary, old.factors, new.factors, new.mean)
+    if isinstance(new, LaplaceStack) and isinstance(old, LaplaceStack):
+        for own, theirs in zip(new, old, strict=True) if _is_narrower(new.mean, old.mean) else ():
+            _despite_rounding(own, theirs)
     return new
 
 

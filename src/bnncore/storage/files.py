@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import numbers
 import os
 import re
 import shutil
@@ -84,6 +85,12 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def _as_python(setting: Any) -> object:
+    if not isinstance(setting, numbers.Number):
+        raise InvalidValueError(f"A setting holds {setting!r:.60}, which a file cannot.")
+    return numpy().asarray(setting).item()
+
+
 def save(path: str | os.PathLike[str], obj: object) -> None:
     """Write a posterior, summary, curvature or fitted estimator to a file.
 
@@ -121,7 +128,7 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
     if {x.dtype.name for x in arrays.values()} not in ({"float32"}, {"float64"}):
         raise InvalidValueError("The arrays in obj must be all float32 or all float64.")
     try:
-        text = json.dumps(tree)
+        text = json.dumps(tree, default=_as_python)
         _rebuilt(text, arrays)
     except _INCONSISTENT as error:
         raise InvalidValueError(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bnn_adapters.torch.inputs import named_tensors, run_model
+from bnn_adapters.torch.inputs import DEVICE_ERRORS, named_tensors, run_model
 from bnn_adapters.torch.precision import PLAIN_ATTENTION
 from bnn_adapters.torch.primitives import FORWARD_MODE, fixed_draws, widened
 from bnn_adapters.torch.tap.forward import Forward
@@ -106,7 +106,7 @@ class Derivatives:
                 changes = widened(way(self._runner, run, order, vectors)).to(vectors.dtype)
                 if _is_transpose(run, order.parts, vectors, changes):
                     return changes
-            except torch.OutOfMemoryError:
+            except DEVICE_ERRORS:
                 raise
             except Exception:  # the model's own code ran, and may object in any way
                 pass

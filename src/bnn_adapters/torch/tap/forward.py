@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from bnn_adapters.torch.inputs import DEVICE_ERRORS
 from bnn_adapters.torch.primitives import fixed_draws, widened
 from bnn_adapters.torch.tap.graph import gradients
 from bnn_adapters.torch.tap.layering import Layering
@@ -121,7 +122,7 @@ class Forward:
         batched = batched and self.entries is not None and count * self.entries <= SMALL_PASS
         try:
             return gradients(self.outputs, variables, directions, differentiable, axes, batched)
-        except torch.OutOfMemoryError:
+        except DEVICE_ERRORS:
             raise
         except RuntimeError as error:
             raise InvalidValueError(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from bnn_adapters.torch.inputs import DEVICE_ERRORS
 from bnn_adapters.torch.primitives import fixed_draws, untransformed, widened
 from bnncore.networks.checks import GradientCheck
 
@@ -125,7 +126,7 @@ def _at_once(
     try:
         with quiet_loops():
             return torch.vmap(backward)(*directions)
-    except torch.OutOfMemoryError:
+    except DEVICE_ERRORS:
         raise
     except RuntimeError:
         return None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bnn_adapters.torch.inputs import (
+    DEVICE_ERRORS,
     call_model,
     map_tensors,
     member,
@@ -96,7 +97,7 @@ class Runner:
         """Whether the model runs on these inputs."""
         try:
             run_model(PrivateCopy(self.model).model, self.arguments(inputs))
-        except torch.OutOfMemoryError:
+        except DEVICE_ERRORS:
             raise
         except (RuntimeError, IndexError):
             return False
@@ -108,7 +109,7 @@ class Runner:
         try:
             self.adapt(inputs)
             result = call_model(model, self.arguments(inputs))
-        except torch.OutOfMemoryError:
+        except DEVICE_ERRORS:
             raise
         except Exception:  # it may need labels, or have no use for them
             return None, None
