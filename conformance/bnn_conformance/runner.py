@@ -90,6 +90,8 @@ class Runner:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if not self.evidence or item.name in self.evidence]
+        # All else rests on the primitives, so a run that is cut short should have reached them.
+        items.sort(key=lambda item: "-primitive " not in item.name)
         for item in items:
             self._cases[item.nodeid] = Check(
                 check=item.name, outcome="not reached", reason="", figures=[]

@@ -48,7 +48,7 @@ def move_like(x: ArrayLike[Array], like: A) -> A:
     source: Primitives = backend_of(x)
     ops, array = backend_of(like), source.plain(x, "x")
     if source is ops and ops.device(array) in (None, ops.device(like)):
-        floating = ops.xp.isdtype(array.dtype, "real floating")
+        floating = "bfloat16" in str(array.dtype) or ops.xp.isdtype(array.dtype, "real floating")
         return ops.xp.astype(array, like.dtype) if floating else array
     return ops.from_host(source.to_host(array), like.dtype, ops.device(like))
 

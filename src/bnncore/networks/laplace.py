@@ -37,6 +37,7 @@ from bnncore.posterior.slow import SlowWork
 from bnncore.predictions.base import Prediction
 from bnncore.typing import A, ArrayLike, MaybeNone, Rng
 
+_RANDOM_STATE = "/seed_generator_state"  # Keras does not save it, and inference does not read it
 _NO_ESTIMATE = (
     "The fit made no estimate of the error on unseen rows, since it was given its prior. Fit "
     "without one, or pass validation= (held-out batches), leave_one_out= (the training batches) or "
@@ -105,7 +106,7 @@ class DetachedLaplace:
         The posterior, on the model's backend and device.
         """
         saved, found = dict(self.fingerprint), dict(fingerprint(tap))
-        for name in saved | found:
+        for name in (own for own in saved | found if not own.endswith(_RANDOM_STATE)):
             if saved.get(name) != found.get(name):
                 raise InvalidValueError(
                     f"The model does not match the posterior: {name!r} is "

@@ -288,7 +288,8 @@ class LaplaceStack(Generic[A]):
         keys = index if isinstance(index, tuple) else (index,)
         if len(keys) >= self.mean.ndim:
             raise ShapeError(f"The stack has {self.mean.ndim - 1} axes, not {len(keys)}.")
-        part = map_arrays(operator.itemgetter((*keys, ...)), self)
+        take: Any = operator.itemgetter((*keys, ...))
+        part = map_arrays(take, self)
         return part if part.mean.ndim > 1 else part._alone()
 
     def _alone(self) -> Any:

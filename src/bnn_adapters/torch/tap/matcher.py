@@ -23,6 +23,7 @@ from bnn_adapters.torch.tap.rewrites import REWRITES
 from bnn_adapters.torch.tap.uses import Source, Use, run_with, with_term
 from bnn_adapters.torch.tap.views import WeightView, factor_of
 from bnncore.rules.book import RuleBook, RuleMatch
+from bnncore.rules.reordered import ReorderedMatch
 
 ELEMENTWISE = {"add", "sub", "rsub", "subtract", "mul", "multiply", "div", "rdiv", "divide"}
 ELEMENTWISE |= {"true_divide", "pow", "rpow", "addcmul", "addcdiv", "lerp", "where", "clamp"}
@@ -48,6 +49,14 @@ def _may_get_axes(x: Tensor, operands: Sequence[Operand]) -> bool:
     others = [own.tensor for own in operands if own.tensor.ndim and not x.ndim]
     floats = [own.dtype for own in others if own.is_floating_point()]
     return all(own.device == x.device for own in others) and (not floats or x.dtype in floats)
+
+
+def _in_stored_order(match: RuleMatch, weight: Source) -> RuleMatch | None:
+    """The match for a `weight` whose axes were moved on their way to the call, if there is one."""
+    if (places := weight.places) is None:
+        return None
+    order = sorted(range(places.ndim), key=places.stride, reverse=True)
+    return ReorderedMatch.of(match, weight.shape, order)
 
 
 class Matcher:
@@ -155,6 +164,8 @@ class Matcher:
                 sources[role] = own
             elif own and role == "weight" and operation == "linear":
                 return None  # as a product, it can have its axes in any order
+            elif own and role == "weight" and (reordered := _in_stored_order(match, own)):
+                match, sources[role] = reordered, own
             elif operand.is_fixed and is_data and match.trusted:
                 sources[role] = self._computed(x)
         if not sources:
