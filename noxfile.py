@@ -30,6 +30,7 @@ bensemble==0.2.2 mlxtend
 BENCHMARKS = [
     "dense",
     "updates",
+    "libraries",
     "overhead",
     "pbp",
     "pbp_stability",
@@ -55,6 +56,9 @@ BACKENDS = {
     "jax": [JAX],
     "torch": [TORCH],
     "torch@cuda": [TORCH],
+    "mparray": ["mparray"],
+    "ndonnx": ["ndonnx", "onnxruntime"],
+    "dask": ["dask[array]"],
     "cupy": [os.environ.get("BNNCORE_CUPY", "cupy-cuda12x[ctk]")],
 }
 SOURCES = [str(ROOT / "src"), str(ROOT / "conformance")]
@@ -64,12 +68,25 @@ INTERNALS = ["jax_internals", "torch_internals", "host_waits", "torch_uses", "ta
 # Where a run is about something other than the kernels, it leaves out their longest checks.
 SMALL_CASES = ["-k", "not test_large and not test_layouts"]
 TRACED = "cholesky or relu or gaussian or kron"
+CORE = "test_values and (cholesky or relu or gaussian or kfac or moments) or layer or pbp_net"
+# These libraries take up to milliseconds for an operation, so their sessions leave out long checks.
+SLOW = {
+    "mparray": "not test_large and not test_layouts and not Draw",
+    "dask": "not test_large and not test_layouts and not Draw",
+    "ndonnx": f"({CORE}) and not test_large and not test_layouts and not Draw",
+}
 # What ``python run.py test`` leaves out to stay under 20 minutes. A named session runs it all.
 SHORTER = {
     "tests": ["-m", "not long"],
     "strict": SMALL_CASES,
     "jax": ["-k", f"not test_large and not test_layouts and (not test_vmap or {TRACED})"],
     "torch": ["-k", f"not test_jit or {TRACED}"],
+    "mparray": ["-k", f"float64 and ({CORE}) and {SLOW['mparray']}"],
+    "dask": ["-k", f"float64 and ({CORE}) and {SLOW['dask']}"],
+    "ndonnx": [
+        "-k",
+        "float64 and test_values and (kfac_factors or linear_moments or gaussian_nll)",
+    ],
 }
 PLAIN_BLAS = {"OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
 
@@ -130,7 +147,10 @@ def build(session: nox.Session) -> tuple[Path, Path]:
 def tests(session: nox.Session) -> None:
     """All that is not per backend. ``-- --cov`` measures branch coverage."""
     models = "equinox", "optax", "transformers", "peft"
-    install_all(session, *models, "arviz-stats", "blackjax", "polars", "pytest-cov", "pytest-xdist")
+    libraries = "keras", "mparray", "ndonnx", "onnxruntime", "polars", "sparse"
+    install_all(
+        session, *models, *libraries, "arviz-stats", "blackjax", "pytest-cov", "pytest-xdist"
+    )
     options = "-q", "--numprocesses=2", "--dist=loadfile"
     session.run("pytest", *options, *shorter("tests"), *session.posargs)
 
@@ -142,7 +162,7 @@ def conformance(session: nox.Session, backend: str) -> None:
     if backend in ("torch@cuda", "cupy") and not shutil.which("nvidia-smi"):
         not_run(session, "this machine has no NVIDIA GPU")
     install(session, *BACKENDS[backend], "-e", ".[conformance]")
-    cases = shorter(backend)
+    cases = shorter(backend) or (["-k", SLOW[backend]] if backend in SLOW else [])
     session.run("python", "-m", "bnn_conformance", "--backend", backend, *cases, *session.posargs)
 
 

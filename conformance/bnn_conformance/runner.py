@@ -70,7 +70,9 @@ class Runner:
         except BackendError as error:
             run.problem = str(error)
             return
-        run.device, run.lacks = str(opened.device or "the default device"), list(opened.lacks)
+        has_name = opened.device and " at 0x" not in str(opened.device)
+        run.device = str(opened.device) if has_name else "the default device"
+        run.lacks = list(opened.lacks)
         names = importlib.metadata.packages_distributions().get(opened.package, [])
         run.versions = {name: importlib.metadata.version(name) for name in names}
         selected.TestConformance.backend, selected.TestConformance.device = name, device

@@ -6,7 +6,6 @@ import sys
 import textwrap
 from types import ModuleType, SimpleNamespace
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -250,7 +249,6 @@ class Foreign:
 
 
 FOREIGN = {
-    "dask": lambda: da.eye(2),
     "dlpack": type("OnDevice", (Foreign,), {"__dlpack__": lambda self: None}),
     "cuda": type("OnGpu", (Foreign,), {"__cuda_array_interface__": {}}),
     "dispatching": type("Lazy", (Foreign,), {"__array_function__": lambda *arguments: None}),
@@ -272,13 +270,13 @@ def test_arrays_that_no_backend_serves_are_refused(kind, call):
 
 
 def test_the_refusal_says_what_to_do():
-    with pytest.raises(bnncore.BackendError, match=r"numpy\.asarray.*bnn_adapters\.dask"):
-        bnncore.cholesky(da.eye(2))
+    with pytest.raises(bnncore.BackendError, match=r"numpy\.asarray"):
+        bnncore.cholesky(FOREIGN["dispatching"]())
     with pytest.raises(bnncore.BackendError, match=r"x\.toarray\(\)"):
         bnncore.cholesky(sparse.eye_array(2))
     namespace = ModuleType("partial")
     partial = type("Partial", (Foreign,), {"__array_namespace__": lambda self, **_: namespace})
-    with pytest.raises(bnncore.BackendError, match="lacks the Array API's linalg extension"):
+    with pytest.raises(bnncore.BackendError, match=r"lacks these required parts.*matmul"):
         bnncore.cholesky(partial())
 
 

@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 from fractions import Fraction
+from pathlib import Path
 
 import jax
 import jax.scipy.special
@@ -370,3 +371,28 @@ def test_the_command(tmp_path):
 def test_docstring_examples(name):
     result = doctest.testmod(getattr(bnn_conformance.comparison, name))
     assert result.attempted and not result.failed
+
+
+def test_the_sign_of_a_zero_is_kept():
+    def signs(x):
+        xp = array_namespace(x)
+        zero = -x * 0
+        return xp.atan2(zero, -xp.ones_like(x)), xp.copysign(x, zero), 1 / zero, xp.sqrt(zero)
+
+    assert_accurate(signs, [2.0, -3.0], backends=["numpy", "torch"])
+
+
+def test_a_changed_dtype_is_reported():
+    report = compare(lambda x: x + array_namespace(x).ones(1), [0.5], backends=["numpy"])
+    assert list(report.changed_dtypes) == [("numpy", "float32")]
+    assert "has changed to float64" in str(report)
+
+
+def test_scipy_and_scikit_learn_can_be_compared():
+    script = Path(__file__).parents[2] / "examples/compare_libraries.py"
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    rows = dict(line.split(maxsplit=1) for line in run.stdout.splitlines())
+    assert len(rows) >= 30
+    assert "50 digits" in rows["special.logsumexp"] and "loses" not in rows["special.logsumexp"]
+    assert "loses digits" in rows["metrics.mean_gamma_deviance"]

@@ -115,20 +115,6 @@ def test_what_was_asked_for_and_did_not_run_is_a_failure(tmp_path, arguments, wo
     assert words in result.stderr
 
 
-@pytest.mark.long
-def test_an_adapter_serves_arrays_that_lack_methods(tmp_path):
-    """Dask's arrays have no ``.mT``. All of the suite takes minutes on them, so this is a part."""
-    assert not hasattr(pytest.importorskip("dask.array").ones((2, 2)), "mT")
-    install(tmp_path, "pass", "dask")
-    shutil.copy(Path(__file__).parents[1] / "support/dask_adapter.py", tmp_path / "own.py")
-    chosen = "test_values and (transpose or eigh or (tall and weighted) or (inner and binary))"
-    result = module(
-        tmp_path, "bnn_conformance", "--backend", "dask", "-k", f"float64 and ({chosen})"
-    )
-    assert result.returncode == 0, result.stdout
-    assert int(re.search(r"passed \((\d+) passed", result.stdout)[1]) >= 9
-
-
 def test_mutants_are_caught_missed_or_not_counted(tmp_path):
     """A part of the suite that has no large matrix must be seen to miss what needs one."""
     shutil.copy(Path(__file__).parents[1] / "mutants.py", tmp_path)

@@ -16,6 +16,7 @@ from bnncore.typing import HostArray
 
 _QUANTILES = 101
 _FAINT, _USUAL = 0.01, 3.0  # a component's variance in units of a column's, and its deviations
+_GAIN = 0.1  # the least share of a linear fit's leave-one-out error that those must remove
 _RIDGES, _MOST_ROWS = np.logspace(-9, 2, 23), 5000
 FILLS = 16  # how many values stand in for a gap that the fit never saw
 
@@ -73,10 +74,13 @@ class Features:
             return self
         scaler = StandardScaler().fit(values, sample_weight=weight)
         z, y = scaler.transform(values), (y - y.mean(axis=0)) / np.ptp(y)
-        ridge = RidgeCV(weight.sum() * _RIDGES).fit(z, y, weight)
+        ridge, coarse = (
+            RidgeCV(weight.sum() * own).fit(z, y, weight)
+            for own in (_RIDGES, _RIDGES[_RIDGES > _FAINT / 2])
+        )
         _, sizes, axes = np.linalg.svd(z * np.sqrt(weight / weight.sum())[:, None], False)
         is_kept = (sizes**2 < _FAINT) & (sizes**2 * weight.sum() > ridge.alpha_)
-        if not is_kept.any():
+        if not is_kept.any() or ridge.best_score_ / coarse.best_score_ > 1 - _GAIN:
             return self
         slopes = axes[is_kept].T / sizes[is_kept] / scaler.scale_[:, None]
         return replace(self, contrasts=np.vstack([slopes, -scaler.mean_ @ slopes]))

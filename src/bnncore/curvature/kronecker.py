@@ -6,7 +6,13 @@ over ``N`` weighted rows and positions, with ``W`` taken row by row, its curvatu
     sum (g g') kron (a a')  ~  G kron (A / N),    A = sum a a',    G = sum g g'.
 
 `Kronecker` gathers the sums. The eigenvalues of their product are the products of their own, so
-`KroneckerOperator` adds a prior exactly, with no damping of either factor.
+`KroneckerOperator` adds a prior exactly, with no damping of either factor. With the eigenpairs
+``Qa, la`` of ``A / N`` and ``Qg, lg`` of ``G``, the layer adds to an output's variance
+
+    sum_ij (Qa' a)_i^2 (Qg' g)_j^2 / (la_i lg_j + prior).
+
+``jacobians/weight.py`` and ``jacobians/factored.py`` take these sums, in the basis of
+``factors/kronecker.py``.
 """
 
 import math

@@ -193,6 +193,7 @@ class Jacobian(ABC):
 
 
 def _whitened_squares(factor: Factor, rows: Array) -> Array:
+    """``j' H^-1 j`` for each row ``j``. With ``H = L L' / noise``, it is ``noise |L^-1 j|^2``."""
     scale, parts = factor.whiten(rows)
     return scale * add_up([backend_of(rows).sum_squares(part) for part in parts])
 

@@ -36,7 +36,8 @@ def incomplete_gamma(a: Array, x: Array, side: Array) -> Array:
 
     Returns
     -------
-    ``P(G <= x)`` where `side` is -1, and ``P(G > x)`` where it is 1.
+    ``P(G <= x)`` where `side` is -1, and ``P(G > x)`` where it is 1. In float64 it has at least
+    seven digits.
     """
     return gamma_tail(backend_of(x).xp.log(x / a), a, side)
 

@@ -96,7 +96,7 @@ def solve_from_factor(lower: A, b: A) -> A:
 
 
 def inverse_from_factor(lower: A) -> A:
-    """Compute ``(L L')^-1`` from the factor ``L``."""
+    """Compute ``(L L')^-1 = (L^-1)' L^-1`` from the factor ``L``."""
     ops = backend_of(lower)
     root = ops.invert_triangular(lower)
     return ops.gram(root) if root.ndim == 2 else ops.matmul(transpose(root), root)

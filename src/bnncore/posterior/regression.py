@@ -49,11 +49,11 @@ def fit(
     """
     rows = _read(weight, noise_variance, solver, check, data)
     call, mean, summary = rows.batch.call, rows.mean, _summarize(rows)
-    gram, noise = summary.curvature, rows.likelihood.curvature_scale(mean)
+    curvature, noise = summary.curvature, rows.likelihood.curvature_scale(mean)
     prior = read_prior(call, precision, summary.layers, mean)
     if call.ops.compiles_by_shape() and rows.batch.shape[0] <= 1:
         return mean, prior, *streaming.start(call, summary, prior, mean, first_row=True)
-    return mean, prior, summary, factor_precision(call, summary.layers, gram, noise, prior)
+    return mean, prior, summary, factor_precision(call, summary.layers, curvature, noise, prior)
 
 
 def _summarize(rows: _Rows) -> Summary:
