@@ -68,21 +68,18 @@ INTERNALS = ["jax_internals", "torch_internals", "host_waits", "torch_uses", "ta
 # Where a run is about something other than the kernels, it leaves out their longest checks.
 SMALL_CASES = ["-k", "not test_large and not test_layouts"]
 TRACED = "cholesky or relu or gaussian or kron"
-CORE = "test_values and (cholesky or relu or gaussian or kfac or moments) or layer or pbp_net"
-# These libraries take up to milliseconds for an operation, so their sessions leave out long checks.
-SLOW = {
-    "mparray": "not test_large and not test_layouts and not Draw",
-    "dask": "not test_large and not test_layouts and not Draw",
-    "ndonnx": f"({CORE}) and not test_large and not test_layouts and not Draw",
-}
+CORE = "test_values and (cholesky or relu or gaussian or kfac_ or moments) or layer or pbp_net"
+# These libraries take up to milliseconds for an operation, so their sessions run only so much.
+VALUES = "(test_values or layer or pbp_net) and not test_large and not test_layouts and not Draw"
+SLOW = {"mparray": VALUES, "dask": VALUES, "ndonnx": f"({CORE}) and {VALUES}"}
 # What ``python run.py test`` leaves out to stay under 20 minutes. A named session runs it all.
 SHORTER = {
     "tests": ["-m", "not long"],
     "strict": SMALL_CASES,
     "jax": ["-k", f"not test_large and not test_layouts and (not test_vmap or {TRACED})"],
     "torch": ["-k", f"not test_jit or {TRACED}"],
-    "mparray": ["-k", f"float64 and ({CORE}) and {SLOW['mparray']}"],
-    "dask": ["-k", f"float64 and ({CORE}) and {SLOW['dask']}"],
+    "mparray": ["-k", f"float64 and ({CORE}) and {VALUES}"],
+    "dask": ["-k", f"float64 and ({CORE}) and {VALUES}"],
     "ndonnx": [
         "-k",
         "float64 and test_values and (kfac_factors or linear_moments or gaussian_nll)",
@@ -147,7 +144,7 @@ def build(session: nox.Session) -> tuple[Path, Path]:
 def tests(session: nox.Session) -> None:
     """All that is not per backend. ``-- --cov`` measures branch coverage."""
     models = "equinox", "optax", "transformers", "peft"
-    libraries = "keras", "mparray", "ndonnx", "onnxruntime", "polars", "sparse"
+    libraries = "keras", "mparray", "ndonnx", "onnxruntime", "polars", "sparse", "torch_geometric"
     install_all(
         session, *models, *libraries, "arviz-stats", "blackjax", "pytest-cov", "pytest-xdist"
     )
@@ -169,7 +166,15 @@ def conformance(session: nox.Session, backend: str) -> None:
 @nox.session(tags=["check"])
 def types(session: nox.Session) -> None:
     """mypy: strict on the source, and with its default settings on the manual's code."""
-    install(session, TORCH, JAX, "-e", ".[jax,dask,conformance,sklearn]", "mypy", "types-tqdm")
+    install(
+        session,
+        TORCH,
+        JAX,
+        "-e",
+        ".[jax,dask,conformance,matplotlib,sklearn]",
+        "mypy",
+        "types-tqdm",
+    )
     session.run("mypy")
     folder = Path(session.create_tmp()) / "manual"
     shutil.rmtree(folder, ignore_errors=True)
@@ -185,7 +190,7 @@ def types(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the manual into build/html, with warnings as errors."""
     sphinx = "sphinx", "myst-parser", "furo"
-    install(session, TORCH, JAX, "-e", ".[jax,dask,conformance,sklearn]", *sphinx)
+    install(session, TORCH, JAX, "-e", ".[jax,dask,conformance,matplotlib,sklearn]", *sphinx)
     session.run("sphinx-build", "-q", "-W", "--keep-going", "docs", "build/html")
 
 
@@ -239,7 +244,9 @@ def released(session: nox.Session) -> None:
     export = "git", "archive", "--output", archive, RELEASE, "README.md", "docs", "examples"
     if not shutil.which("git") or subprocess.run(export).returncode:
         not_run(session, f"git cannot read the release {RELEASE:.7}. Try git fetch --unshallow")
-    install(session, TORCH, JAX, "-e", ".[jax,dask,conformance,sklearn]", "flax", "pandas")
+    install(
+        session, TORCH, JAX, "-e", ".[jax,dask,conformance,matplotlib,sklearn]", "flax", "pandas"
+    )
     with tempfile.TemporaryDirectory() as folder:
         shutil.unpack_archive(archive, folder)
         tests = "pytest", "-q", "tests/released_manual.py"

@@ -12,6 +12,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import train_test_split
 
 import bnncore
+from bnn_adapters.matplotlib import plot_calibration, plot_intervals
 from bnn_adapters.sklearn import BayesianClassifier, BayesianRegressor
 from bnncore.metrics import interval_coverage
 
@@ -21,21 +22,12 @@ parser.add_argument("--steps", type=int, help="of each chain, for a quicker and 
 arguments = parser.parse_args()
 settings = {"n_steps": arguments.steps, "random_state": 0}
 figure = Figure(figsize=(10, 3.2), layout="constrained")
-left, right = figure.subplots(1, 2)
+left, right = figure.subplots(1, 2, width_ratios=[2, 1])
 
 
 def report(name, prediction, y):
     score, coverage = float(prediction.log_prob(y).mean()), float(interval_coverage(prediction, y))
     print(f"{name:<26} log-likelihood {score:.4f}   95% intervals cover {coverage:.1%}")
-
-
-def draw(axes, middle, lower, upper, observed, title, label):
-    order = np.argsort(middle)
-    rows = range(len(order))
-    axes.fill_between(rows, lower[order], upper[order], alpha=0.25, label="95% interval")
-    axes.plot(middle[order], label="prediction")
-    axes.plot(observed[order], "k.", label="observed")
-    axes.set(title=title, xlabel="held-out patient, sorted by prediction", ylabel=label)
 
 
 x, test_x, y, test_y = train_test_split(*load_breast_cancer(return_X_y=True), random_state=0)
@@ -46,8 +38,8 @@ for model in classifier, RandomForestClassifier(200, random_state=0):
     model.fit(x, y)
     loss, accuracy = log_loss(test_y, model.predict_proba(test_x)), model.score(test_x, test_y)
     print(f"{type(model).__name__:<26} log loss {loss:.4f}   accuracy {accuracy:.1%}")
-curves = classifier.predict_proba(test_x), *classifier.predict_interval(test_x)
-draw(right, *(own[:, 1] for own in curves), test_y, "BayesianClassifier", "chance of malignancy")
+plot_calibration(classifier.predict_distribution(test_x), test_y, bins=5, ax=right)
+right.set(title="BayesianClassifier")
 
 x, test_x, y, test_y = train_test_split(*load_diabetes(return_X_y=True), random_state=0)
 print(f"\nDiabetes: {len(x)} training rows, {len(test_x)} held out")
@@ -57,7 +49,8 @@ mean, deviation = BayesianRidge().fit(x, y).predict(test_x, return_std=True)
 report("BayesianRidge", bnncore.Prediction(mean, 0 * mean, deviation**2), test_y)
 model = bnncore.LaplaceRegressor(members=1 if arguments.steps else 4).fit(x, y)
 report("LaplaceRegressor", model.predict(test_x), test_y)
-draw(left, sampled.mean, *sampled.interval(), test_y, "BayesianRegressor", "disease progression")
+plot_intervals(sampled, test_y, ax=left)
+left.set(title="BayesianRegressor", ylabel="disease progression")
 
 print("\nA network of LaplaceRegressor, with its posterior fitted and tuned on each backend:")
 scaling, results = model.scaling, {}
@@ -79,7 +72,6 @@ for name, status in bnncore.backends().items():
 difference = np.ptp(list(results.values()), axis=0).max()
 print(f"Largest difference between backends: {difference:.1e}")
 
-right.legend(frameon=False, loc="center left")
 figure.savefig(arguments.plot, dpi=100)
 print(f"Saved {arguments.plot}")
 if not difference < 1e-9:

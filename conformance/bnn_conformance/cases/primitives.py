@@ -65,7 +65,7 @@ def _case(
 
 def _positive_qr_triangle(x: Any) -> Any:
     upper = backend_of(x).qr_triangle(x)
-    pivots = backend_of(x).xp.linalg.diagonal(upper)[:, None]
+    pivots = backend_of(x).diagonal(upper)[:, None]
     return upper * (pivots / abs(pivots))
 
 

@@ -42,6 +42,9 @@ class DaskPrimitives(Primitives[Any]):
     def device(self, x: Any) -> Device:
         return None
 
+    def to_device(self, x: Any, device: Device) -> Any:
+        return x if device is None else super().to_device(x, device)
+
     def from_host(self, x: HostArray | float, dtype: DType, device: Device) -> Any:
         return da.from_array(np.array(x, dtype), chunks=-1, name=False)
 

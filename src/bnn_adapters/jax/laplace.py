@@ -1,16 +1,16 @@
 """The Laplace posterior of a trained JAX model."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
 import jax
 
 from bnn_adapters.jax.density import Density, LogDensity
 from bnn_adapters.jax.tap.interface import JaxTap
+from bnn_adapters.jax.tap.whole import WholeJaxTap
 from bnncore import DetachedLaplace, NetworkLaplace
-from bnncore.extend import fit_tap
 from bnncore.likelihoods.choice import LikelihoodLike
-from bnncore.networks.interface import FitOptions
+from bnncore.networks.interface import FitOptions, fit_model
 from bnncore.networks.laplace import require_detached
 from bnncore.rules.book import Rules
 
@@ -20,7 +20,7 @@ def fit_laplace(
     params: object,
     batches: Iterable[object],
     *,
-    likelihood: LikelihoodLike | Density,
+    likelihood: LikelihoodLike | Density | Mapping[str, LikelihoodLike | Density],
     subset: str | Sequence[str] = "last_layer",
     rules: Rules = (),
     **options: Unpack[FitOptions],
@@ -60,12 +60,17 @@ def fit_laplace(
     >>> fit_laplace(lambda p, x: x @ p["w"], params, [(x, y)], likelihood="regression").structures
     {'w': 'kron'}
     """
-    tap = JaxTap(apply, params, subset, rules)
-    return fit_tap(tap, batches, likelihood=LogDensity.wrap(likelihood), **options)
+    taps = (kind(apply, params, subset, rules) for kind in (JaxTap, WholeJaxTap))
+    return fit_model(taps, batches, LogDensity.wrap(likelihood), options)
 
 
 def attach(
-    saved: DetachedLaplace, apply: Callable[..., object], params: object, *, rules: Rules = ()
+    saved: DetachedLaplace,
+    apply: Callable[..., object],
+    params: object,
+    *,
+    rules: Rules = (),
+    unpack: Callable[[Any], object] | None = None,
 ) -> NetworkLaplace[jax.Array]:
     """Join a loaded posterior to its model again.
 
@@ -77,10 +82,13 @@ def attach(
         The model. It is refused if `params` differ from those that the posterior was fitted at.
     rules
         The layer rules of the fit. Without them, predictions are the same but slower.
+    unpack
+        That of the fit, if later loaders need it.
 
     Returns
     -------
     The posterior, ready to predict.
     """
     names = require_detached(saved).parameter_names
-    return saved.attached(JaxTap(apply, params, names, rules))
+    kind = WholeJaxTap if saved.readout.whole else JaxTap
+    return saved.attached(kind(apply, params, names, rules), unpack)

@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Number
 from typing import TypeVar, cast
 
 import torch
@@ -13,7 +15,9 @@ from torch.utils import data
 from bnncore import BackendError, InvalidValueError
 from bnncore.backend import backend_of
 from bnncore.networks.calling import require_arguments
+from bnncore.networks.heads import side_by_side
 from bnncore.networks.stream import POSITIONAL
+from bnncore.networks.whole import Whole
 from bnncore.typing import Array
 
 Tree = TypeVar("Tree")
@@ -66,6 +70,17 @@ def _is_argument(item: object, container: object) -> bool:
     )
 
 
+def is_opaque(value: object) -> bool:
+    """Whether this is neither an array, nor numbers or arrays in one of Python's containers."""
+    known = isinstance(value, Mapping | tuple | list | range | Number | str | None)
+    return not (
+        known
+        or hasattr(type(value), "__array__")
+        or hasattr(type(value), "__dlpack__")
+        or hasattr(value, "toarray")
+    )
+
+
 def as_tensors(value: object, name: str, like: Tensor) -> object:
     """Inputs, targets or weights as tensors on the device of `like`.
 
@@ -80,6 +95,14 @@ def as_tensors(value: object, name: str, like: Tensor) -> object:
         }
     if isinstance(value, tuple | list) and value and all(_is_argument(x, value) for x in value):
         return tuple(as_tensors(item, name, like) for item in value)
+    if name in ("x", "inputs") and is_opaque(value):
+        return value
+    if (
+        name in ("x", "inputs")
+        and isinstance(value, tuple)
+        and any(isinstance(x, Tensor) or is_opaque(x) for x in value)
+    ):
+        return tuple(as_tensors(x, name, like) if hasattr(x, "shape") else x for x in value)
     if not isinstance(value, Tensor):
         ops = backend_of(cast(Array, value))
         value = torch.from_numpy(ops.to_host(ops.plain(value, name)).copy())
@@ -95,6 +118,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], inputs: Tree) -> Tree:
     """The inputs, as `as_tensors` gave them, with `function` applied to each tensor."""
     if isinstance(inputs, Tensor):  # the usual case, which every batch meets several times
         return cast(Tree, function(inputs))
+    if isinstance(inputs, Whole):
+        return cast(Tree, replace(inputs, value=map_tensors(function, inputs.value)))
     return cast(Tree, pytree.tree_map_only(Tensor, function, inputs))
 
 
@@ -107,6 +132,8 @@ def named_tensors(inputs: object, name: str = "inputs") -> dict[str, Tensor]:
     """The tensors in the inputs, under names for errors."""
     if isinstance(inputs, Tensor):
         return {name: inputs}
+    if isinstance(inputs, Whole):
+        return named_tensors(inputs.value, name)
     named: dict[str, Tensor] = {}
     # A mapping that is not a dict, such as a tokenizer's result, is a leaf to torch.
     tree = dict(inputs) if isinstance(inputs, Mapping) else inputs
@@ -142,7 +169,7 @@ def takes_labels(model: nn.Module) -> bool:
 
 
 def call_model(model: nn.Module, inputs: object) -> object:
-    model = unwrapped(model)
+    model, inputs = unwrapped(model), inputs.value if isinstance(inputs, Whole) else inputs
     args, kwargs = _arguments(model, inputs)
     try:
         return model(*args, **kwargs)
@@ -160,12 +187,14 @@ def member(result: object, name: str) -> object:
     return result.get(name) if isinstance(result, Mapping) else getattr(result, name, result)
 
 
-def run_model(model: nn.Module, inputs: object) -> Tensor:
-    """The model's outputs: the tensor that it returns, or that result's logits."""
+def run_model(model: nn.Module, inputs: object, heads: Sequence[str] = ()) -> Tensor:
+    """The model's outputs: the tensor that it returns, that result's logits, or its `heads`."""
     result = call_model(model, inputs)
+    if heads:
+        return cast(Tensor, side_by_side(result, heads))
     if not isinstance(outputs := member(result, "logits"), Tensor):
         raise InvalidValueError(
             "The model must return a tensor or an object with .logits, not "
-            f"{type(result).__name__}."
+            f"{type(result).__name__}. For a dict of outputs, give a dict of likelihoods."
         )
     return outputs

@@ -1,20 +1,19 @@
 """The Laplace posterior of a trained torch model."""
 
-from collections.abc import Iterable, Sequence
-from typing import Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
 from torch import Tensor, distributed, nn
 
 from bnn_adapters.torch.density import Density, LogDensity
 from bnn_adapters.torch.distributed import fit_shards
 from bnn_adapters.torch.tap.interface import TorchTap
-from bnncore import DetachedLaplace, NetworkLaplace
+from bnn_adapters.torch.tap.whole import WholeTorchTap
+from bnncore import DetachedLaplace, InvalidValueError, NetworkLaplace
 from bnncore.likelihoods.choice import LikelihoodLike
-from bnncore.networks.defaults import fit_with
 from bnncore.networks.fitting import Settings
-from bnncore.networks.interface import FitOptions, read_options
+from bnncore.networks.interface import FitOptions, fit_model, read_options
 from bnncore.networks.laplace import require_detached
-from bnncore.networks.stream import Stream
 from bnncore.rules.book import Rules
 
 
@@ -22,7 +21,7 @@ def fit_laplace(
     model: nn.Module,
     loader: Iterable[object],
     *,
-    likelihood: LikelihoodLike | Density,
+    likelihood: LikelihoodLike | Density | Mapping[str, LikelihoodLike | Density],
     subset: str | Sequence[str] = "last_layer",
     group: "distributed.ProcessGroup | None" = None,
     rules: Rules = (),
@@ -41,7 +40,8 @@ def fit_laplace(
         targets under ``"labels"``. A ``sample_weight`` is by row, or by position.
     likelihood
         ``"regression"``, ``"classification"``, ``"binary"`` or another name; an object from
-        `bnncore.likelihoods`; or a function for `LogDensity`.
+        `bnncore.likelihoods`; or a function for `LogDensity`. For a model that returns a dict, a
+        dict of those.
     subset
         ``"last_layer"`` (each that is the last to touch some output), ``"all"``, or names of
         modules or parameters. Frozen parameters are left out.
@@ -66,17 +66,26 @@ def fit_laplace(
     torch.Size([5, 2])
     """
 
+    own = LogDensity.wrap(likelihood)
+
     def read() -> tuple[TorchTap, Settings]:
+        if isinstance(own, Mapping):
+            raise InvalidValueError("Named outputs cannot be fitted with group=.")
         tap = TorchTap(model, subset, rules=rules)
-        return tap, read_options(tap, LogDensity.wrap(likelihood), options)
+        return tap, read_options(tap, own, options)
 
     if group is None:
-        return fit_with(*read(), Stream(loader))
+        taps = (kind(model, subset, rules=rules) for kind in (TorchTap, WholeTorchTap))
+        return fit_model(taps, loader, own, options)
     return fit_shards(model, read, loader, group)
 
 
 def attach(
-    saved: DetachedLaplace, model: nn.Module, *, rules: Rules = ()
+    saved: DetachedLaplace,
+    model: nn.Module,
+    *,
+    rules: Rules = (),
+    unpack: Callable[[Any], object] | None = None,
 ) -> NetworkLaplace[Tensor]:
     """Join a loaded posterior to its model again.
 
@@ -88,10 +97,13 @@ def attach(
         The model. It is refused if its weights differ from those that the posterior was fitted at.
     rules
         The layer rules of the fit. Without them, predictions are the same but slower.
+    unpack
+        That of the fit, if later loaders need it.
 
     Returns
     -------
     The posterior, ready to predict.
     """
     names = require_detached(saved).parameter_names
-    return saved.attached(TorchTap(model, names, [*names, *saved.dormant], rules))
+    kind = WholeTorchTap if saved.readout.whole else TorchTap
+    return saved.attached(kind(model, names, [*names, *saved.dormant], rules), unpack)

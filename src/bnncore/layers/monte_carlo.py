@@ -1,19 +1,15 @@
 """Functions of whole models that are built from the portable Bayesian layers."""
 
-import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from bnncore.backend.inputs import accept, check_integer
-from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.errors import InvalidValueError
 from bnncore.layers import VariationalLayer
 from bnncore.layers.variational import Pass
-from bnncore.likelihoods.choice import LikelihoodLike, likelihood_beside
-from bnncore.maths.axes import move_axis
-from bnncore.maths.linalg import add_up, epsilon, stack
-from bnncore.networks.checks import require_logits
-from bnncore.predictions.base import Prediction, in_layout
-from bnncore.predictions.labels import Scoring
+from bnncore.likelihoods.choice import LikelihoodLike
+from bnncore.maths.linalg import add_up, stack
+from bnncore.predictions.base import Prediction
 from bnncore.typing import A, ArrayLike, Rng
 
 T = TypeVar("T")
@@ -82,26 +78,6 @@ def set_sampling(model: T, sampling: bool) -> T:
     return model
 
 
-def summarize_passes(
-    draws: A, noise_variance: ArrayLike[A], likelihood: LikelihoodLike | None, class_axis: int
-) -> Prediction[A]:
-    """The prediction from a model's outputs ``(s, n, ...)``. A noise of 0 stands for none."""
-    if likelihood is None:
-        return Prediction.from_draws(draws, noise_variance)
-    given = not isinstance(noise_variance, numbers.Real) or noise_variance != 0
-    call, (draws, noise) = accept(draws=draws, noise_variance=noise_variance if given else None)
-    if draws.ndim < 2:
-        raise ShapeError("The model must give outputs of shape (n, ...), but gave one number.")
-    axis = Scoring(class_axis).axis(draws.shape[1:])
-    own, draws = likelihood_beside(likelihood, draws), call.finite("The model's output", draws)
-    draws = move_axis(draws, 1 + axis, -1) if draws.ndim > 3 else draws
-    if own.takes_logits:
-        require_logits(draws[0, ...], epsilon(draws), False)
-    return in_layout(
-        lambda moved: own.predict_from_draws(call, draws, moved), noise, draws.ndim - 1, axis
-    )
-
-
 def predict_monte_carlo(
     forward: Callable[[A, Any], A],
     x: ArrayLike[A],
@@ -152,4 +128,6 @@ def predict_monte_carlo(
     streams = call.ops.streams(rng, 2 * check_integer("samples", samples, 2), x)
     pairs = zip(streams[::2], streams[1::2], strict=True)
     draws = stack([Pass(own).run(forward, x, given) for own, given in pairs])
-    return summarize_passes(draws, noise_variance, likelihood, class_axis)
+    return Prediction.from_draws(
+        draws, noise_variance, likelihood=likelihood, class_axis=class_axis
+    )

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self
 
 from bnncore.backend import backend_of
 from bnncore.backend.choices import Choice
@@ -338,17 +338,20 @@ class Likelihood(Choice, ABC):
         """Return the scores ``(k, n, ...)`` of held-out `rows`, as `predictive_log_prob` does."""
         return self.predictive_log_prob(rows.outputs, rows.variance, rows.targets)
 
+    def _best_scales(self, search: Search, multipliers: list[float]) -> list[tuple[float, float]]:
+        """Return each prior's least loss, and its temperature or its factor of the noise."""
+        sums: Any = sum(
+            candidate_sums(-rows.weighted(self._validation_log_prob(rows)))[0]
+            for rows in search.rows(multipliers)
+        )
+        return [(loss, 1.0) for loss in sums.tolist()]
+
     def _rank_validation(self, search: Search) -> Ranking:
         """Return the candidates of the `search`, in order of the rows' log-likelihood."""
-        multipliers, sums = [1.0, *search.whole_range()], []
-        for rows in search.rows(multipliers):
-            logs = self._validation_log_prob(rows)
-            sums.append(candidate_sums(-rows.weighted(logs))[0])
-        losses = finite_losses(sum(sums[1:], sums[0]).tolist())
-        return [
-            (multiplier, 1.0)
-            for _, multiplier in sorted((x, multipliers[k]) for k, x in losses.items())
-        ]
+        multipliers = [1.0, *search.whole_range()[:: -3 if self._level else 1]]
+        found = self._best_scales(search, multipliers)
+        losses = finite_losses([loss for loss, _ in found])
+        return [(multipliers[k], found[k][1]) for k in sorted(losses, key=losses.__getitem__)]
 
     def rank_left_out(self, search: Search) -> Ranking:
         """Return the candidates of the `search`, by each training row's score without that row."""

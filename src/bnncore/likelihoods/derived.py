@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, Self, cast
 
 from bnncore.backend import backend_of, get_backend
@@ -13,7 +13,6 @@ from bnncore.backend.records import RECORDS
 from bnncore.errors import BackendError, InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
-from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.maths.decompositions import symmetric_root
 from bnncore.maths.linalg import add_up, diagonal, epsilon, nan_unless, transpose
 from bnncore.typing import A, Array
@@ -41,10 +40,12 @@ class DerivedLikelihood(Likelihood, Generic[A]):
         self.samples = check_integer("samples", samples)
 
     @classmethod
-    def wrap(cls, given: "LikelihoodLike | Callable[[A, A], A]") -> LikelihoodLike:
+    def wrap(cls, given: Any) -> Any:
         """Return a plain function as a likelihood, and a name or a likelihood as it is."""
+        if isinstance(given, Mapping):
+            return {name: cls.wrap(own) for name, own in given.items()}
         if isinstance(given, Likelihood | str | type) or not callable(given):
-            return cast("LikelihoodLike", given)
+            return given
         return cls(given)  # type: ignore[call-arg]  # the adapters' classes have defaults
 
     @abstractmethod

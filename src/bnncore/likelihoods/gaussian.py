@@ -7,6 +7,7 @@ from typing import ClassVar, Self, cast, final
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call, accept, copy, same_shape
 from bnncore.backend.records import record
+from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood, Moments
@@ -19,6 +20,7 @@ from bnncore.predictions.base import Prediction, noise_for_rows
 from bnncore.predictions.mixture import MixturePrediction
 from bnncore.typing import A, Array, ArrayLike, HostArray
 
+_SCALES = tuple(2 ** (k / 4) for k in range(-60, 61))
 _HAS_ITS_OWN = 'noise_variance is for "regression", not for a Gaussian that has its own.'
 
 
@@ -197,6 +199,24 @@ class Gaussian(Likelihood):
 
     def _row_precision(self, rows: ScoredRows) -> Array:
         return self._precision(rows.outputs, rows.weight) / self.curvature_scale(rows.outputs)
+
+    def _best_scales(self, search: Search, multipliers: list[float]) -> list[tuple[float, float]]:
+        # Beside other heads, the noise changes by itself, and so has no closed form.
+        scales, sums = _SCALES if search.tunes_noise else (1.0,), 0.0
+        for rows in search.rows(multipliers):
+            precision, residuals = self._row_precision(rows), rows.targets - rows.outputs
+            xp = backend_of(precision).xp
+            ones = xp.ones_like(precision)
+            own = (
+                _sums(
+                    precision,
+                    residuals,
+                    xp.where(precision > 0, x + precision * rows.variance, ones),
+                )
+                for x in scales
+            )
+            sums += numpy().stack([(misfit + volume) / 2 for _, misfit, volume in own])
+        return [(x.min(), scales[x.argmin()]) for x in numpy().transpose(sums)]
 
     def _rank_validation(self, search: Search) -> Ranking:
         multipliers, sums = [1.0, *search.whole_range()], 0.0

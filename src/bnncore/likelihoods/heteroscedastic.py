@@ -122,8 +122,8 @@ class Heteroscedastic(ScalarLikelihood):
         deviation = xp.exp(xp.logaddexp(2 * first[..., 1], 2 * second[..., 1]) / 2)
         return mean_distance(first[..., 0] - second[..., 0], deviation)
 
-    def _mixture_of_targets(self, call: Call[A], draws: A, means: A) -> Prediction[A]:
-        xp = call.xp
+    def _mixture_of_targets(self, draws: A, means: A) -> Prediction[A]:
+        xp = backend_of(draws).xp
         return MixturePrediction.of(means, xp.zeros_like(means), xp.exp(2 * draws[..., 1]))
 
     def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array:

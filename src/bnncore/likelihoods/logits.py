@@ -7,7 +7,7 @@ from bnncore.backend.inputs import Call
 from bnncore.backend.registry import numpy
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood, Moments, weighted_sum
-from bnncore.likelihoods.search import Ranking, ScoredRows, Search, candidate_sums, finite_losses
+from bnncore.likelihoods.search import ScoredRows, Search, candidate_sums
 from bnncore.likelihoods.temperature import TEMPERATURES, least_loss, tempered
 from bnncore.maths.softmax import (
     average_draws,
@@ -121,16 +121,10 @@ class LogitLikelihood(Likelihood):
             sums.append(candidate_sums(rows.weighted(own), rows.weighted(even), seen))
         return numpy().stack(sums)
 
-    def _rank_validation(self, search: Search) -> Ranking:
-        """Rank the priors, each at its best temperature.
-
-        Rows without an error would sharpen the logits without end. So sharpening also pays for one
-        more label that is spread over all classes.
-        """
-        multipliers = [1.0, *search.whole_range()[::-3]]
+    def _best_scales(self, search: Search, multipliers: list[float]) -> list[tuple[float, float]]:
+        # Rows without an error would sharpen the logits without end. So sharpening also pays for
+        # one more label that is spread over all classes.
         sums: HostArray = sum(map(self._tempered_sums, search.rows(multipliers)))
         own, even, count = sums.swapaxes(0, 1)
         penalty = numpy().maximum(even - even[TEMPERATURES.index(1)], 0) / count
-        found = [least_loss(column) for column in (own + penalty).T]
-        losses = finite_losses([loss for loss, _ in found])
-        return [(multipliers[k], found[k][1]) for k in sorted(losses, key=losses.__getitem__)]
+        return [least_loss(column) for column in (own + penalty).T]

@@ -201,10 +201,11 @@ class ScalarLikelihood(Likelihood):
         """The likelihood for a fit to the targets `y`, which were shifted and then divided."""
         return self
 
-    def _mixture_of_targets(self, call: Call[A], draws: A, means: A) -> Prediction[A]:
+    def _mixture_of_targets(self, draws: A, means: A) -> Prediction[A]:
         """The mixture over `draws` ``(s, n, p)``, whose `mean` is that of the targets' `means`."""
-        own = self.predict_from_draws(call, draws if self.paired_outputs else draws[..., 0], None)
-        return replace(own, mean=call.xp.mean(means, axis=0), variance=call.xp.var(means, axis=0))
+        xp, draws = backend_of(draws).xp, draws if self.paired_outputs else draws[..., 0]
+        own = Prediction.from_draws(draws, likelihood=self, check=False)
+        return replace(own, mean=xp.mean(means, axis=0), variance=xp.var(means, axis=0))
 
     def _scores(self, mean: Array, covariance: Array, targets: Array) -> Array:
         xp, shape = backend_of(mean).xp, covariance.shape[:-2]

@@ -5,7 +5,7 @@ from typing import cast
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call, same_shape
-from bnncore.errors import ShapeError
+from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.maths.axes import mean_first
 from bnncore.maths.linalg import nan_unless
 from bnncore.maths.special import log_mean_exp, log_sigmoid, log_softmax
@@ -133,3 +133,20 @@ def average_draws(logits: Array, binary: bool) -> tuple[Array, Array]:
     log_probs = outcome_log_probs(logits, binary)
     # The mean rounds a confident class to 1, and normalising it again restores the difference.
     return log_softmax(log_mean_exp(log_probs)), mean_first(entropy(log_probs))
+
+
+def probabilities_error() -> InvalidValueError:
+    return InvalidValueError(
+        "The model's outputs are probabilities, or their logarithms, but the likelihood takes "
+        "logits, and would squash them a second time. Leave out the last softmax or sigmoid."
+    )
+
+
+def require_logits(outputs: Array, epsilon: float, squashed: bool) -> None:
+    """Refuse outputs ``(..., c)`` that sum to 1, or that their tap knows to be `squashed`."""
+    ops = backend_of(outputs)
+    if ops.readable(outputs) and outputs.shape[-1] > 1:
+        host = ops.to_host(outputs)
+        squashed |= host.min() >= 0 and abs(host.sum(axis=-1) - 1).max() <= 4 * epsilon
+    if squashed:
+        raise probabilities_error()

@@ -7,6 +7,10 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.typing import A, Array
 
 
+class NotRowsError(ShapeError):
+    """Some inputs cannot be cut into rows that the model takes apart."""
+
+
 def count_rows(leaves: Mapping[str, Array]) -> int:
     """Count the rows in a model's inputs.
 

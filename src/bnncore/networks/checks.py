@@ -253,20 +253,3 @@ class GradientCheck(Generic[A]):
             uses = [(self._mixed(own), transposed) for own, transposed in jacobian.terms]
             return add_jacobians(uses, jacobian.weight_shape)
         return DenseJacobian(self.mix(beside(jacobian.dense())))
-
-
-def probabilities_error() -> InvalidValueError:
-    return InvalidValueError(
-        "The model's outputs are probabilities, or their logarithms, but the likelihood takes "
-        "logits, and would squash them a second time. Leave out the last softmax or sigmoid."
-    )
-
-
-def require_logits(outputs: Array, epsilon: float, squashed: bool) -> None:
-    """Refuse outputs ``(..., c)`` that sum to 1, or that their tap knows to be `squashed`."""
-    ops = backend_of(outputs)
-    if ops.readable(outputs) and outputs.shape[-1] > 1:
-        host = ops.to_host(outputs)
-        squashed |= host.min() >= 0 and abs(host.sum(axis=-1) - 1).max() <= 4 * epsilon
-    if squashed:
-        raise probabilities_error()

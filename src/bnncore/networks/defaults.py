@@ -1,7 +1,7 @@
 """A network's fit from end to end, in which a prior or a noise that was not given is chosen."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import find_likelihood
+from bnncore.likelihoods.heads import Heads
 from bnncore.networks.fitting import (
     EMPTY_LOADER,
     Settings,
@@ -19,6 +20,8 @@ from bnncore.networks.fitting import (
     likelihood_for,
     summarize_model,
 )
+from bnncore.networks.head_levels import Estimates
+from bnncore.networks.heads import named_outputs
 from bnncore.networks.labelled import labelled_runs
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.networks.level import ModelSample, has_channels
@@ -94,6 +97,40 @@ def _by_evidence(tap: Tap, summary: Summary, settings: Settings) -> NetworkLapla
         raise InvalidValueError(TRACED)
     best = by_evidence(_posterior(tap, summary, settings, 1.0), False, noise=False)
     return NetworkLaplace(best, tap, Level(as_numbers(best.prior_precision)))
+
+
+def _read_heads(tap: Tap, stream: Stream, members: Sequence[Settings]) -> Heads:
+    if (inputs := first_inputs(tap, stream)) is None:
+        raise ShapeError(EMPTY_LOADER)
+    like, names = accept(weights=tap.weights())[1][0], tap.readout.heads
+    shapes = tuple(tuple(x.shape[1:]) for x in named_outputs(tap._result(inputs), names))
+    own = tuple(likelihood_for(tap, member, like) for member in members)
+    return Heads(own, names, shapes, (1.0,) * len(names))
+
+
+def fit_heads(
+    tap: Tap, settings: Settings, stream: Stream, members: list[Settings]
+) -> NetworkLaplace[Any]:
+    """`fit_with` for named outputs, whose `members` each have a likelihood and a noise."""
+    prior, given = settings.prior_precision, [find_likelihood(own.likelihood) for own in members]
+    noises = [k for k, own in enumerate(given) if _chooses_noise(own, members[k])]
+    with tap.evaluating():
+        joint, found = _read_heads(tap, stream, members), None
+        if noises or (prior is None and any(own._level for own in given)):
+            stream.keep(tap)  # the noises are inside the curvature, so they must come first
+            found = Estimates(tap, joint, progress_bar(stream, "Noise", settings.progress))
+            for k in noises:
+                members[k] = replace(members[k], noise_variance=found.noise(k, prior is None))
+            joint = _read_heads(tap, stream, members)
+        summary = _required(summarize_model(tap, stream, replace(settings, likelihood=joint)))
+        if prior is not None:
+            return NetworkLaplace(_posterior(tap, summary, settings, prior), tap)
+        if found is None:
+            return _by_evidence(tap, summary, settings)
+        posterior, level = found.level(
+            lambda x: _posterior(tap, summary, settings, x.prior(summary)), noises
+        )
+    return NetworkLaplace(posterior, tap, level)
 
 
 def fit_with(

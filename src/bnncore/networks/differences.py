@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.errors import InvalidValueError
-from bnncore.networks.checks import probabilities_error
+from bnncore.maths.softmax import probabilities_error
 from bnncore.networks.tap import Tap
 from bnncore.networks.witness import Function, Witness, few_rows
 from bnncore.predictions.labels import Scoring
@@ -193,4 +193,6 @@ def examine(tap: Tap, inputs: object, takes_logits: bool, binary: bool) -> Witne
                 _require_logits(probe, binary)
             _require_gradient(probe)
             _require_variance(probe)
+    if tap.readout.whole:  # its inputs are the caller's own, which may change
+        return None
     return Witness.of(few, probe.found.outputs, probe.epsilon)

@@ -21,9 +21,11 @@ from bnncore.errors import InvalidValueError
 from bnncore.jacobians.root import Root
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.choice import LikelihoodLike, make_likelihood
+from bnncore.likelihoods.heads import Heads
 from bnncore.maths.layout import Layers, Layout
 from bnncore.networks.alignment import ask_model
 from bnncore.networks.differences import examine
+from bnncore.networks.heads import Head
 from bnncore.networks.labelled import Pass, labelled_runs, passes_differ
 from bnncore.networks.last_layers import suited_structures
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun
@@ -202,6 +204,8 @@ def likelihood_for(tap: Tap, settings: Settings, like: Array) -> Likelihood:
             return value
         return cast("Array", tap.convert(value, name))
 
+    if isinstance(settings.likelihood, Heads):  # its members have been through here
+        return settings.likelihood
     given = 1.0 if settings.noise_variance is None else settings.noise_variance
     call, (noise,) = accept(noise_variance=convert(given, "noise_variance"), like=like)
     return make_likelihood(call, settings.likelihood, noise, convert)._as_constant()
@@ -216,6 +220,9 @@ def _summarize(tap: Tap, stream: Stream, settings: Settings, inputs: object) -> 
     mean_by_layer(tap, settings.prior_mean, weights)
     likelihood = likelihood_for(tap, settings, weights)
     witness = examine(tap, inputs, likelihood.takes_logits, likelihood.is_separable)
+    for head in Head.all_of(likelihood) if isinstance(likelihood, Heads) else ():
+        if head.likelihood.takes_logits:
+            examine(head.view(tap), inputs, True, head.likelihood.is_separable)
     while True:
         plan = Plan(likelihood, *_blocks(tap, settings._structures(suited(tap, inputs, settings))))
         for own, size in zip(plan.structures, plan.layout.sizes, strict=True):

@@ -8,6 +8,7 @@ from bnncore.backend import backend_of
 from bnncore.backend.memory import reserve
 from bnncore.backend.pickles import stored
 from bnncore.errors import ShapeError
+from bnncore.likelihoods.heads import Heads
 from bnncore.maths.axes import move_axis
 from bnncore.maths.linalg import concat
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, explain, runs
@@ -37,7 +38,7 @@ def read_inputs(tap: Tap, x: object) -> object:
     if tap.count_rows(inputs) == 0:
         raise ShapeError("x has no rows.")
     tap.prepare(inputs)
-    if tap._witness is None:  # its file had none
+    if tap._witness is None and not tap.readout.whole:  # its file had none
         tap._witness = Witness.taken(tap, tap._few_of(inputs))
     return inputs
 
@@ -49,6 +50,7 @@ class NetworkFunctions(Generic[A]):
 
     tap: Tap
     offsets: A
+    heads: tuple[tuple[str, slice | int], ...] = ()  # the columns of any named outputs
 
     @classmethod
     def draw(
@@ -57,7 +59,13 @@ class NetworkFunctions(Generic[A]):
         """Draw so many functions from a model's posterior."""
         tap.require_unchanged()
         with tap.evaluating():  # arrays from a framework's inference mode could take no gradient
-            return cls(tap, draw_offsets(posterior, count, rng))
+            offsets, joint = draw_offsets(posterior, count, rng), posterior.summary.likelihood
+        if not isinstance(joint, Heads):
+            return cls(tap, offsets)
+        triples = zip(joint.names, joint.spans, joint.shapes, strict=True)
+        return cls(
+            tap, offsets, tuple((k, span if shape else span.start) for k, span, shape in triples)
+        )
 
     def __repr__(self) -> str:
         return f"<{self.offsets.shape[0]} functions drawn from a linearised network>"
@@ -80,4 +88,4 @@ class NetworkFunctions(Generic[A]):
         if values.ndim > 3:
             values = move_axis(values, -1, 1 + tap.readout.scoring.axis(values.shape[1:]))
         explain(tap, inputs, "The functions' values", values)
-        return cast("A", values)
+        return cast("A", {name: values[..., span] for name, span in self.heads} or values)

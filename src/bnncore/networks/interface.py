@@ -1,17 +1,22 @@
 """The one call that fits the model of any framework."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, TypedDict, Unpack, cast
 
 from bnncore.curvature.choice import StructureLike
-from bnncore.likelihoods.choice import LikelihoodLike
-from bnncore.networks.defaults import fit_with
-from bnncore.networks.fitting import Settings
+from bnncore.errors import InvalidValueError
+from bnncore.likelihoods.choice import LikelihoodLike, find_likelihood
+from bnncore.networks.calling import NotRowsError
+from bnncore.networks.defaults import fit_heads, fit_with
+from bnncore.networks.fitting import Settings, first_inputs
 from bnncore.networks.laplace import NetworkLaplace
 from bnncore.networks.readout import Readout
 from bnncore.networks.stream import Stream
 from bnncore.networks.tap import Tap
+from bnncore.networks.whole import WholeBatches
 from bnncore.posterior.matrices import PriorLike
+from bnncore.predictions.labels import IGNORED
 from bnncore.typing import Array, ArrayLike, Rng
 
 
@@ -33,7 +38,7 @@ class FitOptions(TypedDict, total=False):
         parameters in the framework's own form: a ``state_dict``, or a pytree.
     noise_variance
         For regression, one number or one per output, ``(c,)``. By default each output's is chosen,
-        from an estimate of the error on unseen rows.
+        from an estimate of the error on unseen rows. For named outputs, it is a dict by name.
     rank
         The rank of the structure ``"lowrank"``, by default 50.
     output_samples
@@ -42,6 +47,9 @@ class FitOptions(TypedDict, total=False):
         A seed (by default 0) or a generator, for those directions and for the low-rank sketch.
     progress
         False hides the progress bar, which a terminal shows after two seconds.
+    unpack
+        A function from a batch to ``(inputs, targets)``, or to those and ``sample_weight``. It is
+        kept for every later loader, but not in a file.
     class_axis
         The axis of the outputs that holds the classes, such as 1 for a segmentation. Results keep
         the model's layout. The default is the last axis, unless the labels also fit another.
@@ -60,11 +68,12 @@ class FitOptions(TypedDict, total=False):
     structure: StructureLike | None
     prior_precision: PriorLike[Any] | None
     prior_mean: object
-    noise_variance: ArrayLike[Array] | None
+    noise_variance: ArrayLike[Array] | Mapping[str, ArrayLike[Array]] | None
     rank: int
     output_samples: int | None
     rng: Rng
     progress: bool
+    unpack: Callable[[Any], object] | None
     class_axis: int | None
     ignore_index: int | None
     class_weight: Sequence[float] | Array | None
@@ -73,14 +82,60 @@ class FitOptions(TypedDict, total=False):
     output_classes: Sequence[int] | Array | None
 
 
-def read_options(tap: Tap, likelihood: LikelihoodLike, options: Mapping[str, Any]) -> Settings:
+def read_options(tap: Tap, likelihood: Any, options: Mapping[str, Any]) -> Settings:
     """The fit's settings. The `tap` gets those options that say how to read its outputs."""
     known = list(FitOptions.__annotations__)
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"A fit has no option {unknown[0]!r}. It has {', '.join(known)}.")
+    options = dict(options)
+    tap._unpack = options.pop("unpack", None)
+    if not (tap._unpack is None or callable(tap._unpack)):
+        raise InvalidValueError(f"unpack must be a function, not {type(tap._unpack).__name__}.")
     own = {name: x for name, x in options.items() if name in Settings.__annotations__}
-    tap.readout = Readout.of(**{name: x for name, x in options.items() if name not in own})
-    return Settings(likelihood, **own)
+    readout = Readout.of(**{name: x for name, x in options.items() if name not in own})
+    if isinstance(likelihood, Mapping):
+        if vars(replace(readout, ignore_index=IGNORED)) != vars(Readout.of()):
+            raise InvalidValueError(
+                "Of the options on outputs and labels, named outputs take only ignore_index."
+            )
+        if not (likelihood and all(isinstance(name, str) for name in likelihood)):
+            raise InvalidValueError(
+                f"likelihood needs the outputs' names as keys, not {list(likelihood)}."
+            )
+        readout = replace(readout, heads=tuple(likelihood))
+    tap.readout = replace(readout, whole=isinstance(tap, WholeBatches))
+    return Settings(cast(Any, likelihood), **own)
+
+
+def _members(settings: Any) -> list[Settings]:
+    """The settings of each named output. One number is the noise of every regression."""
+    given, noise = settings.likelihood, settings.noise_variance
+    if not isinstance(noise, Mapping):
+        regressions = [k for k, own in given.items() if find_likelihood(own)._level == "noise"]
+        noise = dict.fromkeys(regressions or given, noise)
+    if strange := [name for name in noise if name not in given]:
+        raise InvalidValueError(f"noise_variance has {strange}, but the outputs are {list(given)}.")
+    return [Settings(own, noise_variance=noise.get(name)) for name, own in given.items()]
+
+
+def fit_model(
+    taps: Iterable[Tap], batches: Iterable[object], likelihood: Any, options: Mapping[str, Any]
+) -> NetworkLaplace[Any]:
+    """Fit with the first of some `taps` of a model that can read the batches."""
+    stream = Stream(batches)
+    for tap in taps:
+        settings, failure = read_options(tap, likelihood, options), None
+        try:
+            with tap.evaluating():
+                first_inputs(tap, stream)
+            break
+        except NotRowsError as error:
+            failure = error
+    if failure is not None:
+        raise failure
+    if tap.readout.heads:
+        return fit_heads(tap, settings, stream, _members(settings))
+    return fit_with(tap, settings, stream)
 
 
 def fit_tap(
@@ -108,4 +163,4 @@ def fit_tap(
     -------
     The posterior, with the Gauss-Newton matrix summed over the examples.
     """
-    return fit_with(tap, read_options(tap, likelihood, options), Stream(batches))
+    return fit_model([tap], batches, likelihood, options)

@@ -15,7 +15,7 @@ _MOST_BATCHES = 16  # more would gain little, and a tap's estimate of the memory
 def _joinable(tap: Tap, batch: object, source: object, outputs: int) -> tuple[list[Array], int]:
     """A batch's inputs, targets and any weights as arrays of rows, and the most rows to join."""
     try:
-        if not (most := tap.rows_at_once(source, Batch.of(batch).inputs, outputs)):
+        if tap._unpack or not (most := tap.rows_at_once(source, Batch.of(batch).inputs, outputs)):
             return [], 0
         arrays = [item for item in read_batch(tap, batch)[:3] if item is not None]
     except BnnError:  # it is raised again in the batch's turn

@@ -9,10 +9,11 @@ from bnncore.backend import backend_of
 from bnncore.backend.inputs import accept
 from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
 from bnncore.likelihoods.base import Likelihood
+from bnncore.likelihoods.heads import Heads
 from bnncore.maths.axes import with_axes
 from bnncore.maths.linalg import epsilon
+from bnncore.maths.softmax import require_logits
 from bnncore.networks.alignment import aligned
-from bnncore.networks.checks import require_logits
 from bnncore.networks.joining import in_groups, joined
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun, runs
 from bnncore.networks.stream import SEVERAL_INPUTS, Batch, model_inputs, read_batch
@@ -74,22 +75,33 @@ def labelled_runs(
     """
     first, doubt = True, None
 
+    def read(run: NetworkRun, batch: Batch, count: int) -> Scored:
+        nonlocal doubt
+        shape = count, *run.shape[1:]
+        if isinstance(likelihood, Heads):
+            return likelihood.read(
+                tap.readout.scoring, batch.targets, batch.weight, count, run.outputs
+            )
+        scored = _read_targets(run, batch, shape, likelihood)
+        if tap.readout.axis_in_doubt:
+            doubt = _other_axis(tap, batch, shape, likelihood)
+            tap.readout = replace(tap.readout, axis_in_doubt=doubt is not None)
+        if likelihood.takes_logits and not likelihood.is_separable:
+            return aligned(tap, scored, batch, shape)
+        return scored
+
     def labelled(given: object, share: float = 1.0) -> Iterator[_LabelledRun]:
-        nonlocal first, doubt
-        batch = read_batch(tap, given)
+        nonlocal first
+        batch, scored = read_batch(tap, given), None
         if (count := tap.count_rows(batch.inputs)) == 0:
             return
         inputs = model_inputs(tap, batch.inputs, batch.targets)
         tap.prepare(inputs)
+        if tap.readout.whole:
+            scored = read(next(runs(tap, inputs, None)), batch, count)
+            inputs, scored = _only_labelled(tap, inputs, scored)
         for run in runs(tap, inputs, outputs, slow=slow):
-            if run.rows.start == 0:
-                shape = count, *run.shape[1:]
-                scored = _read_targets(run, batch, shape, likelihood)
-                if tap.readout.axis_in_doubt:
-                    doubt = _other_axis(tap, batch, shape, likelihood)
-                    tap.readout = replace(tap.readout, axis_in_doubt=doubt is not None)
-                if likelihood.takes_logits and not likelihood.is_separable:
-                    scored = aligned(tap, scored, batch, shape)
+            scored = scored or read(run, batch, count)
             if first and likelihood.takes_logits:
                 require_logits(run.outputs, run.linear.epsilon, run.linear.squashed)
             first = False
@@ -113,6 +125,18 @@ def labelled_runs(
                 raise located(error, f"batch {index}") from None
     if doubt is not None:
         raise doubt
+
+
+def _only_labelled(tap: Tap, inputs: object, scored: Scored) -> tuple[object, Scored]:
+    """A whole batch without its rows of weight 0, each of which would cost passes."""
+    if scored.weight is None or not (ops := backend_of(scored.weight)).readable(scored.weight):
+        return inputs, scored
+    weight = ops.to_host(scored.weight)
+    rows = weight.reshape(len(weight), -1).any(1).nonzero()[0].tolist() or [0]
+    index = ops.xp.asarray(rows, device=ops.device(scored.weight))
+    return tap.take(inputs, rows), Scored(
+        *(ops.xp.take(x, index, axis=0) for x in (scored.targets, scored.weight))
+    )
 
 
 def _read_targets(
@@ -155,6 +179,8 @@ def _other_axis(
 
 def _beside(run: NetworkRun, scored: Scored) -> _LabelledRun:
     """A run with its own rows of a batch's targets and weights, laid out as its outputs are."""
+    if isinstance(scored.targets, tuple):  # those of several heads, with their weights
+        return run, tuple((y[run.rows, ...], w[run.rows, ...]) for y, w in scored.targets), None
     xp, axes = backend_of(scored.targets).xp, max(len(run.shape), 2) - 1
     targets, weight = (None if x is None else x[run.rows, ...] for x in scored)
     assert targets is not None

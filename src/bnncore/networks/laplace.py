@@ -1,27 +1,31 @@
 """The Laplace posterior of a framework's model."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from operator import length_hint
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, cast
 
 from bnncore.backend import backend_of
 from bnncore.backend.pickles import stored
 from bnncore.backend.records import record
 from bnncore.backend.transfer import to_backend
 from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.likelihoods.heads import Heads
 from bnncore.maths.linalg import transpose
+from bnncore.networks import head_levels
 from bnncore.networks.fitting import EMPTY_LOADER, Settings, summarize_more
 from bnncore.networks.functions import NetworkFunctions
 from bnncore.networks.gauss_newton import GaussNewton
+from bnncore.networks.heads import Head
 from bnncore.networks.labelled import labelled_runs
 from bnncore.networks.level import ModelSample
 from bnncore.networks.order import ParameterOrder
 from bnncore.networks.part import Part
-from bnncore.networks.predicting import predict
+from bnncore.networks.predicting import Request, finish
 from bnncore.networks.priors import mean_by_layer, precision_by_layer
 from bnncore.networks.readout import ALL_OUTPUTS, Readout
+from bnncore.networks.stream import is_loader
 from bnncore.networks.tap import Tap
 from bnncore.networks.witness import Witness
 from bnncore.posterior import tuning
@@ -93,13 +97,15 @@ class DetachedLaplace:
         """The names of the parameters that it covers."""
         return list(dict.fromkeys(name for part in self.parts for name in Part(*part).parameters))
 
-    def attached(self, tap: Tap) -> "NetworkLaplace":
+    def attached(self, tap: Tap, unpack: Callable[[Any], object] | None = None) -> "NetworkLaplace":
         """Join the posterior to its model again.
 
         Parameters
         ----------
         tap
             The tapped model, which must have the arrays that it had when the posterior was saved.
+        unpack
+            As for the fit.
 
         Returns
         -------
@@ -116,6 +122,7 @@ class DetachedLaplace:
                 )
         tap.parts, tap.readout = tuple(Part(*part) for part in self.parts), self.readout
         tap._is_causal, tap._dormant = self.is_causal, frozenset(self.dormant)
+        tap._unpack = unpack
         tap._subset = "last_layer" if self.heads_only else "all"
         if self.witness is not None:
             with tap.evaluating():
@@ -124,6 +131,14 @@ class DetachedLaplace:
         ops = backend_of(like)
         posterior = to_backend(self.posterior, ops.name, device=ops.device(like))
         return NetworkLaplace(posterior, tap, self.level)
+
+
+def _by_name(noise: Any, names: Mapping[str, object]) -> list[Any]:
+    if noise is not None and not (isinstance(noise, Mapping) and noise.keys() <= names.keys()):
+        raise InvalidValueError(
+            f"noise_variance must be a dict with some of {list(names)} as keys."
+        )
+    return [(noise or {}).get(name) for name in names]
 
 
 def require_detached(saved: object) -> DetachedLaplace:
@@ -189,12 +204,30 @@ class NetworkLaplace(Generic[A]):
     @property
     def noise_variance(self) -> A | MaybeNone:
         """One number, or one per output. It is None unless the likelihood is a regression."""
+        if heads := self._heads:
+            noises = {name: own.likelihood.observation_noise() for name, own in heads.items()}
+            return cast("A", {name: x for name, x in noises.items() if x is not None})
         return self.posterior.noise_variance
 
     @property
     def temperature(self) -> float:
         """The divisor of the logits behind ``probs`` and ``log_prob``: 1 if a prior was given."""
+        if heads := self._heads:
+            return cast(
+                float,
+                {k: own.temperature for k, own in heads.items() if own.likelihood.takes_logits},
+            )
         return self.posterior.temperature
+
+    @property
+    def _heads(self) -> dict[str, Head]:
+        """The named outputs, if there are any. What differs between them is then a dict."""
+        joint = self.posterior.summary.likelihood
+        return (
+            dict(zip(joint.names, Head.all_of(joint), strict=True))
+            if isinstance(joint, Heads)
+            else {}
+        )
 
     @property
     def structures(self) -> dict[str, str]:
@@ -221,7 +254,9 @@ class NetworkLaplace(Generic[A]):
             + ", ".join(Part.label(*member) for member in p.members)
             for p in parts
         ]
-        return "\n".join([*lines, *describe(self.posterior, self.temperature, self._level)])
+        lines += describe(self.posterior, self.posterior.temperature, self._level)
+        lines += [f"{name}: {head}" for name, head in self._heads.items()]
+        return "\n".join(lines)
 
     @property
     def _order(self) -> ParameterOrder:
@@ -358,6 +393,17 @@ class NetworkLaplace(Generic[A]):
             noise_variance=noise_variance,
             temperature=temperature,
         )
+        if heads := self._heads:
+            if temperature != 1 or noise_variance is not None:
+                raise InvalidValueError(
+                    "For named outputs, change a noise or a temperature by tune or a new fit."
+                )
+            pairs = zip(
+                heads.values(), cast(Heads, posterior.summary.likelihood).scales, strict=True
+            )
+            posterior = head_levels.with_scales(
+                posterior, [1.0 if h.likelihood.takes_logits else x for h, x in pairs]
+            )
         return NetworkLaplace(posterior, tap, self._level)
 
     def update(
@@ -431,6 +477,13 @@ class NetworkLaplace(Generic[A]):
         """
         posterior, tap, level = self.posterior, self._tap, self._level
         likelihood, prior = posterior.summary.likelihood, posterior.prior_precision
+        if (
+            self._heads
+            and method is None
+            and not per_layer
+            and (validation is None or leave_one_out is None)
+        ):
+            return self._tune_heads(validation, leave_one_out, noise)
         if validation is not None or leave_one_out is not None:
             tap.require_unchanged()
         elif method is None and not per_layer and likelihood._level:
@@ -443,6 +496,27 @@ class NetworkLaplace(Generic[A]):
             given = validation, leave_one_out, self._labelled, method, per_layer, noise
             posterior, new = tuning.tune(posterior, *given, ModelSample(tap, likelihood))
         return NetworkLaplace(posterior, tap, new or level)
+
+    def _tune_heads(self, validation: Any, left_out: Any, noise: bool) -> "NetworkLaplace[A]":
+        posterior, tap, level = self.posterior, self._tap, self._level
+        joint = cast(Heads, posterior.summary.likelihood)
+        tap.require_unchanged()
+        with tap.evaluating():
+            if validation is not None:
+                posterior = head_levels.by_validation(posterior, tap, validation, noise)
+            elif left_out is not None:
+                found, summary = head_levels.Estimates(tap, joint, left_out), posterior.summary
+                noises = range(len(joint.members) * noise)
+                posterior, level = found.level(
+                    lambda x: self.posterior.with_prior(x.prior(summary)), noises
+                )
+            elif level is not None and level.scales:
+                posterior = head_levels.applied(level, posterior)
+            elif any(own._level for own in joint.members):
+                raise InvalidValueError(_NO_ESTIMATE)
+            else:
+                return self.tune(method="evidence")
+        return NetworkLaplace(posterior, tap, level)
 
     def _labelled(self, batches: Iterable[object]) -> Generator[Labelled, None, None]:
         likelihood, slow = (
@@ -462,13 +536,17 @@ class NetworkLaplace(Generic[A]):
         samples: int | None = None,
         weight_samples: int | None = None,
         rng: Rng = None,
+        progress: bool = True,
     ) -> Prediction[A]:
         """Predict with the linearised model.
 
         Parameters
         ----------
         x
-            One batch of inputs, in the form that the fit took.
+            One batch of inputs, in the form that the fit took. Or a loader, whose batches need no
+            targets, and of which only one is held at a time.
+        progress
+            False hides a loader's progress bar, which a terminal shows after two seconds.
         joint, noise_variance, samples, rng
             As for `LaplaceApproximation.predict`.
         weight_samples
@@ -479,10 +557,17 @@ class NetworkLaplace(Generic[A]):
         Returns
         -------
         A `Prediction` or, for classes, a `ClassPrediction`, in the shape of the model's outputs.
+        For named outputs, a dict of them.
         """
-        return predict(
-            self.posterior, self._tap, x, joint, noise_variance, samples, weight_samples, rng
-        )
+        posterior, tap, named = self.posterior, self._tap, self._heads
+        tap.require_unchanged()
+        heads = [*named.values()] or [Head(posterior.summary.likelihood, posterior.temperature)]
+        noises = [noise_variance] if not named else _by_name(noise_variance, named)
+        request = Request(posterior, tap, heads, joint, samples, weight_samples, rng)
+        moments, tokens = request.loader(x, progress) if is_loader(x) else request.batch(x)
+        triples = zip(heads, moments, noises, strict=True)
+        found = [finish(tap, head, own, tokens, noise) for head, own, noise in triples]
+        return cast("Prediction[A]", dict(zip(named, found, strict=True)) if named else found[0])
 
     def detach(self) -> DetachedLaplace:
         """Part the posterior from its model.

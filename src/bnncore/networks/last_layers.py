@@ -16,7 +16,7 @@ from bnncore.networks.tap import Tap
 from bnncore.networks.witness import few_rows
 
 T = TypeVar("T")
-_LARGEST_FULL = 2048
+_LARGEST_FULL, _LARGEST_WHOLE = 2048, 4096
 
 
 def _union(sets: Iterable[int]) -> int:
@@ -79,6 +79,8 @@ def suited_structures(tap: Tap, inputs: object) -> dict[str, str]:
     A Kronecker block takes the positions of a layer to be independent, which is far off where they
     make one output together. It also lacks the coupling of several heads.
     """
+    if tap.readout.whole:  # there are no factors
+        return {REST: "full" if sum(p.size for p in tap.parts) <= _LARGEST_WHOLE else "diag"}
     last = [part for part in tap.parts if part.name in tap._last_layers]
     spread = [part for part in last if tap._last_layers[part.name] > 1]
     shared = _shared(tap, inputs, spread) if spread else []

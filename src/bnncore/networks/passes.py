@@ -262,7 +262,8 @@ class NetworkRun(Run):
 
     def vectors_at_once(self, count: int) -> Iterator[slice]:
         """Runs of so many vectors, whose products fit in the memory and share one forward pass."""
-        return chunks(count, self._output_cost, 4 * _budget(self.tap))
+        cost = math.prod(self.view.shape) if self.tap.readout.whole else self._output_cost
+        return chunks(count, cost, 4 * _budget(self.tap))
 
     def times(self, vectors: Array) -> Array:
         """``J v``, ``(k, *outputs.shape)``, for `vectors` ``(k, d)``."""
@@ -310,6 +311,7 @@ def runs(
         call, (values,) = accept(outputs=view.chosen(linear.outputs))
         explain(tap, inputs, "The model's output", values)
         shape, direct = tuple(values.shape), view.direct(linear.direct, linear.feature_axis)
+        direct = None if tap.readout.heads else direct
         if direct is not None:
             values = call.xp.reshape(values, direct.shape[:2])
         values = values[:, None] if values.ndim == 1 else values

@@ -1,22 +1,29 @@
 """A network's predictions, from exact Jacobians or from weight draws that are pushed forward."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, TypeAlias, cast
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import accept, check_integer
 from bnncore.backend.memory import CHUNK, chunks, reserve
-from bnncore.errors import InvalidValueError
+from bnncore.backend.progress import progress_bar
+from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
 from bnncore.factors.spectral import Axes, SpectralFactor
 from bnncore.jacobians.base import DenseJacobian
 from bnncore.jacobians.joined import JoinedJacobian
 from bnncore.likelihoods.base import Moments
+from bnncore.likelihoods.temperature import tempered
 from bnncore.maths.axes import move_axis
 from bnncore.maths.layout import Layout
+from bnncore.maths.linalg import concat
 from bnncore.networks.alignment import tokens_in
+from bnncore.networks.fitting import EMPTY_LOADER
 from bnncore.networks.functions import draw_offsets, read_inputs
+from bnncore.networks.heads import Head
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun, explain, runs
+from bnncore.networks.stream import inputs_of
 from bnncore.networks.tap import Tap
 from bnncore.posterior import predictive
 from bnncore.posterior.approximation import LaplaceApproximation
@@ -24,8 +31,9 @@ from bnncore.posterior.run import KnownRun
 from bnncore.posterior.slow import SlowWork
 from bnncore.predictions.base import Prediction, in_layout
 from bnncore.predictions.classes import ClassPrediction
-from bnncore.typing import A, Array, ArrayLike, Rng
+from bnncore.typing import A, Array, Rng
 
+_Part: TypeAlias = tuple[tuple[Moments, ...], Array | None]  # with any tokens
 _DRAWS = "draws"
 _QUICKER = (
     "predict(x, weight_samples=8, rng=0) estimates every variance in a few forward passes. To keep "
@@ -46,89 +54,120 @@ def _pushed(found: Iterable[NetworkRun], offsets: Sequence[Array]) -> Iterator[K
         yield KnownRun(outputs, run.shape, {_DRAWS: JoinedJacobian(parts)})
 
 
-def _from_draws(
-    posterior: LaplaceApproximation[A],
-    found: Iterable[NetworkRun],
-    count: int,
-    joint: bool,
-    samples: int | None,
-    rng: Rng,
-) -> Moments:
-    """The moments under the covariance ``sum v v' / count`` of so many draws ``v``."""
+def _offsets(posterior: LaplaceApproximation[A], count: int, rng: Rng) -> tuple[list[A], Rng]:
+    """So many draws of the weights less their mean, in some parts, and what is left of `rng`."""
     if rng is None:
         raise InvalidValueError(
             "weight_samples= needs rng=: an integer seed, a generator or a key."
         )
-    mean, ops = posterior.mean, backend_of(posterior.mean)
+    mean = posterior.mean
     reserve("The draws", (count, mean.shape[0]), mean, "Use fewer weight_samples")
     slices = list(chunks(count, mean.shape[0], 16 * CHUNK))  # each has temporaries of its size
-    rng, *streams = ops.streams(rng, 1 + len(slices), mean)
+    rng, *streams = backend_of(mean).streams(rng, 1 + len(slices), mean)
     pairs = zip(slices, streams, strict=True)
-    offsets = [draw_offsets(posterior, some.stop - some.start, stream) for some, stream in pairs]
-    shares = ops.xp.full((count,), 1 / count, dtype=mean.dtype, device=ops.device(mean))
-    factor, layout = SpectralFactor(Axes(1 / shares), shares), Layout((((_DRAWS, count),),))
-    likelihood = posterior.summary.likelihood
-    return predictive.moments(
-        likelihood,
-        layout,
-        [[factor]],
-        _pushed(found, offsets),
-        joint,
-        samples,
-        rng,
-        posterior.temperature,
-    )
+    return [draw_offsets(posterior, some.stop - some.start, own) for some, own in pairs], rng
 
 
-def predict(
-    posterior: LaplaceApproximation[A],
-    tap: Tap,
-    x: object,
-    joint: bool,
-    noise_variance: ArrayLike[A] | None,
-    samples: int | None,
-    weight_samples: int | None,
-    rng: Rng,
-) -> Prediction[A]:
-    """`NetworkLaplace.predict`."""
-    tap.require_unchanged()
-    summary, readout = posterior.summary, tap.readout
-    call, (noise,) = accept(noise_variance=noise_variance, like=posterior.mean)
-    count = None if weight_samples is None else check_integer("weight_samples", weight_samples)
-    tracked = tap.tracks(x)
+@dataclass
+class Request:
+    """The options of `NetworkLaplace.predict`, for some `heads` of a posterior."""
 
-    def found(at_once: int) -> Iterator[NetworkRun]:
-        return runs(tap, inputs, None if joint else at_once, tracked, SlowWork(_QUICKER))
+    posterior: LaplaceApproximation[Any]
+    tap: Tap
+    heads: Sequence[Head]
+    joint: bool
+    samples: int | None
+    weight_samples: int | None
+    rng: Rng
 
-    with tap.evaluating():
-        inputs = read_inputs(tap, x)
-        if count is None:
-            moments = predictive.moments(
-                summary.likelihood,
-                summary.layout,
-                posterior._smooth_factors(samples),
-                found(OUTPUTS_AT_ONCE),
-                joint,
-                samples,
-                rng,
-                posterior.temperature,
-            )
-        else:
-            moments = _from_draws(posterior, found(2), count, joint, samples, rng)
-    shape = tuple(moments.mean.shape)
-    explain(tap, inputs, "The predictive variance", moments.variance)
-    axis = readout.scoring.axis(shape)
-    prediction = in_layout(
-        partial(summary.likelihood.predict, call, posterior._tempered(moments)),
-        noise,
-        len(shape),
-        axis,
-    )
+    def __post_init__(self) -> None:
+        self.offsets: list[Array] = []
+        if self.weight_samples is None:
+            self.layout = self.posterior.summary.layout
+            self.factors = self.posterior._smooth_factors(self.samples)
+            return
+        # The covariance is then sum v v' / count, over the draws v.
+        count, mean = check_integer("weight_samples", self.weight_samples), self.posterior.mean
+        self.offsets, self.rng = _offsets(self.posterior, count, self.rng)
+        ops = backend_of(mean)
+        shares = ops.xp.full((count,), 1 / count, dtype=mean.dtype, device=ops.device(mean))
+        self.layout = Layout((((_DRAWS, count),),))
+        self.factors = [(SpectralFactor(Axes(1 / shares), shares),)]
+
+    def _moments(self, head: Head, inputs: object, tracked: bool) -> Moments:
+        tap, at_once = head.view(self.tap), 2 if self.offsets else OUTPUTS_AT_ONCE
+        is_one_run = self.joint or (self.offsets and tap.readout.whole)
+        found: Iterable[Any] = runs(
+            tap, inputs, None if is_one_run else at_once, tracked, SlowWork(_QUICKER)
+        )
+        found = _pushed(found, self.offsets) if self.offsets else found
+        takes_samples = head.likelihood.takes_logits or not any(
+            x.likelihood.takes_logits for x in self.heads
+        )
+        samples = self.samples if takes_samples else None
+        options = self.joint, samples, self.rng, head.temperature
+        moments = predictive.moments(head.likelihood, self.layout, self.factors, found, *options)
+        explain(tap, inputs, "The predictive variance", moments.variance)
+        return moments
+
+    def batch(self, x: object) -> _Part:
+        """The moments of each head for one batch of inputs."""
+        tap, readout, tracked = self.tap, self.tap.readout, self.tap.tracks(x)
+        with tap.evaluating():
+            inputs = read_inputs(tap, x)
+            moments = tuple(self._moments(head, inputs, tracked) for head in self.heads)
+        causal = tap._is_causal or (readout.shift_labels and readout.own_shifts)
+        return moments, tokens_in(inputs, tuple(moments[0].mean.shape)) if causal else None
+
+    def loader(self, batches: Any, progress: bool) -> _Part:
+        """The same for all rows of some `batches`, of which one is held at a time."""
+        if self.joint:
+            raise InvalidValueError("joint=True needs all rows at once. Pass one batch of inputs.")
+        parts = []
+        for index, batch in enumerate(progress_bar(batches, "Predicting", progress)):
+            if self.rng is not None:
+                self.rng = backend_of(like := self.posterior.mean).streams(self.rng, 2, like)[1]
+            try:
+                parts.append(self.batch(inputs_of(self.tap, batch)))
+            except BnnError as error:
+                raise located(error, f"batch {index}") from None
+        if not parts:
+            raise ShapeError(EMPTY_LOADER)
+        self.tap.require_unchanged()
+        return cast("_Part", _joined(parts))
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Nested tuples of arrays by row, joined."""
+    if isinstance(first := parts[0], tuple):
+        return getattr(first, "_make", tuple)(map(_joined, zip(*parts, strict=True)))
+    if first is not None and len(shapes := {tuple(x.shape[1:]) for x in parts}) > 1:
+        raise ShapeError(
+            f"The batches' outputs have rows of the shapes {sorted(shapes)[:4]}. Pad them to one "
+            "length, or predict each batch by itself."
+        )
+    return None if first is None else concat(parts, axis=0)
+
+
+def finish(
+    tap: Tap, head: Head, moments: Moments, tokens: Array | None, noise: Any
+) -> Prediction[Any]:
+    """The prediction of a `head`, under the caller's `noise` if they gave one."""
+    call, (noise,) = accept(noise_variance=noise, like=moments.mean)
+    if head.temperature != 1:
+        variance = tempered(moments.centred_variance, head.temperature)
+        moments = moments._replace(centred_variance=variance)
+    if head.is_vector:
+        mean, variance, centred, *averages = (
+            x[:, 0, ...] for x in (*moments[:3], *(moments.averages or ()))
+        )
+        moments = Moments(mean, variance, centred, moments.covariance, tuple(averages) or None)
+    shape, readout = tuple(moments.mean.shape), tap.readout
+    predict = partial(head.likelihood.predict, call, moments)
+    prediction = in_layout(predict, noise, len(shape), readout.scoring.axis(shape))
     if not isinstance(prediction, ClassPrediction):
         return prediction
-    causal = tap._is_causal or (readout.shift_labels and readout.own_shifts)
-    tokens = tokens_in(inputs, shape) if causal and not prediction.binary else None
-    _, (tokens,) = accept(tokens=tokens, like=moments.mean)
+    _, (tokens,) = accept(tokens=None if prediction.binary else tokens, like=moments.mean)
     return replace(
         prediction,
         ignore_index=readout.ignore_index,

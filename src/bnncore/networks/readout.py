@@ -34,6 +34,7 @@ def attention_masks(inputs: object) -> list[Array]:
         "classes",
         "inputs",
         "own_shifts",
+        "heads",
     )
 )
 class Readout:
@@ -49,6 +50,10 @@ class Readout:
         The names of the model's inputs that would otherwise be taken for targets or weights.
     own_shifts
         The values of `shift_labels` that reproduce the model's own loss, if that was asked.
+    whole
+        Whether each batch goes through the model whole, and its rows are those of the outputs.
+    heads
+        The names of the model's outputs, which the tap lays side by side, if it returns a dict.
     """
 
     class_axis: int = -1
@@ -61,6 +66,8 @@ class Readout:
     decodes: bool = False
     inputs: tuple[str, ...] = ()
     own_shifts: tuple[bool, ...] | None = None
+    whole: bool = False
+    heads: tuple[str, ...] = ()
 
     @classmethod
     def of(

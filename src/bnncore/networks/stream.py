@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
 from typing import Any, NamedTuple, cast
 
 from bnncore.backend import backend_of
@@ -17,6 +18,10 @@ POSITIONAL = "*"
 SEVERAL_INPUTS = (
     "A batch's third item is its sample_weight. For a model that takes several inputs, put them "
     "in a tuple of their own: ((x, t), y)."
+)
+_OTHER_BATCHES = (
+    "Put a single batch in a list. For batches of another kind, say how to read them, as with "
+    "unpack=lambda batch: (batch, batch.y)."
 )
 
 
@@ -48,17 +53,55 @@ class Batch(NamedTuple):
             raise ShapeError(
                 "Each batch must be (inputs, targets), (inputs, targets, sample_weight) or a dict, "
                 f"not this {type(batch).__name__}. "
-                + (SEVERAL_INPUTS if too_long else "Put a single batch in a list.")
+                + (SEVERAL_INPUTS if too_long else _OTHER_BATCHES)
             )
         if batch[0] is None or batch[1] is None:
             raise ShapeError("A batch needs inputs and targets, but has None for one of them.")
         return cls(*batch)
 
 
+def _unpacked(tap: Tap, batch: object) -> object:
+    """What the fit's ``unpack`` makes of a batch, if it has one."""
+    if tap._unpack is None:
+        return batch
+    try:
+        found = tap._unpack(batch)
+    except Exception as error:
+        kind = type(batch).__name__
+        raise InvalidValueError(f"unpack cannot read this {kind}: {error!r}") from error
+    if not isinstance(found, tuple | list) or len(found) not in (2, 3):
+        raise ShapeError(
+            "unpack must return (inputs, targets) or (inputs, targets, sample_weight), not this "
+            f"{type(found).__name__}."
+        )
+    return found
+
+
+def _holds_arrays(x: object) -> bool:
+    """Whether `x` is more than numbers in nested lists."""
+    if isinstance(x, tuple | list):
+        return bool(x) and _holds_arrays(x[0])
+    return not isinstance(x, Number | str | None) and getattr(x, "ndim", 1) > 0
+
+
+def is_loader(x: object) -> bool:
+    """Whether `x` gives batches. A list of arrays is one batch, as is all that can be indexed."""
+    if isinstance(x, list):
+        return _holds_arrays(x) and not hasattr(x[0], "shape")
+    return isinstance(x, Iterable) and not (hasattr(x, "__getitem__") or hasattr(x, "shape"))
+
+
+def inputs_of(tap: Tap, batch: object) -> object:
+    """The inputs in a loader's batch, which need not have targets."""
+    batch = _unpacked(tap, batch)
+    return batch[0] if isinstance(batch, tuple | list) and batch else batch
+
+
 def read_batch(tap: Tap, given: object) -> Batch:
     """A batch in the tap's arrays."""
     if isinstance(given, Batch):
         return given
+    given = _unpacked(tap, given)
     batch, weight = Batch.of(given), cast(Any, None)
     if batch.weight is not None:
         try:

@@ -109,6 +109,7 @@ class Tap(ABC):
     parts: tuple[Part, ...] = ()
     row_cost = output_cost = 0
     readout = ALL_OUTPUTS
+    _unpack: Callable[[Any], object] | None = None
     _witness: Witness | None = None
     _confirmed: frozenset[int] = frozenset()  # the signatures under which the witness has agreed
     _is_causal: bool | None = None  # from format 2: whether to shift labels that are the tokens
@@ -460,6 +461,10 @@ class Tap(ABC):
     def _goes_by_row(self) -> bool:
         """Whether some Jacobians take a pass for each row."""
         return False
+
+    def _result(self, inputs: Any) -> object:
+        """What the model returns, or something of the same form and shapes."""
+        return self.outputs(inputs)
 
     def _takes_labels(self) -> bool:
         return False

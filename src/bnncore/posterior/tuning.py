@@ -34,7 +34,7 @@ def _read(x: Array) -> float:
     return float(backend_of(x).to_host(x))
 
 
-def _start(posterior: Tunable) -> DiagonalPrior:
+def start(posterior: Tunable) -> DiagonalPrior:
     """The prior whose multiples are searched."""
     prior, ops = posterior.prior_precision, backend_of(posterior.mean)
     if not isinstance(prior, dict) and prior.ndim == 0:
@@ -124,7 +124,7 @@ def _shares_by_eigenvalues(posterior: Tunable, prior: DiagonalPrior, per_block: 
 
 def _terms(posterior: Tunable) -> tuple[DiagonalPrior, list[Array], Array, Array]:
     """The prior to start from, each layer's energy under it, the count and the misfit."""
-    summary, prior = posterior.summary, _start(posterior)
+    summary, prior = posterior.summary, start(posterior)
     energies = priors.energies(prior, summary.layers, posterior._deviation)
     misfit = summary.totals[1] / summary.likelihood.curvature_scale(posterior.mean)
     return prior, energies, summary.totals[0], misfit
@@ -164,7 +164,7 @@ def _by_estimate(
     posterior: P, rows: Iterable[Labelled], noise: bool, sample: LevelSample | None
 ) -> tuple[P, Level]:
     """The default level of a network, from its training `rows`."""
-    summary, prior = posterior.summary, _start(posterior)
+    summary, prior = posterior.summary, start(posterior)
     sample = sample or ArraySample(summary, posterior.mean)
     for labelled in rows:
         sample.add(labelled)
@@ -216,7 +216,7 @@ def tune(
             "Tuning on batches searches one multiplier. Call tune(per_layer=True) first; "
             "validation= or leave_one_out= then scales those priors together."
         )
-    prior, noise = _start(posterior), noise and summary.likelihood.observation_noise() is not None
+    prior, noise = start(posterior), noise and summary.likelihood.observation_noise() is not None
     with contextlib.closing(read(batches)) as rows:  # torch's switches are put back at once
         if left_out is not None and summary.likelihood._level:
             return _by_estimate(posterior, rows, noise, sample)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import field, replace
-from typing import Generic, Self
+from typing import TYPE_CHECKING, Generic, Self
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import (
@@ -18,12 +18,15 @@ from bnncore.backend.inputs import (
 from bnncore.backend.memory import reserve
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError
-from bnncore.maths.axes import mean_first, move_axis, sum_by_row, sum_first
+from bnncore.maths.axes import mean_first, move_axis, sum_by_row
 from bnncore.maths.decompositions import covariance_root
 from bnncore.maths.gaussian import log_density, mixture_crps
 from bnncore.maths.linalg import transpose
 from bnncore.maths.special import is_zero, normal_cdf, normal_quantile, safe_sqrt
 from bnncore.typing import A, ArrayLike, Rng
+
+if TYPE_CHECKING:
+    from bnncore.likelihoods.choice import LikelihoodLike
 
 
 def noise_for_rows(call: Call[A], noise: A, shape: tuple[int, ...]) -> A:
@@ -75,37 +78,42 @@ class Prediction(Generic[A]):
 
     @staticmethod
     def from_draws(
-        draws: ArrayLike[A], noise_variance: ArrayLike[A] = 0.0, *, check: bool = True
+        draws: ArrayLike[A] | Sequence[A],
+        noise_variance: ArrayLike[A] = 0.0,
+        *,
+        likelihood: "LikelihoodLike | None" = None,
+        class_axis: int = -1,
+        check: bool = True,
     ) -> "Prediction[A]":
-        """Summarise draws of a model's outputs.
+        """Predict from draws of a model's outputs: of an ensemble, of dropout or of a sampler.
 
         Parameters
         ----------
         draws
-            ``(s, n, ...)``, with at least two draws.
+            ``(s, n, ...)``, or a list of arrays ``(n, ...)``. For classes, they are logits.
         noise_variance
-            One number, or one per output, per row or per element.
+            One number, or one per output, per row or per element. Of the likelihoods, only
+            ``"regression"`` takes it.
+        likelihood
+            A name or an object, as for ``fit_laplace``.
+        class_axis
+            The axis of one draw that the `likelihood` takes for its last.
         check
             False skips the checks that read values.
 
         Returns
         -------
-        The Gaussian with the draws' mean and unbiased variance.
+        The equal mixture of the `likelihood` over the draws. Without one, the Gaussian with their
+        mean and unbiased variance.
 
         Examples
         --------
         >>> Prediction.from_draws([[1.0], [3.0]], noise_variance=0.5).total_variance.tolist()
         [2.5]
         """
-        call, (draws, noise) = accept(draws=draws, noise_variance=noise_variance, check=check)
-        if draws.ndim < 2 or draws.shape[0] < 2:
-            raise ShapeError(
-                f"draws must have shape (draws, rows, ...) with at least 2 draws, "
-                f"but has {tuple(draws.shape)}."
-            )
-        mean = mean_first(draws)
-        variance = sum_first((draws - mean) ** 2) / (draws.shape[0] - 1)
-        return Prediction(mean, variance, noise_for_rows(call, noise, mean.shape))
+        from bnncore.likelihoods.draws import from_draws  # which needs this class
+
+        return from_draws(draws, noise_variance, likelihood, class_axis, check)
 
     @property
     def target_shape(self) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ from bnn_adapters.jax.tap.mixing import may_mix, telltale_rows
 from bnn_adapters.jax.tap.products import widened
 from bnn_adapters.jax.tap.program import ByWay, Program, layer_parts
 from bnn_adapters.jax.trees import named_leaves, trained
-from bnncore import InvalidValueError, ShapeError
+from bnncore import BnnError, InvalidValueError, ShapeError
 from bnncore.extend import (
     Array,
     Jacobian,
@@ -44,6 +44,8 @@ from bnncore.extend import (
     with_row_axis,
 )
 from bnncore.maths.linalg import nan_unless
+from bnncore.networks.calling import NotRowsError
+from bnncore.networks.heads import side_by_side
 from bnncore.networks.tap import LeftOutError
 from bnncore.networks.witness import Function, few_rows
 from bnncore.rules.book import Rules
@@ -54,6 +56,13 @@ def _as_array(value: object, name: str) -> jax.Array:
     ops = backend_of(cast(Array, value))
     array = ops.plain(value, name)
     return array if isinstance(array, jax.Array) else jax.device_put(np.array(ops.to_host(array)))
+
+
+def _is_table(value: object) -> bool:
+    """Whether this is one array, or numbers in lists."""
+    if isinstance(value, tuple | list):
+        return isinstance(value, list) or all(map(np.isscalar, jax.tree.leaves(value)))
+    return hasattr(value, "shape") or np.isscalar(value)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -148,9 +157,17 @@ class JaxTap(Tap):
 
     def convert(self, value: object, name: str) -> object:
         if isinstance(value, Mapping):
-            return {key: self.convert(item, f"{name}[{key!r}]") for key, item in value.items()}
+            return {
+                key: JaxTap.convert(self, item, f"{name}[{key!r}]") for key, item in value.items()
+            }
         if isinstance(value, tuple) and all(hasattr(item, "shape") for item in value):
-            return tuple(self.convert(item, name) for item in value)
+            return getattr(value, "_make", tuple)(
+                JaxTap.convert(self, item, name) for item in value
+            )
+        if name.startswith(("x", "inputs")) and not _is_table(value):  # other pytrees, and objects
+            return jax.tree.map(
+                lambda x: JaxTap.convert(self, x, name) if hasattr(x, "shape") else x, value
+            )
         array = _as_array(value, name)
         floating = jnp.issubdtype(array.dtype, jnp.floating) and name in ("x", "inputs")
         dtype = jnp.result_type(*self._floats.values())
@@ -176,9 +193,11 @@ class JaxTap(Tap):
         return {f"inputs {name}".strip(): leaf for name, leaf in named_leaves(inputs).items()}
 
     def count_rows(self, inputs: object) -> int:
-        shapes = {name: x.shape for name, x in self.leaves(inputs).items()}
-        if len({shape[:1] for shape in shapes.values()}) > 1:
-            raise ShapeError(
+        shapes = {name: getattr(x, "shape", ()) for name, x in self.leaves(inputs).items()}
+        if len({shape[:1] for shape in shapes.values()}) > 1 or not all(
+            hasattr(x, "shape") for x in jax.tree.leaves(inputs)
+        ):
+            raise NotRowsError(
                 f"Every input needs the rows on its first axis, but the shapes are {shapes}. Let "
                 "apply close over what all rows share."
             )
@@ -190,7 +209,7 @@ class JaxTap(Tap):
             return jax.tree.map(lambda x: jax.device_put(np.asarray(x)[index]), inputs)
         return jax.tree.map(lambda x: x[index], inputs)
 
-    def _call(self, floats: dict[str, jax.Array], inputs: object) -> jax.Array:
+    def _applied(self, floats: dict[str, jax.Array], inputs: object) -> object:
         params = jax.tree.unflatten(self._tree, [*(self._all | self._state | floats).values()])
         try:
             result = self._apply(params, inputs)
@@ -204,14 +223,27 @@ class JaxTap(Tap):
             ):
                 raise
             result = self._apply(params, inputs.astype(dtype))  # a convolution takes one dtype
+        return result
+
+    def _result(self, inputs: object) -> object:
+        return jax.eval_shape(lambda: self._applied(self._floats, inputs))
+
+    def _outputs(self, floats: dict[str, jax.Array], inputs: object) -> jax.Array:
+        result = self._applied(floats, inputs)
+        if self.readout.heads:
+            return cast(jax.Array, side_by_side(result, self.readout.heads))
         outputs = result.get("logits") if isinstance(result, Mapping) else result
         outputs = getattr(outputs, "logits", outputs)
         if not isinstance(outputs, jax.Array):
             raise InvalidValueError(
                 "apply must return an array or an object with .logits, not "
-                f"{type(result).__name__}. If it also returns new state, it is in training mode."
+                f"{type(result).__name__}. If it also returns new state, it is in training mode. "
+                "For a dict of outputs, give a dict of likelihoods."
             )
-        return with_row_axis(outputs, self.count_rows(inputs))
+        return outputs
+
+    def _call(self, floats: dict[str, jax.Array], inputs: object) -> jax.Array:
+        return with_row_axis(self._outputs(floats, inputs), self.count_rows(inputs))
 
     def _whole(self, inputs: object) -> ClosedJaxpr:
         """The model as a function of the floating leaves and of these `inputs`."""
@@ -323,7 +355,12 @@ class JaxTap(Tap):
     def prepare(self, inputs: object) -> None:
         if self._traced:
             return
-        traced = self._trace(inputs)
+        try:
+            traced = self._trace(inputs)
+        except (TypeError, ValueError) as error:
+            if isinstance(error, BnnError) or len(jax.tree.leaves(inputs)) < 2:
+                raise
+            raise NotRowsError(f"The model fails on one row: {error}") from error
         if not self.parts:
             self._include(inputs, traced.graph)
             if self._program(traced).untrusted and _concrete(inputs, self._floats):

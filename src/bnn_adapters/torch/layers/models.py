@@ -23,7 +23,7 @@ from bnn_adapters.torch.private import PrivateCopy, _Unsharing
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import check_integer
 from bnncore.errors import InvalidValueError
-from bnncore.layers.monte_carlo import require_layers, summarize_passes
+from bnncore.layers.monte_carlo import require_layers
 from bnncore.likelihoods.choice import LikelihoodLike
 from bnncore.predictions.base import Prediction
 from bnncore.typing import ArrayLike, Rng
@@ -210,4 +210,6 @@ def predict_monte_carlo(
     with torch.no_grad(), exact_passes(model.parameters()):
         draws = [widened(run_model(network, x)) for network in networks]
     own = None if likelihood is None else LogDensity.wrap(likelihood)
-    return summarize_passes(torch.stack(draws), noise_variance, own, class_axis)
+    return Prediction.from_draws(
+        torch.stack(draws), noise_variance, likelihood=own, class_axis=class_axis
+    )

@@ -36,7 +36,7 @@ def _forward_mode(runner: Runner, run: Forward, order: ParameterOrder, vectors: 
         by_id = {id(trail.parameters[name]): x for name, x in parameters.items()}
         # With nothing to watch, the recorder only adapts the calls, as it did in `run`.
         with Substitution(by_id, {}), Recorder(trail, (), {}, (), run.rows, differentiates=True):
-            return run_model(trail.model, runner.arguments(run.inputs))
+            return run_model(trail.model, runner.arguments(run.inputs), runner.heads)
 
     def change(tangent: dict[str, Tensor]) -> Tensor:
         found: Tensor = torch.func.jvp(outputs, (chosen,), ({k: tangent[k] for k in chosen},))[1]

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from bnn_adapters.torch.inputs import (
+    DEVICE_ERRORS,
     as_tensors,
+    call_model,
+    is_opaque,
     is_passive,
     map_tensors,
     named_tensors,
@@ -40,6 +43,7 @@ from bnncore.extend import (
 )
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.stacking import stack_rows
+from bnncore.networks.calling import NotRowsError
 from bnncore.networks.witness import Evaluation, Function
 from bnncore.rules.book import Rules
 from bnncore.typing import HostArray
@@ -62,6 +66,12 @@ def on_host(x: Tensor) -> HostArray:
 
 def _like(x: HostArray, like: Tensor) -> Tensor:
     return torch.as_tensor(x, dtype=like.dtype, device=like.device)
+
+
+def _lists_edges(x: Tensor, rows: int) -> bool:
+    """Whether `x` is pairs of row numbers. A trial on fewer rows would end a GPU's context."""
+    is_pairs = x.ndim == 2 and len(x) == 2 and x.dtype in (torch.int32, torch.int64)
+    return is_pairs and rows > 2 and bool((x < rows).all())
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -129,6 +139,7 @@ class TorchTap(Choosing):
         return tap
 
     def evaluating(self) -> contextlib.AbstractContextManager[object]:
+        self._runner.heads = self.readout.heads
         return self._runner.evaluating()
 
     def tracks(self, inputs: object) -> bool:
@@ -155,6 +166,14 @@ class TorchTap(Choosing):
 
     def leaves(self, inputs: object) -> Mapping[str, Tensor]:
         return named_tensors(inputs)
+
+    def count_rows(self, inputs: object) -> int:
+        items = inputs if isinstance(inputs, tuple) else [inputs]
+        if isinstance(inputs, Mapping) and not named_tensors(inputs):
+            items = list(inputs.values())
+        if odd := [type(x).__name__ for x in items if not isinstance(x, Tensor) and is_opaque(x)]:
+            raise NotRowsError(f"The inputs hold a {odd[0]}, which cannot be cut into rows.")
+        return super().count_rows(inputs)
 
     def take(self, inputs: object, rows: slice | list[int]) -> object:
         return self._runner.take(inputs, rows)
@@ -196,6 +215,10 @@ class TorchTap(Choosing):
 
         return function if backend_of(self._runner.like).readable(self._runner.like) else None
 
+    def _result(self, inputs: object) -> object:
+        with torch.no_grad():
+            return call_model(self._runner.copy(()).model, self._runner.arguments(inputs))
+
     def _takes_labels(self) -> bool:
         return takes_labels(self._model)
 
@@ -206,10 +229,13 @@ class TorchTap(Choosing):
         runner = self._runner
         if runner.chosen:
             return
+        count, given = self.count_rows(inputs), named_tensors(inputs)
+        if any(_lists_edges(x, count) for x in given.values()):
+            raise NotRowsError("The inputs list a graph's edges, so they cannot be cut into rows.")
         # The rows stay in their order, which a packed sequence needs.
-        rows = sorted(row % self.count_rows(inputs) for row in range(_PROBE_ROWS))
-        probe = map_tensors(detached, self.take(inputs, rows))
+        rows = sorted(row % count for row in range(_PROBE_ROWS))
         try:
+            probe = map_tensors(detached, self.take(inputs, rows))
             runner.adapt(probe)
             if self.parts:
                 self._measure(probe, self.parameter_names)
@@ -217,8 +243,11 @@ class TorchTap(Choosing):
                 self._choose(probe, inputs)
         except BaseException as error:
             runner.chosen = ()
-            if isinstance(error, RuntimeError | IndexError) and runner.accepts(inputs):
-                raise ShapeError(
+            if isinstance(error, DEVICE_ERRORS):
+                raise
+            pools = isinstance(error, ShapeError) and len(given) > 1
+            if (pools or isinstance(error, RuntimeError | IndexError)) and runner.accepts(inputs):
+                raise NotRowsError(
                     f"The model fails on {_PROBE_ROWS} rows of a batch that it takes whole: {error}"
                     " It must take any number of rows. What differs by row must be a tensor with "
                     "the rows on its first axis, and no other tensor may have that length there."

@@ -24,6 +24,7 @@ from bnn_adapters.torch.tap.recorder import InnerDerivative, Recorder
 from bnn_adapters.torch.tap.trail import Substitution, Trail
 from bnncore.backend.pickles import stored
 from bnncore.networks.calling import count_rows
+from bnncore.networks.whole import Whole
 from bnncore.rules.book import RuleBook
 
 
@@ -40,6 +41,8 @@ class Runner:
     rule was wrong, and the `indirect` have uses that it cannot follow inside ``torch.func``.
     """
 
+    heads: tuple[str, ...] = ()  # as in the tap's readout
+
     def __init__(self, model: nn.Module, rules: RuleBook) -> None:
         self.model, self._rules = model, rules
         self.chosen: Collection[str] = ()
@@ -48,7 +51,9 @@ class Runner:
 
     def anew(self) -> "Runner":
         """A runner of the same model and rules that has learnt nothing yet."""
-        return Runner(self.model, self._rules)
+        runner = Runner(self.model, self._rules)
+        runner.heads = self.heads
+        return runner
 
     @property
     def like(self) -> Tensor:
@@ -96,7 +101,7 @@ class Runner:
     def accepts(self, inputs: object) -> bool:
         """Whether the model runs on these inputs."""
         try:
-            run_model(PrivateCopy(self.model).model, self.arguments(inputs))
+            run_model(PrivateCopy(self.model).model, self.arguments(inputs), self.heads)
         except DEVICE_ERRORS:
             raise
         except (RuntimeError, IndexError):
@@ -129,7 +134,8 @@ class Runner:
 
         `values` stand in for the parameters of those names.
         """
-        rows, trail = count_rows(named_tensors(inputs)), self.copy(self.chosen, values)
+        rows = 0 if isinstance(inputs, Whole) else count_rows(named_tensors(inputs))
+        trail = self.copy(self.chosen, values)
         inputs = inputs if differentiable else map_tensors(detached, inputs)
         arguments, chosen = self.arguments(inputs), {k: trail.parameters[k] for k in self.chosen}
         watched = chosen.keys() - self.unwatched if watch else ()
@@ -145,9 +151,11 @@ class Runner:
                     held = {id(trail.parameters[name]): p for name, p in pairs}
                     stack.enter_context(Substitution({}, held))
                 with recorder:
-                    outputs = run_model(trail.model, arguments)
+                    outputs = run_model(trail.model, arguments, self.heads)
         except InnerDerivative as found:
             self.unwatched.update(found.names)
             self._differentiates = True
             return self.run(inputs, watch, differentiable, values)
+        if isinstance(inputs, Whole):
+            rows = len(outputs) if outputs.ndim else 1
         return Forward(inputs, outputs, rows, recorder, chosen, differentiable)

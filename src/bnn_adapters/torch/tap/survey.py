@@ -16,6 +16,7 @@ from bnn_adapters.torch.tap.recorder import Recorder
 from bnn_adapters.torch.tap.runner import Runner
 from bnncore.networks.calling import count_rows
 from bnncore.networks.last_layers import Lineage
+from bnncore.networks.whole import Whole
 
 _PRODUCTS = re.compile(
     "(bi)?linear|r?matmul|(add|b|badd?b)?mm|(add)?mv|einsum|tensordot|inner|linalg_vecdot|cdist"
@@ -49,7 +50,7 @@ class _Layers(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.calls, self._latest = list[set[str]](), Lineage()
-        self._rows = count_rows(named_tensors(inputs))
+        self._rows = None if isinstance(inputs, Whole) else count_rows(named_tensors(inputs))
         self._known = {id(x): _Known(x) for x in own}
         self._known |= {id(x): _Known(x, True) for x in tensors_in(inputs)}
         self._known |= {id(p): _Known(p, False, frozenset({k})) for k, p in parameters.items()}
@@ -60,6 +61,8 @@ class _Layers(TorchFunctionMode):
 
     def _of(self, x: Tensor) -> _Known:
         """What was made out of sight, as by TorchScript or NumPy, may follow the latest layer."""
+        if self._rows is None and x.grad_fn is None:  # a whole batch may hold it out of sight
+            return self._known.get(id(x), _Known(x, True))
         hidden = x.grad_fn is not None or x.shape[:1] == (self._rows,) or not untransformed()
         return self._known.get(
             id(x), _Known(x, True, lineage=self._latest) if hidden else _Known(x)
@@ -141,11 +144,15 @@ class Survey(NamedTuple):
         """A layer also gets the loose parameters of its module, such as a temperature."""
         trail, arguments = runner.copy(trainable), runner.arguments(inputs)
         aliases, siblings = by_any_name(trail.model), dict[str, set[str]]()
+        biases = dict[str, set[str]]()
         for path, module in trail.model.named_modules():
             is_list = isinstance(module, nn.ParameterList | nn.ParameterDict)
             if not is_list and set(module._modules.keys()) <= {"parametrizations"}:
                 own = {aliases[name] for name, _ in module.named_parameters(path)}
                 siblings |= {aliases[name]: own for name, _ in module.named_parameters(path)}
+            elif path and isinstance(inputs, Whole):  # a graph layer holds its linear map's bias
+                own = {aliases[k] for k, p in module.named_parameters(path, False) if p.ndim == 1}
+                biases |= {aliases[name]: own for name, _ in module.named_parameters(path)}
         # A frozen matrix that is no module's weight is a constant, such as a fixed projection.
         weights = {k: p for k, p in trail.parameters.items() if k in trainable or k in siblings}
         free = {name: trail.parameters[name] for name in trainable}
@@ -153,10 +160,11 @@ class Survey(NamedTuple):
             _Layers(weights, trail.own.values(), arguments) as layers,
             Recorder(trail, arguments, free, (), 0, True) as recorder,
         ):
-            outputs = run_model(trail.model, arguments)
+            outputs = run_model(trail.model, arguments, runner.heads)
         last, reached = set[str]().union(*layers.last(outputs)), Graph(outputs).reached(free)
         last |= (
             set[str]().union(*(siblings.get(name, ()) for name in last)).difference(*layers.calls)
         )
+        last |= set[str]().union(*(biases.get(name, ()) for name in last))
         reached |= set(free) if trail.is_scripted else recorder.inside_functions
         return cls(trail.touched, reached, last, recorder.reads_data)

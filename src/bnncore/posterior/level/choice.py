@@ -21,16 +21,16 @@ P = TypeVar("P", bound=Tunable)
 Numbers: TypeAlias = float | tuple[float, ...]
 
 _SWEPT_ROWS = 256
-_MULTIPLES = tuple(10 ** (k / 4) for k in range(41))
+MULTIPLES = tuple(10 ** (k / 4) for k in range(41))
 # The least share of a regression's error that is noise. Only exact curvature over the kernel's own
 # layers knows which rows the rest belongs to.
-_NOISE_IF_EXACT, _NOISE = 0.2, 0.75
+_NOISE_IF_EXACT, NOISE = 0.2, 0.75
 # The share of a classifier's softening that its variance may take, and what it may always add.
 # The variance grows with the features' length, so more of it softens the surest rows most.
 _VARIANCE, _SPARE = 0.15, 0.01
 
 
-@record(static=("prior_precision", "noise_variance", "estimate"))
+@record(static=("prior_precision", "noise_variance", "estimate", "scales"))
 class Level:
     """A prior (a number, or one by layer), a noise, a temperature, and their `Estimate`.
 
@@ -41,6 +41,7 @@ class Level:
     noise_variance: Numbers | None = None
     temperature: float = 1.0
     estimate: tuple[Any, ...] | None = None
+    scales: tuple[float, ...] = ()  # those of named outputs
 
     def prior(self, summary: Summary) -> float | dict[str, float]:
         own = self.prior_precision
@@ -88,7 +89,7 @@ def are_close(a: Numbers, b: Numbers | None) -> bool:
     return b is not None and np.shape(a) == np.shape(b) and bool(np.allclose(a, b, 1e-5, 0))
 
 
-def _weakest_prior(
+def weakest_prior(
     weights: Mapping[str, Weights], ratios: Numbers | None, by_layer: bool
 ) -> Numbers:
     """The prior of which the weights are a typical draw. It keeps any `ratios` between layers."""
@@ -102,7 +103,7 @@ def _weakest_prior(
     return _times(ratios, 1 / (float(np.average(variances * ratios, weights=sizes)) or 1.0))
 
 
-def _factorable(level: Level, make: Callable[[Level], P], step: float) -> tuple[P, Level]:
+def factorable(level: Level, make: Callable[[Level], P], step: float) -> tuple[P, Level]:
     """The posterior at the weakest such prior that is not lost in the curvature's rounding."""
     for _ in range(round(30 / math.log10(step))):
         try:
@@ -120,7 +121,7 @@ def _variances(estimator: Estimator, posterior: Tunable) -> tuple[HostArray, Hos
     np, sweep = numpy(), Sweep(posterior, posterior.prior_precision)
 
     def own() -> list[tuple[HostArray, HostArray]]:
-        found, multiples = [], move_like(np.array(_MULTIPLES), posterior.mean)
+        found, multiples = [], move_like(np.array(MULTIPLES), posterior.mean)
         for source, rows in estimator.pieces(_SWEPT_ROWS, 2 / 3):
             seen, *_, directions = estimator.observe(rows)
             runs = source.along(rows.outputs, directions, posterior.mean)
@@ -147,39 +148,65 @@ def _left_out(variance: HostArray, leverage: HostArray) -> HostArray:
     return np.divide(variance, 1 - leverage, out=np.full_like(variance, np.inf), where=leverage < 1)
 
 
-def _first(suits: HostArray) -> int:
+def first(suits: HostArray) -> int:
     return int(suits.argmax()) if suits.any() else len(suits) - 1
+
+
+def _totals(
+    noises: Numbers, found: Estimate, estimator: Estimator, posterior: Tunable
+) -> tuple[HostArray, ...]:
+    """Some outputs' noise and error ``(c, 1)``, and the noise plus each multiple's variance."""
+    np, (variance, weight) = numpy(), _variances(estimator, posterior)
+    noise, error = (
+        np.broadcast_to(x, estimator.outputs)[estimator.channels, None]
+        for x in (noises, found.error)
+    )
+    left_out = _left_out(variance, variance * weight[:, None, None] / noise)
+    return noise, error, np.sqrt(noise + left_out).mean(0) ** 2
+
+
+def _stays_within(noise: HostArray, error: HostArray, total: HostArray) -> HostArray:
+    # Where the outputs' noises are not in the ratios of their errors, they share one account.
+    return (total / noise).max(0) * noise.mean() <= error.mean()
 
 
 def _for_regression(
     level: Level, found: Estimate, estimator: Estimator, posterior: Tunable
 ) -> Level:
     """The weakest prior under which noise and variance stay within the error, scaled to meet it."""
-    np, (variance, weight) = numpy(), _variances(estimator, posterior)
-    noise, error = (
-        np.broadcast_to(x, estimator.outputs)[estimator.channels, None]
-        for x in (level.noise_variance, found.error)
-    )
-    total = (
-        np.sqrt(noise + _left_out(variance, variance * weight[:, None, None] / noise)).mean(0) ** 2
-    )
-    # Where the outputs' noises are not in the ratios of their errors, they share one account.
-    excess = (total / noise).max(0) * np.mean(noise) / np.mean(error)
-    index = _first(excess <= 1)
-    scale = float(np.mean(error / noise) / np.mean(total[:, index, None] / noise))
+    noise, error, total = _totals(level.noise_variance or 0.0, found, estimator, posterior)
+    index = first(_stays_within(noise, error, total))
+    scale = float((error / noise).mean() / (total[:, index, None] / noise).mean())
     scale = scale if math.isfinite(scale) and scale > 0 else 1.0
-    return level.scaled(_MULTIPLES[index] / scale, scale)
+    return level.scaled(MULTIPLES[index] / scale, scale)
+
+
+def options(
+    found: Estimate, estimator: Estimator, posterior: Tunable, fitted: Array | None
+) -> tuple[HostArray, HostArray]:
+    """Which multiples of the prior suit, and their temperatures or factors of a `fitted` noise.
+
+    A classifier's variance may do only part of the softening. The rest is temperature.
+    """
+    np = numpy()
+    if fitted is not None:
+        noise, error, total = _totals(as_numbers(fitted), found, estimator, posterior)
+        return _stays_within(noise, error, total), np.maximum(
+            1 + ((error - total) / noise).mean(0), 1
+        )
+    variance, curvature = _variances(estimator, posterior)
+    added = math.pi / 8 * _left_out(variance, variance * curvature[:, None, None])[:, 0]
+    added = np.mean(added, axis=0) if len(added) else np.zeros(len(MULTIPLES))
+    square = found.softening**2
+    suits = added <= _VARIANCE * max(square - 1, 0) + _SPARE * square
+    return suits, np.sqrt(np.maximum(square - added, min(square, 1)))
 
 
 def _for_classes(level: Level, found: Estimate, estimator: Estimator, posterior: Tunable) -> Level:
-    """The weakest prior whose variance does only part of the softening. The rest is temperature."""
-    np, (variance, curvature) = numpy(), _variances(estimator, posterior)
-    added = math.pi / 8 * _left_out(variance, variance * curvature[:, None, None])[:, 0]
-    added = np.mean(added, axis=0) if len(added) else np.zeros(len(_MULTIPLES))
-    square = found.softening**2
-    index = _first(added <= _VARIANCE * max(square - 1, 0) + _SPARE * square)
-    temperature = math.sqrt(max(square - added[index], min(square, 1)))
-    return replace(level.scaled(_MULTIPLES[index]), temperature=temperature)
+    suits, temperatures = options(found, estimator, posterior, None)
+    return replace(
+        level.scaled(MULTIPLES[index := first(suits)]), temperature=float(temperatures[index])
+    )
 
 
 def choose(
@@ -191,18 +218,16 @@ def choose(
 ) -> tuple[P, Level]:
     """The posterior that `make` gives of a `summary` at the chosen level, and that level."""
     weights = estimator.sample.own_weights()
-    prior = _weakest_prior(weights, ratios, estimator.is_regression)
+    prior = weakest_prior(weights, ratios, estimator.is_regression)
     level, settle = Level(prior, estimate=tuple(found)), _for_classes
     if (fitted := summary.likelihood.observation_noise()) is not None:
         is_exact = summary._is_exact(False) or summary.block_structures[0]._is_projection
         is_exact = is_exact and len(summary.curvature) == 1 and len(weights) >= found.layers
-        share = max(found.noise, _NOISE_IF_EXACT if is_exact else _NOISE)
+        share = max(found.noise, _NOISE_IF_EXACT if is_exact else NOISE)
         mean = float(numpy().mean(noise := as_numbers(fitted)))
         noise = _times(noise, share * float(numpy().mean(found.error)) / mean)
         level = replace(level, noise_variance=noise).scaled(found.prior if is_exact else 1.0)
         settle = _for_regression
-    start, level = _factorable(level, make, 10.0)
+    start, level = factorable(level, make, 10.0)
     level = settle(level, found, estimator, start)
-    return _factorable(
-        estimator.team.gather(lambda: level)[0], lambda x: x.applied(start), 10**0.25
-    )
+    return factorable(estimator.team.gather(lambda: level)[0], lambda x: x.applied(start), 10**0.25)

@@ -10,7 +10,7 @@ from bnncore.posterior.level.estimate import Estimate
 from bnncore.posterior.matrices import Precision
 
 
-def _text(numbers: Numbers) -> str:
+def as_text(numbers: Numbers) -> str:
     own = numbers if isinstance(numbers, tuple) else (numbers,)
     if len(own) > 6:
         return f"{min(own):.3g} to {max(own):.3g}"
@@ -18,6 +18,8 @@ def _text(numbers: Numbers) -> str:
 
 
 def _source(level: Level) -> list[str]:
+    if level.scales:
+        return ["Chosen by the tangent kernel of the training rows, for each output."]
     if level.estimate is None:
         return ["Chosen by the marginal likelihood."]
     found = Estimate(*level.estimate)
@@ -28,7 +30,7 @@ def _source(level: Level) -> list[str]:
             source,
             f"It estimates that unseen rows need the logits over {found.softening:.3g}.",
         ]
-    unseen, training = (_text(tuple(map(math.sqrt, x))) for x in (found.error, found.training))
+    unseen, training = (as_text(tuple(map(math.sqrt, x))) for x in (found.error, found.training))
     return [source, f"It estimates the RMSE on unseen rows as {unseen} (in training: {training})."]
 
 
@@ -48,5 +50,5 @@ def describe(posterior: Tunable, temperature: float, level: Level | None) -> lis
         values["temperature"] = temperature
     chosen = [name for name, x in values.items() if are_close(x, getattr(level, name, None))]
     chosen = [] if chosen == ["temperature"] else chosen
-    lines = [f"{k}: {_text(x)}{' (chosen)' if k in chosen else ''}" for k, x in values.items()]
+    lines = [f"{k}: {as_text(x)}{' (chosen)' if k in chosen else ''}" for k, x in values.items()]
     return lines + (_source(level) if level and chosen else [])

@@ -7,7 +7,7 @@ from functools import partial
 from typing import ClassVar, NamedTuple, Self, cast
 
 from bnncore.backend import backend_of
-from bnncore.backend.inputs import Call, accept
+from bnncore.backend.inputs import Call
 from bnncore.backend.pickles import stored
 from bnncore.backend.records import record
 from bnncore.backend.registry import numpy
@@ -142,7 +142,6 @@ class Link(Likelihood):
 
     def mixture(self, outputs: A) -> Prediction[A]:
         """The equal mixture over the `restored` outputs. Its `mean` is that of a real target."""
-        call, _ = accept(like=outputs)
         if self.likelihood.takes_logits:
-            return self.likelihood.predict_from_draws(call, outputs, None)
-        return self._scalar._mixture_of_targets(call, outputs, self.means(outputs))
+            return Prediction.from_draws(outputs, likelihood=self.likelihood, check=False)
+        return self._scalar._mixture_of_targets(outputs, self.means(outputs))

@@ -1,0 +1,81 @@
+"""Predictions from any draws, and their plots."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from matplotlib.figure import Figure
+from scipy import special, stats
+
+import bnncore
+from bnn_adapters.matplotlib import plot_calibration, plot_intervals
+from bnncore import Prediction
+
+pytestmark = pytest.mark.usefixtures("jax")  # for float64
+RNG = np.random.default_rng(0)
+F, Y = RNG.normal(size=(4, 50, 2)), RNG.integers(2, size=50)
+A, B = F.transpose(2, 0, 1)
+CASES = {
+    "classification": (F, special.softmax(F, -1)[:, range(50), Y]),
+    "binary": (A, stats.bernoulli(special.expit(A)).pmf(Y)),
+    "regression": (A, stats.norm(A, 0.5).pdf(Y)),
+    "poisson": (A, stats.poisson(np.exp(A)).pmf(Y)),
+    "student_t": (A, stats.t(4, A).pdf(Y)),
+    "heteroscedastic": (F, stats.norm(A, np.exp(B)).pdf(Y)),
+    "negative_binomial": (F, stats.nbinom(np.exp(-B), special.expit(-A - B)).pmf(Y)),
+}
+arrays = pytest.mark.parametrize("array", [np.asarray, torch.tensor, jnp.asarray])
+
+
+@arrays
+@pytest.mark.parametrize("likelihood", CASES)
+def test_a_list_of_members_gives_their_mixture(likelihood, array):
+    (draws, densities), noise = CASES[likelihood], 0.25 * (likelihood == "regression")
+    found = Prediction.from_draws(list(map(array, draws)), noise, likelihood=likelihood)
+    np.testing.assert_allclose(found.log_prob(array(Y)), np.log(densities.mean(0)))
+
+
+@pytest.mark.parametrize(
+    ("draws", "likelihood", "words"),
+    [
+        (np.where(F > 2, np.nan, F), None, "draws.*finite"),
+        (np.where(F > 2, np.nan, F), "classification", "draws.*finite"),
+        (special.softmax(F, -1), "classification", "probabilities"),
+        ([F[0], F[1, :3]], None, "one shape"),
+        (F[:1], None, "at least 2"),
+    ],
+)
+def test_bad_draws_are_named(draws, likelihood, words):
+    with pytest.raises(bnncore.BnnError, match=words):
+        Prediction.from_draws(draws, likelihood=likelihood)
+
+
+@pytest.mark.parametrize(
+    "array", [np.asarray, lambda x: torch.tensor(x, requires_grad=True), jnp.asarray]
+)
+def test_the_plots_show_the_right_numbers(array):
+    numbers, classes, intervals = Figure().subplots(3)
+    gaussian = Prediction(array(A[0]), array(0 * A[0]), array(1.0))
+    levels, shares = plot_calibration(gaussian, B[0], label="$^$", ax=numbers).lines[1].get_data()
+    np.testing.assert_allclose(
+        shares, (abs(B[0] - A[0])[:, None] < stats.norm.isf((1 - levels) / 2)).mean(0)
+    )
+    probs = special.softmax(F[0], -1)
+    prediction = Prediction.from_draws(array(F[:1]), likelihood="classification")
+    points = plot_calibration(prediction, Y, bins=1, ax=classes).lines[1].get_xydata()
+    np.testing.assert_allclose(points, [[probs.max(1).mean(), (probs.argmax(1) == Y).mean()]])
+    outside = plot_intervals(gaussian, B[0], ax=intervals).collections[-1].get_offsets()[:, 1]
+    assert set(outside) == set(B[0][abs(B[0] - A[0]) > 1.96])
+    numbers.figure.draw_without_rendering()
+
+
+def test_what_has_no_single_interval_is_refused():
+    ax, both = Figure().subplots(), Prediction.from_draws(F)
+    with pytest.raises(bnncore.ShapeError, match="output= from 0 to 1"):
+        plot_intervals(both, F[0], ax=ax)
+    with pytest.raises(bnncore.InvalidValueError, match="plot_calibration"):
+        plot_intervals(Prediction.from_draws(F, likelihood="classification"), Y, ax=ax)
+    assert not ax.lines
+    np.testing.assert_allclose(
+        plot_intervals(both, F[0], output=1, ax=ax).lines[0].get_ydata(), np.sort(B.mean(0))
+    )
