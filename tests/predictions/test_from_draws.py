@@ -79,3 +79,18 @@ def test_what_has_no_single_interval_is_refused():
     np.testing.assert_allclose(
         plot_intervals(both, F[0], output=1, ax=ax).lines[0].get_ydata(), np.sort(B.mean(0))
     )
+
+
+@pytest.mark.parametrize("spread", [0.3, 100.0])  # by a grid, and by pairs
+def test_the_crps_of_many_draws(spread):
+    draws, y = 5 + spread * RNG.normal(size=(120, 3)), np.array([4.0, 5.0, 90.0])
+
+    def distance(mean, deviation):
+        return stats.foldnorm(abs(mean) / deviation, scale=deviation).mean()
+
+    wanted = (
+        distance(y - draws, 0.5).mean(0)
+        - distance(draws[:, None] - draws, 0.5**0.5).mean((0, 1)) / 2
+    )
+    found = Prediction.from_draws(draws, 0.25, likelihood="regression").crps(y)
+    np.testing.assert_allclose(found, wanted, 1e-12)

@@ -92,3 +92,15 @@ def attach(
     names = require_detached(saved).parameter_names
     kind = WholeJaxTap if saved.readout.whole else JaxTap
     return saved.attached(kind(apply, params, names, rules), unpack)
+
+
+def _from_leaves(model: tuple[Any, Any], leaves: Sequence[Any]) -> NetworkLaplace[Any]:
+    laplace = NetworkLaplace.__new__(NetworkLaplace)  # a tracer's stand-ins would fail its checks
+    (laplace._tap, laplace._level), (laplace.posterior,) = model, leaves
+    return laplace
+
+
+# The posterior's arrays are traced, and the model is compiled in.
+jax.tree_util.register_pytree_node(
+    NetworkLaplace, lambda own: ((own.posterior,), (own._tap, own._level)), _from_leaves
+)

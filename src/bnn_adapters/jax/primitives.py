@@ -6,7 +6,7 @@
 import functools
 import secrets
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 
 from bnn_adapters.jax.speculation import assumptions, speculate
 from bnncore.backend import Primitives
+from bnncore.backend.entrywise import Formula
 from bnncore.backend.inputs import check_seed
 from bnncore.backend.primitives import Step
 from bnncore.errors import BackendError
@@ -111,6 +112,19 @@ def _key(rng: Rng) -> jax.Array:
     number = secrets.randbits(31) if rng is None else check_seed(rng, "a JAX key")
     # Without x64 a seed is cut to 32 bits, so the rest is folded in.
     return jax.random.fold_in(jax.random.key(number % 2**31), (number >> 31) % 2**32)
+
+
+@functools.cache
+def _with_slopes(formula: Formula) -> Callable[..., tuple[jax.Array, ...]]:
+    ruled = jax.custom_jvp(formula.values)
+
+    @ruled.defjvp
+    def _(arrays: tuple[jax.Array, ...], changes: tuple[jax.Array, ...]) -> Any:
+        values = ruled(*arrays)
+        by_value = zip(*formula.slopes(*arrays, *values), strict=True)
+        return values, tuple(sum(map(jnp.multiply, own, changes)) for own in by_value)
+
+    return ruled
 
 
 class JaxPrimitives(Primitives[jax.Array]):
@@ -230,6 +244,9 @@ class JaxPrimitives(Primitives[jax.Array]):
 
     def compiles_by_shape(self) -> bool:
         return True
+
+    def _entrywise(self, formula: Formula, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return _fused(_with_slopes(formula), *arrays)
 
     def fused(self, function: Callable[..., T], *arguments: object) -> T:
         return _fused(function, *arguments)

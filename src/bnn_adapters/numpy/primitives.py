@@ -19,6 +19,7 @@ from scipy import linalg, special
 
 from bnn_adapters.numpy.threads import one_blas_thread
 from bnncore.backend import Primitives
+from bnncore.backend.entrywise import Formula, in_blocks
 from bnncore.backend.inputs import check_seed, describe_position
 from bnncore.backend.triangles import substitute
 from bnncore.errors import InvalidValueError, ShapeError
@@ -203,6 +204,23 @@ class NumPyPrimitives(Primitives[np.ndarray]):
 
     def erfc(self, x: np.ndarray) -> np.ndarray:
         return special.erfc(x)
+
+    def _entrywise(self, formula: Formula, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        return in_blocks(np, formula.values, arrays, 2**16)
+
+    def _patched(
+        self,
+        values: Sequence[np.ndarray],
+        mask: np.ndarray,
+        function: Callable[..., Sequence[np.ndarray]],
+        *arrays: np.ndarray,
+    ) -> Sequence[np.ndarray]:
+        if not (index := np.flatnonzero(mask)).size:
+            return values
+        values = [np.asarray(x) for x in values]
+        for x, patch in zip(values, function(*(x.take(index) for x in arrays)), strict=True):
+            x.put(index, patch)
+        return values
 
     def _kernel(self, name: str) -> Callable[..., np.ndarray]:
         return {"gamma_tail": _gamma_tail, "beta_below": _beta_below}[name]

@@ -16,6 +16,7 @@ from bnn_adapters.torch.layers.models import one_draw, predict_monte_carlo, set_
 from bnn_adapters.torch.layers.pbp import PBPNet, ProbLinear
 from bnn_adapters.torch.layers.variational import BayesianConv2d, BayesianLinear, GaussianLikelihood
 from bnn_adapters.torch.learning import LearntPrior
+from bnn_adapters.torch.serving import to_module
 from bnncore.backend.registry import announce_records as _announce_records
 
 _migrations.forward_old_paths()
@@ -41,5 +42,6 @@ __all__ = [
     "one_draw",
     "predict_monte_carlo",
     "set_sampling",
+    "to_module",
     "total_kl",
 ]

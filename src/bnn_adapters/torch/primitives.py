@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from bnn_adapters.torch.precision import in_full_precision
-from bnncore.backend import Primitives
+from bnncore.backend import Primitives, backend_of
+from bnncore.backend.entrywise import Formula, in_blocks
 from bnncore.backend.inputs import check_seed
 from bnncore.backend.threads import thread_pools
+from bnncore.backend.triangles import substitute
 from bnncore.errors import BackendError
 from bnncore.typing import Device, DType, HostArray, Rng
 
@@ -38,7 +40,9 @@ def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
 
 
 def _transformed() -> bool:
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return True
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def untransformed() -> bool:
@@ -109,6 +113,40 @@ def _solve(lower: Tensor, b: Tensor) -> Tensor:
 
 def _solve_transposed(lower: Tensor, b: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.mT, b, upper=True)
+
+
+def _in_blocks(function: Callable[..., Sequence[Tensor]], *arrays: Tensor) -> tuple[Tensor, ...]:
+    if torch.is_grad_enabled() or not arrays[0].is_cpu:
+        return tuple(function(*arrays))
+    return in_blocks(backend_of(arrays[0]).xp, function, arrays, 2**16 * torch.get_num_threads())
+
+
+class _BySlopes(torch.autograd.Function):
+    """A formula whose graph is one node, in place of dozens that each keep arrays."""
+
+    @staticmethod
+    def forward(context: Any, formula: Formula, *arrays: Tensor) -> tuple[Tensor, ...]:
+        values, context.slopes = _in_blocks(formula.values, *arrays), formula.slopes
+        context.save_for_backward(*arrays, *values)
+        return values
+
+    @staticmethod
+    def backward(context: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        saved, needed = context.saved_tensors, context.needs_input_grad[1:]
+        wanted = [k for k, own in enumerate(needed) if own]
+
+        def pulled(*arrays: Tensor) -> list[Tensor]:
+            slopes = list(itertools.islice(context.slopes(*arrays[: len(saved)]), wanted[-1] + 1))
+            terms = (map(torch.mul, slopes[k], arrays[len(saved) :]) for k in wanted)
+            return [functools.reduce(torch.add, own) for own in terms]
+
+        # Batched gradients, as of vmap, cannot be written into a plain result.
+        whole = _transformed() or any(map(torch._C._functorch.is_legacy_batchedtensor, given))
+        found = iter(pulled(*saved, *given) if whole else _in_blocks(pulled, *saved, *given))
+        return None, *(
+            next(found).sum_to_size(x.shape) if own else None
+            for x, own in zip(saved, needed, strict=False)
+        )
 
 
 class TorchPrimitives(Primitives[Tensor]):
@@ -220,6 +258,8 @@ class TorchPrimitives(Primitives[Tensor]):
         return torch.where((info == 0)[..., None, None], lower, math.nan)
 
     def solve_triangular(self, lower: Tensor, b: Tensor, transpose: bool = False) -> Tensor:
+        if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():  # it has no solver
+            return substitute(self, lower, b, transpose)
         # A blocked solve is made of products, and shares cuBLAS's mode with them.
         return in_full_precision(_solve_transposed if transpose else _solve, lower, b)
 
@@ -248,6 +288,34 @@ class TorchPrimitives(Primitives[Tensor]):
 
     def sum_by_index(self, x: Tensor, indices: Tensor, count: int) -> Tensor:
         return x.new_zeros(count, x.shape[1]).index_add(0, indices, x)
+
+    def _entrywise(self, formula: Formula, *arrays: Tensor) -> tuple[Tensor, ...]:
+        if not untransformed() or forward_ad._current_level >= 0 or torch._C._is_tracing():
+            return formula.values(*arrays)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in arrays):
+            return _BySlopes.apply(formula, *arrays)  # type: ignore[no-untyped-call]
+        with torch.no_grad():
+            return _in_blocks(formula.values, *arrays)
+
+    def _patched(
+        self,
+        values: Sequence[Tensor],
+        mask: Tensor,
+        function: Callable[..., Sequence[Tensor]],
+        *arrays: Tensor,
+    ) -> Sequence[Tensor]:
+        if (
+            torch.is_grad_enabled()
+            or not (mask.is_cpu and untransformed())
+            or torch._C._is_tracing()
+        ):
+            return super()._patched(
+                values, mask, function, *arrays
+            )  # a GPU would wait for the count
+        if len(index := mask.reshape(-1).nonzero()[:, 0]):
+            for x, patch in zip(values, function(*(x.take(index) for x in arrays)), strict=True):
+                x.put_(index, patch)
+        return values
 
     def erfc(self, x: Tensor) -> Tensor:
         return torch.special.erfc(x)

@@ -10,6 +10,7 @@ import array_api_compat
 import array_api_extra as xpx
 
 from bnncore.backend.cholesky_update import add_row
+from bnncore.backend.entrywise import Formula
 from bnncore.backend.erfc import erfc
 from bnncore.backend.triangles import substitute, upper_factor
 from bnncore.errors import BackendError
@@ -326,6 +327,20 @@ class Primitives(Generic[A]):
         """
         host = self._host()
         return nullcontext() if host is self else host.one_thread()
+
+    def _entrywise(self, formula: Formula, *arrays: A) -> tuple[A, ...]:
+        """A `formula` of arrays that broadcast. An adapter may cut them up, and use its slopes."""
+        return formula.values(*arrays)
+
+    def _patched(
+        self, values: Sequence[A], mask: A, function: Callable[..., Sequence[A]], *arrays: A
+    ) -> Sequence[A]:
+        """The `values`, with those of ``function(*arrays)`` where the `mask` holds.
+
+        All have one shape. `function` must be safe everywhere, but may be run on only some entries,
+        and the `values` may be overwritten.
+        """
+        return [self.xp.where(mask, *pair) for pair in zip(function(*arrays), values, strict=True)]
 
     def fused(self, function: Callable[..., T], *arguments: object) -> T:
         """``function(*arguments)``, which a compiler may turn into one program.

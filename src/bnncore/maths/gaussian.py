@@ -1,9 +1,11 @@
 """Divergences and densities of Gaussians."""
 
 import math
+from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from bnncore.backend import backend_of
+from bnncore.backend.entrywise import Formula
 from bnncore.backend.inputs import Call, accept, broadcastable, check_option, same_shape
 from bnncore.backend.memory import CHUNK, chunks
 from bnncore.errors import ShapeError
@@ -66,6 +68,35 @@ def mean_distance(mean: A, deviation: A, *, added: bool = False) -> A:
     return xp.where(certain, xp.abs(mean), mean * (1 - 2 * normal_cdf(-z)) + bump)
 
 
+def _distance_on_grid(means: A, deviations: A) -> A | None:
+    """``E |X - X'| = 2 int F (1 - F)``, if that takes fewer points than the mixtures have members.
+
+    The trapezoid rule has all its digits at a step of half the least deviation.
+    """
+    ops, count = backend_of(means), means.shape[0]
+    if count <= 36 or not (
+        ops.readable(means) and ops.readable(deviations) and math.prod(means.shape)
+    ):
+        return None
+    xp, centred = ops.xp, means - ops.constant(mean_first(means))
+    low, high = (
+        ops.constant(x)
+        for x in (
+            xp.min(centred - 9 * deviations, axis=0),
+            xp.max(centred + 9 * deviations, axis=0),
+        )
+    )
+    least = ops.constant(xp.min(deviations, axis=0))
+    if not ops.all_true(2 * (high - low) < count * least):
+        return None
+    points = math.ceil(float(ops.to_host(xp.max(2 * (high - low) / least))))
+    step = (high - low) / points
+    shares = (
+        mean_first(normal_cdf((low + k * step - centred) / deviations)) for k in range(1, points)
+    )
+    return 2 * step * add_up(share * (1 - share) for share in shares)
+
+
 def mixture_crps(means: A, variances: A, y: A) -> A:
     """The CRPS of `y` under equal mixtures of Gaussians, whose members are on the first axis.
 
@@ -78,7 +109,8 @@ def mixture_crps(means: A, variances: A, y: A) -> A:
         deviations = safe_sqrt(variances[some, None, ...] + variances)
         return xp.sum(mean_distance(means[some, None, ...] - means, deviations), axis=(0, 1))
 
-    spread = add_up(map(pairs, chunks(count, math.prod(means.shape)))) / count**2
+    if (spread := _distance_on_grid(means, safe_sqrt(variances))) is None:
+        spread = add_up(map(pairs, chunks(count, math.prod(means.shape)))) / count**2
     return mean_first(mean_distance(y - means, safe_sqrt(variances))) - spread / 2
 
 
@@ -136,6 +168,25 @@ def _reduce(call: Call[A], terms: A, reduction: Reduction) -> A:
     return call.xp.sum(terms) if reduction == "sum" else call.xp.mean(terms)
 
 
+def _kl(mean: A, std: A, prior_mean: A, prior_std: A) -> tuple[A]:
+    """``z^2 / 2 + (r^2 - 1) / 2 - log r``, for the means' distance ``z`` and the ratio ``r``."""
+    xp, z = backend_of(mean).xp, (mean - prior_mean) / prior_std
+    excess, log_ratio = (std - prior_std) / prior_std, xp.log(std) - xp.log(prior_std)
+    return (0.5 * z * z + _precise_scale_divergence(excess, log_ratio),)
+
+
+def _kl_slopes(mean: A, std: A, prior_mean: A, prior_std: A, _: A) -> Iterator[tuple[A]]:
+    z = (mean - prior_mean) / prior_std
+    yield (z / prior_std,)
+    excess = (std - prior_std) / prior_std
+    yield (excess * (1 / prior_std + 1 / std),)
+    yield (-z / prior_std,)
+    yield (-(z * z + excess * (excess + 2)) / prior_std,)
+
+
+_KL = Formula(_kl, _kl_slopes)
+
+
 def gaussian_kl(
     mean: ArrayLike[A],
     std: ArrayLike[A],
@@ -177,11 +228,8 @@ def gaussian_kl(
     xp, names = call.xp, ("mean", "std", "prior_mean", "prior_std")
     mean, std, prior_mean, prior_std = _fit_to_first(xp, names, arrays)
     std, prior_std = call.positive("std", std), call.positive("prior_std", prior_std)
-    z = (mean - prior_mean) / prior_std
-    spread = _precise_scale_divergence(
-        (std - prior_std) / prior_std, xp.log(std) - xp.log(prior_std)
-    )
-    return _reduce(call, 0.5 * z * z + spread, reduction)
+    (terms,) = call.ops._entrywise(_KL, mean, std, prior_mean, prior_std)
+    return _reduce(call, terms, reduction)
 
 
 def gaussian_kl_full(

@@ -1,8 +1,10 @@
 """Means and variances through a layer, as in Hernández-Lobato and Adams (2015), section 3.2."""
 
 import math
+from collections.abc import Iterator
 
 from bnncore.backend import backend_of
+from bnncore.backend.entrywise import Formula
 from bnncore.backend.inputs import accept, broadcastable, check_axes
 from bnncore.errors import ShapeError
 from bnncore.maths.linalg import project, transpose
@@ -10,7 +12,9 @@ from bnncore.maths.special import is_zero, normal_cdf
 from bnncore.typing import A, ArrayLike
 
 _PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
-_UNDERFLOW_DISTANCE = 60.0  # this many deviations out, the tail underflows at any scale
+# For float32 and float64: the distance at which the tail starts, the depth of its fraction, and the
+# distance at which it underflows at any scale.
+_LIMITS = (2.0, 18, 20.0), (3.0, 44, 60.0)
 
 
 def propagate_linear(
@@ -102,53 +106,74 @@ def unit_relu(z: A) -> tuple[A, A, A, A]:
     return cdf, pdf, mean, cdf + mean * (z - mean)
 
 
-def _relu_below_zero(t: A, deviation: A) -> tuple[A, A, A]:
-    """``P(x > 0)`` and the ReLU moments for a mean that is ``t >= 0`` deviations below zero."""
-    xp = backend_of(t).xp
-    start, depth = (3.0, 44) if t.dtype == xp.float64 else (2.0, 18)
-    tail = t > start
-    edge = xp.full_like(t, start)
-    cdf, _, mean, variance = unit_relu(-xp.where(tail, edge, t))
+def _tail(t: A, deviation: A) -> tuple[A, A]:
+    """The ReLU moments for a mean that is `t` deviations below zero, where `unit_relu` cancels.
 
-    # The Mills ratio is 1 / (t + r_1) with r_k = k / (t + r_{k+1}), and the k-th moment is the
-    # tail mass times r_1 ... r_k. These are products, so nothing cancels.
-    t = xp.where(tail, t, edge)
-    second = 0.5 * (xp.sqrt(t * t + 4.0 * depth) - t)  # r_k is near the root of r (t + r) = k
-    for k in range(depth, 1, -1):
-        second = k / (t + second)
+    The Mills ratio is ``1 / (t + r_1)`` with ``r_k = k / (t + r_{k+1})``, and the k-th moment is
+    the tail's mass times ``r_1 ... r_k``. These are products, so nothing cancels.
+    """
+    xp = (ops := backend_of(t)).xp
+    start, depth, _ = _LIMITS[t.dtype == xp.float64]
+    t = xp.clip(t, min=start)
+    # With r_k = k d_{k+1} / d_k, no step divides. The deepest r is near the root of r (t + r) = k.
+    inner, outer = (xp.sqrt(t * t + 4.0 * depth) - t) / (2 * depth + 2), xp.ones_like(t)
+    for k in range(depth + 1, 2, -1):  # from d_{k+1} and d_k to d_k and d_{k-1}
+        inner, outer = outer, ops.multiply_add(t, outer, k * inner)
+    second = 2 * inner / outer
     first = 1 / (t + second)
-    # The density alone underflows before its product with a large variance does, so it is
-    # applied as two equal factors.
+    # The density alone underflows before its product with a large variance does, so it is applied
+    # as two equal factors.
     half = xp.exp(-0.25 * t * t)
-    mass, scaled = _PDF_AT_ZERO / (t + first), deviation * half
-    tail_mean = scaled * (mass * first) * half
-    tail_variance = scaled * (mass * first * second) * scaled - tail_mean * tail_mean
-    return (
-        xp.where(tail, mass * half * half, cdf),
-        xp.where(tail, tail_mean, deviation * mean),
-        xp.where(tail, tail_variance, deviation * deviation * variance),
+    moment, scaled = _PDF_AT_ZERO * first / (t + first), deviation * half
+    mean = scaled * moment * half
+    return mean, scaled * (moment * second) * scaled - mean * mean
+
+
+def _distance(mean: A, variance: A) -> tuple[A, A, A, A]:
+    """1 for a mean above 0, its distance from 0 in deviations, those, and 1 where they count.
+
+    They do not where the tail underflows, or there is no variance. Masks are multiplied, since
+    ``where`` takes ten times as long on one without a pattern.
+    """
+    xp, dtype = backend_of(mean).xp, mean.dtype
+    above, certain = xp.astype(mean > 0, dtype), xp.astype(is_zero(variance), dtype)
+    deviation = xp.sqrt(variance + certain)
+    far = _LIMITS[dtype == xp.float64][2] * deviation
+    distance = (above + above - 1) * mean + certain * far
+    return above, xp.minimum(distance, far) / deviation, deviation, xp.astype(distance < far, dtype)
+
+
+def _relu(mean: A, variance: A) -> tuple[A, A]:
+    """The moments for a mean below 0. Above, ``relu(x) = x + relu(-x)``."""
+    ops = backend_of(mean)
+    xp, (above, t, deviation, counts) = ops.xp, _distance(mean, variance)
+    deviation, (cdf, _, first, second) = deviation * counts, unit_relu(-t)
+    values = (
+        ops.multiply_add(deviation, first, above * xp.clip(mean, min=-1.0)),
+        # The covariance of x and relu(-x) is -variance * cdf.
+        variance * ops.multiply_add(counts, second, above * (1 - 2 * cdf)),
     )
+    is_tail = t * (counts - above) > _LIMITS[mean.dtype == xp.float64][0]
+    mean, variance = ops._patched(values, is_tail, _tail, t, deviation)
+    return mean, variance
+
+
+def _relu_slopes(mean: A, variance: A, first: A, _: A) -> Iterator[tuple[A, A]]:
+    xp, (above, t, deviation, _) = backend_of(mean).xp, _distance(mean, variance)
+    tail, density = normal_cdf(-t), _PDF_AT_ZERO * xp.exp(-0.5 * t * t) / deviation
+    gap = 1 - 2 * tail
+    positive = tail + above * gap
+    yield positive, 2 * first * (tail + (1 - above) * gap)
+    yield density / 2, positive - first * density
+
+
+_RELU = Formula(_relu, _relu_slopes)
 
 
 def propagate_relu(mean: A, variance: A) -> tuple[A, A]:
-    """`relu_moments` without checks."""
-    xp = backend_of(mean).xp
-    zero, above = xp.zeros_like(mean), mean > 0
-    distance = xp.where(above, mean, -mean)
-    certain = is_zero(variance)
-    deviation = xp.sqrt(xp.where(certain, zero + 1, variance))
-    # Mask the inputs too: an infinity in an unselected branch still makes the gradient NaN.
-    plain = (distance > _UNDERFLOW_DISTANCE * deviation) | certain
-    deviation = xp.where(plain, zero + 1, deviation)
-    cdf, low_mean, low_variance = _relu_below_zero(
-        xp.where(plain, zero, distance) / deviation, deviation
-    )
-    cdf, low_mean, low_variance = (xp.where(plain, zero, x) for x in (cdf, low_mean, low_variance))
-    # Above zero, relu(x) = x + relu(-x), and the covariance of the two is -variance * cdf.
-    return (
-        xp.where(above, mean, zero) + low_mean + xp.where(xp.isnan(mean), mean, zero),  # keep NaN
-        xp.where(above, variance * (1 - 2 * cdf), zero) + low_variance,
-    )
+    """`relu_moments` without checks, for arrays of one shape."""
+    mean, variance = backend_of(mean)._entrywise(_RELU, mean, variance)
+    return mean, variance
 
 
 def relu_moments(mean: ArrayLike[A], variance: ArrayLike[A], *, check: bool = True) -> tuple[A, A]:
@@ -180,5 +205,5 @@ def relu_moments(mean: ArrayLike[A], variance: ArrayLike[A], *, check: bool = Tr
     variance = call.variance("variance", variance)
     if mean.ndim:
         variance = broadcastable(xp, "variance", variance, "mean", mean.shape)
-    mean, variance = call.ops.fused(propagate_relu, *xp.broadcast_arrays(mean, variance))
+    mean, variance = propagate_relu(*xp.broadcast_arrays(mean, variance))
     return call.result(mean), call.result(variance)

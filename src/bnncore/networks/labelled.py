@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import accept
@@ -180,14 +180,15 @@ def _other_axis(
 def _beside(run: NetworkRun, scored: Scored) -> _LabelledRun:
     """A run with its own rows of a batch's targets and weights, laid out as its outputs are."""
     if isinstance(scored.targets, tuple):  # those of several heads, with their weights
-        return run, tuple((y[run.rows, ...], w[run.rows, ...]) for y, w in scored.targets), None
+        own: Any = tuple((y[run.rows, ...], w[run.rows, ...]) for y, w in scored.targets)
+        return run, own, None
     xp, axes = backend_of(scored.targets).xp, max(len(run.shape), 2) - 1
     targets, weight = (None if x is None else x[run.rows, ...] for x in scored)
     assert targets is not None
     if weight is not None and weight.ndim > axes:
         return run.by_output(), targets[..., None], weight
     lead = run.outputs.shape[:-1]
-    if weight is not None and run.direct is not None:  # it has made each position a row
+    if weight is not None and (run.direct is not None or run.is_split):  # each position is a row
         weight = xp.broadcast_to(with_axes(weight, axes), targets.shape[:axes])
         weight = xp.reshape(weight, lead)
     return run, xp.reshape(targets, (*lead, *targets.shape[axes:])), weight

@@ -559,15 +559,21 @@ class NetworkLaplace(Generic[A]):
         A `Prediction` or, for classes, a `ClassPrediction`, in the shape of the model's outputs.
         For named outputs, a dict of them.
         """
-        posterior, tap, named = self.posterior, self._tap, self._heads
-        tap.require_unchanged()
-        heads = [*named.values()] or [Head(posterior.summary.likelihood, posterior.temperature)]
-        noises = [noise_variance] if not named else _by_name(noise_variance, named)
-        request = Request(posterior, tap, heads, joint, samples, weight_samples, rng)
-        moments, tokens = request.loader(x, progress) if is_loader(x) else request.batch(x)
-        triples = zip(heads, moments, noises, strict=True)
-        found = [finish(tap, head, own, tokens, noise) for head, own, noise in triples]
-        return cast("Prediction[A]", dict(zip(named, found, strict=True)) if named else found[0])
+
+        def predict() -> "Prediction[A]":
+            posterior, tap, named = self.posterior, self._tap, self._heads
+            tap.require_unchanged()
+            heads = [*named.values()] or [Head(posterior.summary.likelihood, posterior.temperature)]
+            noises = [noise_variance] if not named else _by_name(noise_variance, named)
+            request = Request(posterior, tap, heads, joint, samples, weight_samples, rng)
+            moments, tokens = request.loader(x, progress) if is_loader(x) else request.batch(x)
+            triples = zip(heads, moments, noises, strict=True)
+            found = [finish(tap, head, own, tokens, noise) for head, own, noise in triples]
+            return cast(
+                "Prediction[A]", dict(zip(named, found, strict=True)) if named else found[0]
+            )
+
+        return self._tap._eagerly(predict)
 
     def detach(self) -> DetachedLaplace:
         """Part the posterior from its model.

@@ -48,7 +48,7 @@ class Lineage(NamedTuple):
 
 def _shared(tap: Tap, inputs: object, parts: Sequence[Part]) -> list[Part]:
     """Those of some layers at many positions whose positions are not each an output's own."""
-    run = next(runs(tap, tap.take(inputs, few_rows(tap.count_rows(inputs), 2))))
+    run = next(runs(tap, tap.take(inputs, few_rows(tap.count_rows(inputs), 2)), None))
     if run.direct is not None:
         return []
     ops, shape, found = backend_of(run.outputs), run.view.arranged, []

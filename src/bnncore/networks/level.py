@@ -95,7 +95,7 @@ class _Inputs:
                     '"regression", noise_variance=.'
                 )
             own = directions[run.rows].reshape(run.shape[0], -1, *(run.shape[1:] or (1,)))
-            yield run._along(move_like(own, run.outputs))
+            yield run.along_rows(move_like(own, run.outputs))
 
 
 class ModelSample(LevelSample):

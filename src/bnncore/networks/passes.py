@@ -16,6 +16,7 @@ from bnncore.jacobians.root import Root
 from bnncore.maths.axes import move_axis, row_weights
 from bnncore.maths.linalg import concat, transpose
 from bnncore.maths.softmax import class_shares
+from bnncore.networks.positions import are_apart, as_rows
 from bnncore.networks.readout import OutputView, attention_masks
 from bnncore.networks.tap import Linearization, Tap, unit_directions
 from bnncore.posterior.run import Jacobians, Outputs, Run
@@ -76,6 +77,8 @@ class NetworkRun(Run):
         `outputs`.
     slow, siblings
         What warns of many backward passes, and how many runs like this one the batch has.
+    is_split
+        Whether each position is a row of `outputs` although it needs a backward pass.
     """
 
     tap: Tap
@@ -86,11 +89,12 @@ class NetworkRun(Run):
     direct: DirectJacobian | None
     slow: SlowWork | None
     siblings: float
+    is_split: bool = False
 
     def by_output(self) -> "NetworkRun":
         """The same run with each output as a position of its own, so that it can have a weight."""
         outputs = backend_of(self.outputs).xp.reshape(self.outputs, (*self.shape, 1))
-        return replace(self, outputs=outputs, direct=None)
+        return replace(self, outputs=outputs, direct=None, is_split=False)
 
     def _units(self, shape: tuple[int, ...], some: slice) -> Array:
         """Directions ``(n, k, *shape)`` that each pick one of some entries."""
@@ -120,7 +124,28 @@ class NetworkRun(Run):
 
     def _along(self, directions: Array) -> Jacobians:
         """The Jacobians of these combinations ``(n, k, ...)`` of the outputs."""
+        if not self.is_split:
+            return self.along_rows(directions)
+        xp, (_, k, c) = backend_of(directions).xp, directions.shape
+        by_row = move_axis(xp.reshape(directions, (*self.shape[:-1], k, c)), -2, 1)
+        return {name: as_rows(own) for name, own in self.along_rows(by_row).items()}
+
+    def along_rows(self, directions: Array) -> Jacobians:
+        """The same for the model's own rows, whatever those of `outputs` are."""
         return self.linear.pullback(self.view.spread(directions))
+
+    def split(self) -> "NetworkRun":
+        """The run with each position as a row, if they are apart. A tap remembers if not."""
+        ops, tap, epsilon = backend_of(self.outputs), self.tap, self.linear.epsilon
+        is_open = self.direct is None and not tap._mixes_positions and epsilon < 1e-6
+        if not (is_open and ops.readable(self.outputs) and math.prod(self.shape[1:-1]) > 1):
+            return self
+        if not are_apart(self.along_rows, self.outputs, epsilon):
+            tap._mixes_positions = True
+            return self
+        return replace(
+            self, outputs=ops.xp.reshape(self.outputs, (-1, self.shape[-1])), is_split=True
+        )
 
     def in_parts(self, classes: int | None) -> Iterator[Outputs]:
         if self.direct is not None:
@@ -212,7 +237,7 @@ class NetworkRun(Run):
 
         for index, z in enumerate(columns):
             jacobians = along(z)
-            if index == 0 and (masks := self._padding(scale)):
+            if index == 0 and not self.is_split and (masks := self._padding(scale)):
                 ops = backend_of(z)
                 probe = jacobians if covering else along(ops.normal(0, z[:, :1, ...].shape, z))
                 jacobians = {
@@ -280,6 +305,7 @@ class NetworkRun(Run):
         """``J'u`` summed over the rows, ``(k, d)``, for `directions` ``(k, *outputs.shape)``."""
         if self.direct is not None:
             return transpose(self.direct.transpose_times(move_axis(directions, 0, -1)))
+        directions = backend_of(directions).xp.reshape(directions, (-1, *self.shape))
         spread = self.view.spread(move_axis(directions, 0, 1))
         return self.tap.transpose_times(self.linear, move_axis(spread, 0, 1))
 
@@ -316,4 +342,5 @@ def runs(
             values = call.xp.reshape(values, direct.shape[:2])
         values = values[:, None] if values.ndim == 1 else values
         siblings = 1.0 if is_symbolic(count) else count / shape[0]
-        yield NetworkRun(values, shape, tap, rows, own, linear, view, direct, slow, siblings)
+        run = NetworkRun(values, shape, tap, rows, own, linear, view, direct, slow, siblings)
+        yield run.split() if outputs == OUTPUTS_AT_ONCE and not tap.readout.whole else run

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import copy
@@ -23,6 +23,8 @@ from bnncore.networks.part import Part
 from bnncore.networks.readout import ALL_OUTPUTS
 from bnncore.networks.witness import Function, Witness, few_rows
 from bnncore.typing import A, Array
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class Tap(ABC):
     parts: tuple[Part, ...] = ()
     row_cost = output_cost = 0
     readout = ALL_OUTPUTS
+    _mixes_positions = False  # whether some run has shown that
     _unpack: Callable[[Any], object] | None = None
     _witness: Witness | None = None
     _confirmed: frozenset[int] = frozenset()  # the signatures under which the witness has agreed
@@ -461,6 +464,10 @@ class Tap(ABC):
     def _goes_by_row(self) -> bool:
         """Whether some Jacobians take a pass for each row."""
         return False
+
+    def _eagerly(self, function: Callable[[], T]) -> T:
+        """Call a prediction, which a framework may have to keep from its compiler."""
+        return function()
 
     def _result(self, inputs: Any) -> object:
         """What the model returns, or something of the same form and shapes."""

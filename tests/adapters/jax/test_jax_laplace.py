@@ -102,3 +102,22 @@ def test_prediction_under_grad_and_jit_and_after_loading(jax, tmp_path):
     )
     with pytest.raises(bnncore.InvalidValueError, match="does not match"):
         attach(saved, net.apply, net.init(jax.random.key(1), X))
+
+
+def test_a_posterior_is_an_argument_of_a_jitted_function():
+    import jax
+
+    from bnn_adapters.jax import fit_laplace
+
+    x, traces = np.random.default_rng(0).normal(size=(20, 3)).astype("f"), []
+    laplace = fit_laplace(
+        lambda p, x: x @ p,
+        x[:3, :2],
+        [(x, x[:, 0] > 0)],
+        likelihood="classification",
+        prior_precision=1.0,
+    )
+    variance = jax.jit(lambda laplace, x: traces.append(1) or laplace.predict(x).variance)
+    for own in laplace, laplace.with_prior(3.0):
+        np.testing.assert_allclose(variance(own, x), own.predict(x).variance, 1e-5)
+    assert len(traces) == 1

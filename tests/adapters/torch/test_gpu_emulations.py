@@ -274,7 +274,7 @@ def test_a_devices_fault_is_not_taken_for_a_bad_matrix(monkeypatch):
     portable = Primitives("numpy", np)
     assert np.isnan(portable.cholesky(-np.eye(2))).all()
     monkeypatch.setattr(np.linalg, "cholesky", fail)
-    monkeypatch.setattr(OPS.xp.linalg, "eigh", fail)
+    monkeypatch.setattr(torch.linalg, "eigh", fail)
     with pytest.raises(RuntimeError, match="out of memory"):
         portable.cholesky(np.eye(2, dtype=np.float32))
     with pytest.raises(RuntimeError, match="out of memory"):

@@ -472,8 +472,16 @@ def test_an_input_that_all_rows_share_stays_whole():
     reference = Custom(lambda m, x: m.net(x, shared), net=model)
     wanted = assert_exact(reference, x).predict(x[:5]).variance
     torch.testing.assert_close(found.predict((x[:5], shared)).variance, wanted)
-    with pytest.raises(bnncore.ShapeError, match="any number of rows"):
-        fit(Custom(lambda m, x: m.net(x) + torch.ones(8, 2), net=mlp()), x[:8])
+
+
+def test_a_model_of_one_batch_size_takes_each_batch_whole():
+    x, net = torch.randn(8, 3), mlp()
+    fixed, free = (
+        Custom(lambda m, x: m.net(x) + torch.ones(8, 2), net=net),
+        Custom(lambda m, x: m.net(x) + 1, net=net),
+    )
+    found, wanted = (fit(own, x, structure="full").predict(x).variance for own in (fixed, free))
+    torch.testing.assert_close(found, wanted)
 
 
 def test_a_half_precision_model_gets_the_inputs_that_it_takes():

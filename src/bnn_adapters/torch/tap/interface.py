@@ -3,10 +3,11 @@
 import contextlib
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from bnn_adapters.torch.inputs import (
     DEVICE_ERRORS,
@@ -48,7 +49,12 @@ from bnncore.networks.witness import Evaluation, Function
 from bnncore.rules.book import Rules
 from bnncore.typing import HostArray
 
+T = TypeVar("T")
+_uncompiled = _disable_dynamo(lambda function: function())
 _PROBE_ROWS = 3
+_USE_A_MODULE = (
+    "predict checks the model as it runs, so it cannot be traced. Use to_module(laplace)."
+)
 
 
 @stored
@@ -129,6 +135,14 @@ class TorchTap(Choosing):
 
     def require_unchanged(self, thorough: bool = False) -> None:
         self._guard.check(None if thorough else set(self.parameter_names))
+
+    def _eagerly(self, function: Callable[[], T]) -> T:
+        if torch.compiler.is_exporting() or torch._C._is_tracing():
+            raise InvalidValueError(_USE_A_MODULE)
+        if not torch.compiler.is_dynamo_compiling():
+            return function()
+        torch._dynamo.graph_break(msg=_USE_A_MODULE)
+        return cast("T", _uncompiled(function))
 
     def converted(self, convert: Callable[[Array], Array]) -> "TorchTap":
         if not self._guard.has_moved():

@@ -1,0 +1,254 @@
+"""A posterior as a plain module: the core's own prediction, traced once to torch's operations."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from bnn_adapters.torch.inputs import run_model
+from bnn_adapters.torch.private import PrivateCopy
+from bnn_adapters.torch.tap.interface import TorchTap
+from bnncore import (
+    BnnError,
+    ClassPrediction,
+    InvalidValueError,
+    LayerJacobian,
+    NetworkLaplace,
+    Prediction,
+    stop_gradient,
+)
+from bnncore.maths.linalg import with_ones
+from bnncore.networks.part import Part
+
+
+def _refusal(cause: str) -> InvalidValueError:
+    return InvalidValueError(f"to_module cannot serve this posterior: {cause}. Use its predict.")
+
+
+def _owner(model: nn.Module, part: Part) -> nn.Module:
+    """The layer whose weight, with any bias, is this part."""
+    path, _, name = part.parameters[0].rpartition(".")
+    layer = model.get_submodule(path)
+    is_plain = type(layer) is nn.Linear or (
+        type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
+    )
+    if not is_plain or name != "weight" or part.kind == "other":
+        raise _refusal(f"{part.parameters[0]!r} is not the weight of an nn.Linear or nn.Conv2d")
+    return layer
+
+
+def _by_position(layer: Any, x: Tensor) -> Tensor:
+    """What the layer's weight multiplies, ``(n, t, in)``."""
+    if isinstance(layer, nn.Linear):
+        return x.reshape(x.shape[0], -1, x.shape[-1])
+    sides = layer.padding
+    if isinstance(sides, str):
+        x, sides = nn.functional.pad(x, layer._reversed_padding_repeated_twice), 0
+    return nn.functional.unfold(x, layer.kernel_size, layer.dilation, sides, layer.stride).mT
+
+
+def _linearized(
+    model: nn.Module, parts: tuple[Part, ...], is_direct: bool, inputs: object
+) -> tuple[dict[str, LayerJacobian[Tensor]], Tensor]:
+    """The parts' Jacobians, and the outputs."""
+    seen: dict[Part, tuple[Tensor, Tensor]] = {}
+
+    def watch(part: Part, layer: nn.Module, given: tuple[Tensor], output: Tensor) -> Tensor:
+        if part in seen:
+            raise _refusal(f"the layer of {part.parameters[0]!r} is called twice")
+        x = _by_position(layer, given[0].detach())
+        is_first = not (is_direct or output.requires_grad)
+        output = output.detach().requires_grad_() if is_first else output
+        seen[part] = with_ones(x) if len(part.parameters) == 2 else x, output
+        return output if is_direct else output.clone()  # an activation may work in place
+
+    with contextlib.ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(
+                _owner(model, part).register_forward_hook(partial(watch, part), prepend=True)
+            )
+        outputs = run_model(model, inputs)
+    if unseen := [part.parameters[0] for part in parts if part not in seen]:
+        raise _refusal(f"the layer of {unseen[0]!r} is never called as a module")
+    rows, flat = outputs.shape[0], outputs.reshape(outputs.shape[0], -1)
+    if is_direct:
+        return {parts[0].name: LayerJacobian(seen[parts[0]][0][:, 0])}, outputs.detach()
+    ends, count = [seen[part][1] for part in parts], flat.shape[1]
+    each = (torch.autograd.grad(flat[:, k].sum(), ends, retain_graph=True) for k in range(count))
+    slopes = [torch.stack(own, dim=1) for own in zip(*each, strict=True)]
+    jacobians = {}
+    for part, g in zip(parts, slopes, strict=True):
+        g = g if isinstance(_owner(model, part), nn.Linear) else g.movedim(2, -1)
+        a, g = seen[part][0], g.reshape(rows, count, -1, g.shape[-1])
+        jacobians[part.name] = LayerJacobian(
+            *((a[:, 0], g[:, :, 0]) if a.shape[1] == 1 else (a, g))
+        )
+    return jacobians, outputs.detach()
+
+
+def _served(prediction: Prediction[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    is_class = isinstance(prediction, ClassPrediction)
+    last = prediction.probs if is_class else prediction.total_variance
+    return prediction.mean, prediction.variance, last
+
+
+def _by_inverse(a: Tensor, b: Tensor, **options: Any) -> Any:
+    """A triangular solve as a product, which ONNX has. The inverse is then computed only once."""
+    if isinstance(b.shape[-1], int):
+        return NotImplemented
+    return torch.linalg.solve_triangular(a, torch.eye(len(a)).to(a), **options) @ b
+
+
+def _unchanged(node: fx.Node) -> fx.Node | None:
+    """The operand, if an operation only gives that again. One row has time for little else."""
+    aten, operands = torch.ops.aten, node.all_input_nodes
+    if (
+        node.target in (aten.detach.default, aten.alias.default, aten.cat.default)
+        and len(operands) == 1
+    ):
+        return (
+            operands[0]
+            if str(operands[0].meta["val"].shape) == str(node.meta["val"].shape)
+            else None
+        )
+    return None
+
+
+def _traced(function: Callable[..., object], inputs: Mapping[str, Tensor]) -> fx.GraphModule:
+    """The `function` of any number of rows, with all that depends on no input computed now."""
+    from torch._decomp import core_aten_decompositions  # these take a second to import
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def of_rows(*arrays: Tensor) -> object:
+        # Only the first axis may differ later, and these two refuse anything else.
+        shapes = [(arrays[0].shape[0], *x.shape[1:]) for x in inputs.values()]
+        return function(
+            *(x.expand(shape).reshape(shape) for x, shape in zip(arrays, shapes, strict=True))
+        )
+
+    # Exporters know no operation of a backward pass.
+    table = {op: own for op, own in core_aten_decompositions().items() if "backward" in str(op)}
+    table[torch.ops.aten.linalg_solve_triangular.default] = _by_inverse
+    traced: fx.GraphModule = make_fx(of_rows, table, "symbolic", _allow_non_fake_inputs=True)(
+        *inputs.values()
+    )
+    graph, known, root = fx.Graph(), dict[fx.Node, Any](), nn.Module()
+    nodes, names, run = dict[fx.Node, fx.Node](), iter(inputs), fx.Interpreter(traced)
+
+    def argument(node: fx.Node) -> Any:
+        if node not in nodes and isinstance(value := known[node], Tensor):
+            root.register_buffer(name := f"constant_{len(nodes)}", value.detach().clone())
+            nodes[node] = graph.get_attr(name)
+        return nodes[node] if node in nodes else known[node]
+
+    traced.graph.eliminate_dead_code()
+    for node in traced.graph.nodes:
+        is_fixed = all(own in known for own in node.all_input_nodes)
+        if node.op == "placeholder":
+            nodes[node] = graph.placeholder(next(names))
+        elif node.op == "output":
+            graph.output(tuple(map(argument, node.all_input_nodes)))
+        elif not is_fixed and (same := _unchanged(node)):
+            nodes[node] = nodes[same]
+        elif is_fixed:
+            run.env = known
+            known[node] = run.run_node(node)
+        else:
+            nodes[node] = graph.create_node(
+                node.op, node.target, *fx.map_arg((node.args, node.kwargs), argument)
+            )
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        if (inner := node.args[0]).target is node.target:
+            node.update_arg(0, inner.args[0])
+    (module := fx.GraphModule(root, graph)).graph.eliminate_dead_code()
+    module.recompile()
+    return module.eval()
+
+
+def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Module:
+    """Make a module that predicts, for ``torch.compile``, ``torch.export`` and ONNX.
+
+    It serves posteriors over ``nn.Linear`` and ``nn.Conv2d`` layers that are each called once, for
+    outputs ``(n,)`` or ``(n, c)``. It has its own copy of all weights, and checks no input.
+
+    Parameters
+    ----------
+    laplace
+        The posterior.
+    example
+        A batch of inputs, whose shapes the module takes for any number of rows. By default they are
+        those of the fit's first batch.
+
+    Returns
+    -------
+    A module that takes the inputs' tensors, under their keys if they came in a dict. It returns
+    ``(mean, variance, probs)`` for classes, and otherwise ``(mean, variance, total_variance)``.
+    """
+    tap = getattr(laplace, "_tap", None)
+    if not isinstance(tap, TorchTap):
+        raise InvalidValueError(
+            "to_module needs a posterior of a torch model, with its model attached."
+        )
+    readout = tap.readout
+    if readout.whole or readout.heads or readout.classes or readout.position is not None:
+        raise _refusal("it takes no graphs, named outputs, output_position or output_classes")
+    if example is None and tap._witness is None:
+        raise InvalidValueError("This posterior has kept no shapes of inputs. Pass example=.")
+    given: Any = tap.convert(
+        tap._witness.inputs if example is None and tap._witness else example, "x"
+    )
+    arrays: Any = (
+        [*given.values()]
+        if isinstance(given, Mapping)
+        else given
+        if isinstance(given, tuple)
+        else [given]
+    )
+    if not all(isinstance(x, Tensor) and x.shape[:1] == arrays[0].shape[:1] != () for x in arrays):
+        raise _refusal("every input must be a tensor with the rows on its first axis")
+    names = (
+        [*given] if isinstance(given, Mapping) else ["x", *(f"x{k}" for k in range(1, len(arrays)))]
+    )
+
+    def some(count: int) -> dict[str, Tensor]:
+        return {
+            k: x[torch.arange(count) % len(x)].detach() for k, x in zip(names, arrays, strict=True)
+        }
+
+    def as_given(*own: Tensor) -> object:
+        return dict(zip(names, own, strict=True)) if isinstance(given, Mapping) else own
+
+    # The tracer takes axes of equal length for one.
+    lengths = {
+        k + more for x in (*arrays, *tap.state().values()) for k in x.shape for more in (0, 1)
+    }
+    count = min({*range(7, 9 + len(lengths))} - lengths)
+    wanted = _served(laplace.predict(as_given(*some(count).values())))
+    if wanted[0].ndim > 2:
+        raise _refusal(f"its outputs have {wanted[0].ndim} axes")
+    with tap.evaluating():
+        is_direct = tap.linearize(given, False).direct is not None
+        model, posterior = (
+            PrivateCopy(tap._model).model.requires_grad_(False),
+            stop_gradient(laplace.posterior),
+        )
+
+        def predict(*own: Tensor) -> object:
+            linear = _linearized(model, tap.parts, is_direct, as_given(*own))
+            return _served(posterior.predict(*linear, check=False))
+
+        try:
+            module = _traced(predict, some(count))
+        except BnnError:
+            raise
+        except Exception as error:  # the model's own code ran
+            raise _refusal(f"torch cannot trace it ({error!r:.200})") from error
+        slack = torch.finfo(wanted[1].dtype).eps ** 0.4
+        for rows in 1, count:
+            for x, y in zip(module(*some(rows).values()), wanted, strict=True):
+                if not torch.allclose(x, y[:rows], slack, slack * y.abs().max().item()):
+                    raise _refusal("its layers' weights are used in other ways too")
+    return module

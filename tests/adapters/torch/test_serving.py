@@ -1,0 +1,156 @@
+"""A posterior as a module: eager, compiled, exported, and in onnxruntime."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import bnncore
+from bnn_adapters.torch import attach, fit_laplace, to_module
+
+ROWS = ({0: torch.export.Dim.DYNAMIC},)
+
+
+class Pool(nn.Module):
+    def forward(self, x):
+        return x.mean(1)
+
+
+def dense():
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(16, 7),
+        nn.ReLU(True),
+        nn.Dropout(),
+        nn.Linear(7, 5),
+        nn.GELU(),
+        nn.Linear(5, 3),
+    )
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Conv2d(1, 2, 2),
+        nn.BatchNorm2d(2),
+        nn.Conv2d(2, 3, 3, padding="same"),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    )
+
+
+def pooled():
+    return nn.Sequential(nn.Flatten(1, 2), nn.Linear(4, 3), Pool())
+
+
+CASES = {
+    "kron": (dense, {}),
+    "full": (dense, {"structure": "full"}),
+    "diag": (dense, {"structure": "diag"}),
+    "all layers": (dense, {"subset": "all"}),
+    "positions, full": (pooled, {}),
+    "positions, ekfac": (pooled, {"structure": "ekfac"}),
+    "a convolution": (convolutional, {}),
+}
+
+
+def fitted(case, likelihood="classification"):
+    torch.manual_seed(0)
+    (model, options), x = CASES[case], torch.randn(30, 1, 4, 4)
+    y = torch.randint(3, (30,)) if likelihood == "classification" else torch.randn(30, 3)
+    return fit_laplace(model(), [(x, y)], likelihood=likelihood, **options)
+
+
+def assert_serves(run, laplace):
+    for rows in 1, 4, 9:
+        wanted = laplace.predict(x := torch.randn(rows, 1, 4, 4))
+        last = (
+            wanted.probs if isinstance(wanted, bnncore.ClassPrediction) else wanted.total_variance
+        )
+        for found, own in zip(run(x), (wanted.mean, wanted.variance, last), strict=True):
+            np.testing.assert_allclose(found, own, 2e-4, 1e-6)
+
+
+def in_onnxruntime(module, *example):
+    runtime = pytest.importorskip("onnxruntime")
+    program = torch.onnx.export(module, example, dynamic_shapes=ROWS * len(example), verbose=False)
+    session = runtime.InferenceSession(program.model_proto.SerializeToString())
+    return lambda *x: session.run(
+        None, {k.name: v.numpy() for k, v in zip(session.get_inputs(), x, strict=True)}
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_equals_predict_however_it_is_run(case):
+    laplace, x = fitted(case), torch.randn(5, 1, 4, 4)
+    module = to_module(laplace)
+    assert_serves(module, laplace)
+    assert_serves(torch.export.export(module, (x,), dynamic_shapes=ROWS).module(), laplace)
+    if case in ("kron", "full", "all layers", "positions, ekfac"):
+        torch.compiler.reset()
+        assert_serves(torch.compile(module, fullgraph=True, backend="aot_eager"), laplace)
+        assert_serves(in_onnxruntime(module, x), laplace)
+
+
+def test_a_regression_is_saved_cast_and_independent_of_its_model(tmp_path):
+    laplace = fitted("all layers", "regression")
+    torch.save(to_module(laplace), tmp_path / "module.pt")
+    module = torch.load(tmp_path / "module.pt", weights_only=False)
+    assert_serves(module, laplace)
+    again = to_module(attach(laplace.detach(), model := laplace._tap._model))
+    before = again(x := torch.randn(2, 1, 4, 4))
+    model[1].weight.data.zero_()
+    assert all(map(torch.equal, again(x), before))
+    with pytest.raises(RuntimeError):
+        again(torch.randn(2, 1, 2, 8))
+
+
+def test_named_inputs_and_a_vector_of_outputs():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(2, 1)
+
+        def forward(self, a, b):
+            return self.head(a * b)[:, 0]
+
+    x = {"a": torch.randn(9, 2), "b": torch.randn(9, 2)}
+    laplace = fit_laplace(Two(), [(x, torch.randn(9))], likelihood="regression")
+    torch.testing.assert_close(to_module(laplace)(**x)[2], laplace.predict(x).total_variance)
+
+
+def test_what_it_cannot_serve_is_named():
+    x, y = torch.randn(9, 1, 4, 4), torch.randint(3, (9,))
+    with pytest.raises(bnncore.InvalidValueError, match=r"'1\.weight' is not the weight of"):
+        to_module(fit_laplace(convolutional(), [(x, y)], likelihood="classification", subset="all"))
+    twice = nn.Sequential(layer := nn.Linear(3, 3), nn.Tanh(), layer)
+    with pytest.raises(bnncore.InvalidValueError, match="called twice"):
+        to_module(fit_laplace(twice, [(torch.randn(9, 3), y)], likelihood="classification"))
+
+
+def test_tracing_predict_names_the_module():
+    laplace = fitted("kron")
+
+    class Wrapper(nn.Module):
+        def forward(self, x):
+            return laplace.predict(x).probs
+
+    x = torch.randn(5, 1, 4, 4)
+    with pytest.raises(Exception, match="to_module"):
+        torch.export.export(Wrapper(), (x,))
+    with pytest.raises(Exception, match="to_module"):
+        torch.compile(Wrapper(), fullgraph=True, backend="eager")(x)
+    torch.testing.assert_close(torch.compile(Wrapper(), backend="eager")(x), Wrapper()(x))
+
+
+def test_a_full_posterior_of_arrays_exports_to_onnx():
+    j = torch.randn(20, 4)
+    posterior = bnncore.LaplaceApproximation.fit(j[0], j, j[:, 0])
+
+    class Variance(nn.Module):
+        def forward(self, jacobian, mean):
+            return posterior.predict(jacobian, mean).variance
+
+    (found,) = in_onnxruntime(Variance().eval(), j[:3], torch.zeros(3))(j, torch.zeros(20))
+    np.testing.assert_allclose(
+        found, (j @ torch.linalg.inv(j.T @ j + torch.eye(4)) * j).sum(1), 1e-4
+    )

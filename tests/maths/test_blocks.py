@@ -1,0 +1,39 @@
+"""Large arrays go in blocks and by closed-form slopes, with the numbers of small ones."""
+
+import mpmath
+import numpy as np
+import pytest
+import torch
+
+import bnncore
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor])
+def test_blocks_of_a_transposed_array_have_their_tails(array):
+    mean = array(RNG.uniform(-30, 10, (701, 601))).T
+    first, second = bnncore.relu_moments(mean, array(np.full(701, 1.0)))
+    for i, j in [(0, 0), (600, 700), *RNG.integers(600, size=(20, 2)).tolist()]:
+        with mpmath.workdps(50):
+            z = mpmath.mpf(float(mean[i, j]))
+            one = z * mpmath.ncdf(z) + mpmath.npdf(z)
+            wanted = float(one), float(mpmath.ncdf(z) + one * (z - one))
+        np.testing.assert_allclose([first[i, j], second[i, j]], wanted, 1e-12)
+
+
+@pytest.mark.parametrize("rows", [2, 200_000])
+def test_the_slopes_are_those_of_autodiff(rows):
+    def total(mean, spread, centre, width):
+        first, second = bnncore.relu_moments(4 * mean, spread)
+        return (first * second).sum() + bnncore.gaussian_kl(
+            mean, spread, prior_mean=centre, prior_std=width
+        )
+
+    given = RNG.normal(size=(rows, 3)), RNG.uniform(0.1, 2, (rows, 3)), RNG.normal(size=3), 0.7
+    given = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in given]
+    wanted = torch.func.grad(total, (0, 1, 2, 3))(*given)
+    torch.testing.assert_close(torch.autograd.grad(total(*given), given), wanted)
+    if rows == 2:
+        assert torch.autograd.gradcheck(total, given, check_batched_grad=True)
+        assert torch.autograd.gradgradcheck(total, given)
