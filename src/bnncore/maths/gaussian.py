@@ -75,7 +75,7 @@ def _distance_on_grid(means: A, deviations: A) -> A | None:
     """
     ops, count = backend_of(means), means.shape[0]
     if count <= 36 or not (
-        ops.readable(means) and ops.readable(deviations) and math.prod(means.shape)
+        ops.readable(means) and ops.readable(deviations) and 0 not in means.shape
     ):
         return None
     xp, centred = ops.xp, means - ops.constant(mean_first(means))

@@ -9,11 +9,13 @@ from bnncore.backend import backend_of
 from bnncore.backend.inputs import accept, check_integer
 from bnncore.backend.memory import CHUNK, chunks, reserve
 from bnncore.backend.progress import progress_bar
+from bnncore.backend.transfer import map_arrays
 from bnncore.errors import BnnError, InvalidValueError, ShapeError, located
 from bnncore.factors.spectral import Axes, SpectralFactor
 from bnncore.jacobians.base import DenseJacobian
 from bnncore.jacobians.joined import JoinedJacobian
 from bnncore.likelihoods.base import Moments
+from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.likelihoods.temperature import tempered
 from bnncore.maths.axes import move_axis
 from bnncore.maths.layout import Layout
@@ -68,6 +70,19 @@ def _offsets(posterior: LaplaceApproximation[A], count: int, rng: Rng) -> tuple[
     return [draw_offsets(posterior, some.stop - some.start, own) for some, own in pairs], rng
 
 
+def _least(head: Head, moments: Moments) -> Moments:
+    """The `moments` with no more than the prediction will hold. Its work is done batch by batch."""
+    own, (mean, variance, centred, covariance, averages) = head.likelihood, moments
+    rest: Any = None if centred is variance else centred
+    if isinstance(own, LogitLikelihood):
+        centred = centred if head.temperature == 1 else tempered(centred, head.temperature)
+        rest, averages = None, averages or cast(Any, (own.class_log_probs(mean, centred), None))
+    found = mean, variance, rest, averages
+    if head.is_vector:
+        found = map_arrays(cast(Any, lambda x: x[:, 0, ...]), found)
+    return Moments(*found[:3], covariance, found[3])
+
+
 @dataclass
 class Request:
     """The options of `NetworkLaplace.predict`, for some `heads` of a posterior."""
@@ -108,7 +123,7 @@ class Request:
         options = self.joint, samples, self.rng, head.temperature
         moments = predictive.moments(head.likelihood, self.layout, self.factors, found, *options)
         explain(tap, inputs, "The predictive variance", moments.variance)
-        return moments
+        return _least(head, moments)
 
     def batch(self, x: object) -> _Part:
         """The moments of each head for one batch of inputs."""
@@ -131,6 +146,9 @@ class Request:
                 parts.append(self.batch(inputs_of(self.tap, batch)))
             except BnnError as error:
                 raise located(error, f"batch {index}") from None
+            # Joined as a binary counter carries, since many small arrays would fragment the heap.
+            if carries := (index ^ (index + 1)).bit_length() - 1:
+                parts[-carries - 1 :] = [_joined(parts[-carries - 1 :])]
         if not parts:
             raise ShapeError(EMPTY_LOADER)
         self.tap.require_unchanged()
@@ -154,14 +172,8 @@ def finish(
 ) -> Prediction[Any]:
     """The prediction of a `head`, under the caller's `noise` if they gave one."""
     call, (noise,) = accept(noise_variance=noise, like=moments.mean)
-    if head.temperature != 1:
-        variance = tempered(moments.centred_variance, head.temperature)
-        moments = moments._replace(centred_variance=variance)
-    if head.is_vector:
-        mean, variance, centred, *averages = (
-            x[:, 0, ...] for x in (*moments[:3], *(moments.averages or ()))
-        )
-        moments = Moments(mean, variance, centred, moments.covariance, tuple(averages) or None)
+    if moments.centred_variance is None:
+        moments = moments._replace(centred_variance=moments.variance)
     shape, readout = tuple(moments.mean.shape), tap.readout
     predict = partial(head.likelihood.predict, call, moments)
     prediction = in_layout(predict, noise, len(shape), readout.scoring.axis(shape))
