@@ -186,3 +186,24 @@ def test_mistakes_are_named():
     model.first.register_forward_hook(lambda _, __, h: nn.functional.dropout(h))
     with pytest.raises(bnncore.InvalidValueError, match="random"):
         fit_laplace(model, [(data, data.y)], likelihood="classification")
+
+
+def test_texts_and_dicts_of_a_heterogeneous_graph_reach_the_model():
+    class Letters(nn.Linear):
+        def forward(self, texts):
+            return super().forward(torch.tensor([[len(own), 1.0] for own in texts]))
+
+    class Kinds(nn.Linear):
+        def forward(self, nodes, edges):
+            return super().forward(nodes["a"][edges["a", "b"][0]])
+
+    kinds = (
+        {"a": torch.tensor([[1.0, 1], [2, 1], [3, 1]])},
+        {("a", "b"): torch.tensor([[0, 2], [0, 1]])},
+    )
+    j = torch.tensor([[1.0, 1], [3, 1]])
+    wanted = (j @ torch.linalg.inv(j.T @ j + torch.eye(2)) * j).sum(1, keepdim=True)
+    given = {"likelihood": "regression", "prior_precision": 1.0, "noise_variance": 1.0}
+    for kind, x in (Letters, ["a", "abc"]), (Kinds, kinds):
+        laplace = fit_laplace(kind(2, 1, bias=False), [(x, torch.zeros(2))], **given)
+        torch.testing.assert_close(laplace.predict(x).variance, wanted)

@@ -1,7 +1,7 @@
 """The Laplace posterior of a trained JAX model."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 import jax
 
@@ -15,6 +15,30 @@ from bnncore.networks.laplace import require_detached
 from bnncore.rules.book import Rules
 
 
+@overload
+def fit_laplace(
+    apply: Callable[..., object],
+    params: object,
+    batches: Iterable[object],
+    *,
+    likelihood: LikelihoodLike | Density,
+    subset: str | Sequence[str] = ...,
+    rules: Rules = ...,
+    **options: Unpack[FitOptions],
+) -> NetworkLaplace[jax.Array]: ...
+
+
+@overload
+def fit_laplace(
+    apply: Callable[..., object],
+    params: object,
+    batches: Iterable[object],
+    *,
+    likelihood: Mapping[str, LikelihoodLike | Density],
+    subset: str | Sequence[str] = ...,
+    rules: Rules = ...,
+    **options: Unpack[FitOptions],
+) -> Any: ...  # its results are dicts
 def fit_laplace(
     apply: Callable[..., object],
     params: object,

@@ -69,7 +69,7 @@ def plot_calibration(
     ax = ax or pyplot.gca()
     ax.plot([0, 1], [0, 1], ":", color="grey")
     (line,) = ax.plot(claimed, found, linewidth=1, label=label)
-    ax.scatter(claimed, found, sizes, line.get_color(), alpha=0.6, linewidths=0)
+    ax.scatter(claimed, found, sizes, color=line.get_color(), alpha=0.6, linewidths=0)
     ax.set(xlabel=names[0], ylabel=names[1])
     _legend(ax)
     return ax

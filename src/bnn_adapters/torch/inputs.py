@@ -72,6 +72,8 @@ def _is_argument(item: object, container: object) -> bool:
 
 def is_opaque(value: object) -> bool:
     """Whether this is neither an array, nor numbers or arrays in one of Python's containers."""
+    if isinstance(value, list) and value and all(isinstance(x, str) for x in value):
+        return True  # texts, for a model that has its own tokenizer
     known = isinstance(value, Mapping | tuple | list | range | Number | str | None)
     return not (
         known
@@ -100,9 +102,12 @@ def as_tensors(value: object, name: str, like: Tensor) -> object:
     if (
         name in ("x", "inputs")
         and isinstance(value, tuple)
-        and any(isinstance(x, Tensor) or is_opaque(x) for x in value)
+        and any(isinstance(x, Tensor | Mapping) or is_opaque(x) for x in value)
     ):
-        return tuple(as_tensors(x, name, like) if hasattr(x, "shape") else x for x in value)
+        return tuple(
+            as_tensors(x, name, like) if hasattr(x, "shape") or isinstance(x, Mapping) else x
+            for x in value
+        )
     if not isinstance(value, Tensor):
         ops = backend_of(cast(Array, value))
         value = torch.from_numpy(ops.to_host(ops.plain(value, name)).copy())

@@ -1,7 +1,7 @@
 """The Laplace posterior of a trained torch model."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 from torch import Tensor, distributed, nn
 
@@ -17,6 +17,29 @@ from bnncore.networks.laplace import require_detached
 from bnncore.rules.book import Rules
 
 
+@overload
+def fit_laplace(
+    model: nn.Module,
+    loader: Iterable[object],
+    *,
+    likelihood: LikelihoodLike | Density,
+    subset: str | Sequence[str] = ...,
+    group: "distributed.ProcessGroup | None" = ...,
+    rules: Rules = ...,
+    **options: Unpack[FitOptions],
+) -> NetworkLaplace[Tensor]: ...
+
+
+@overload
+def fit_laplace(
+    model: nn.Module,
+    loader: Iterable[object],
+    *,
+    likelihood: Mapping[str, LikelihoodLike | Density],
+    subset: str | Sequence[str] = ...,
+    rules: Rules = ...,
+    **options: Unpack[FitOptions],
+) -> Any: ...  # its results are dicts
 def fit_laplace(
     model: nn.Module,
     loader: Iterable[object],

@@ -229,7 +229,9 @@ def offers(hook: str) -> tuple[dict[str, object], list[str]]:
 
 def _best_plugin(cls: type) -> str:
     """The name of the usable plugin with the highest priority that serves this class."""
-    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    # Other libraries' arrays take their operators from NumPy's mixin, and are not NumPy's for that.
+    modules = {base.__module__ for base in cls.__mro__} - {"numpy.lib.mixins"}
+    packages = {module.partition(".")[0] for module in modules}
     claimants = [
         (-plugin.adapter.priority, name)
         for name, plugin in _plugins.items()

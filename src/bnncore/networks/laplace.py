@@ -477,12 +477,8 @@ class NetworkLaplace(Generic[A]):
         """
         posterior, tap, level = self.posterior, self._tap, self._level
         likelihood, prior = posterior.summary.likelihood, posterior.prior_precision
-        if (
-            self._heads
-            and method is None
-            and not per_layer
-            and (validation is None or leave_one_out is None)
-        ):
+        is_odd = isinstance(prior, Precision) or not (validation is None or leave_one_out is None)
+        if self._heads and not (method or per_layer or is_odd):  # those two are refused below
             return self._tune_heads(validation, leave_one_out, noise)
         if validation is not None or leave_one_out is not None:
             tap.require_unchanged()

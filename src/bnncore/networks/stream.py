@@ -6,6 +6,7 @@ from numbers import Number
 from typing import Any, NamedTuple, cast
 
 from bnncore.backend import backend_of
+from bnncore.backend.registry import numpy
 from bnncore.errors import BnnError, InvalidValueError, ShapeError
 from bnncore.networks.tap import Tap
 from bnncore.posterior.batch import iterate
@@ -84,10 +85,15 @@ def _holds_arrays(x: object) -> bool:
     return not isinstance(x, Number | str | None) and getattr(x, "ndim", 1) > 0
 
 
+def _is_numpy(x: object) -> bool:
+    return isinstance(x, numpy().ndarray)
+
+
 def is_loader(x: object) -> bool:
     """Whether `x` gives batches. A list of arrays is one batch, as is all that can be indexed."""
     if isinstance(x, list):
-        return _holds_arrays(x) and not hasattr(x[0], "shape")
+        is_table = bool(x) and isinstance(x[0], list) and all(map(_is_numpy, x[0]))
+        return _holds_arrays(x) and not (is_table or hasattr(x[0], "shape"))
     return isinstance(x, Iterable) and not (hasattr(x, "__getitem__") or hasattr(x, "shape"))
 
 
