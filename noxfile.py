@@ -80,12 +80,6 @@ SHORTER = {
     "strict": SMALL_CASES,
     "jax": ["-k", f"not test_large and not test_layouts and (not test_vmap or {TRACED})"],
     "torch": ["-k", f"not test_jit or {TRACED}"],
-    "mparray": ["-k", f"float64 and ({CORE}) and {VALUES}"],
-    "dask": ["-k", f"float64 and ({CORE}) and {VALUES}"],
-    "ndonnx": [
-        "-k",
-        "float64 and test_values and (kfac_factors or linear_moments or gaussian_nll)",
-    ],
 }
 PLAIN_BLAS = {"OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
 
@@ -153,13 +147,12 @@ def tests(session: nox.Session) -> None:
         "onnxruntime",
         "onnxscript",
         "polars",
-        "sparse",
         "torch_geometric",
     )
     install_all(
         session, *models, *libraries, "arviz-stats", "blackjax", "pytest-cov", "pytest-xdist"
     )
-    options = "-q", "--numprocesses=2", "--dist=loadfile"
+    options = "-q", "--numprocesses=2", "--dist=loadfile", "--durations=30"
     session.run("pytest", *options, *shorter("tests"), *session.posargs)
 
 
@@ -169,6 +162,8 @@ def conformance(session: nox.Session, backend: str) -> None:
     """Hold one backend to the reference answers."""
     if backend in ("torch@cuda", "cupy") and not shutil.which("nvidia-smi"):
         not_run(session, "this machine has no NVIDIA GPU")
+    if backend in SLOW and "BNNCORE_ALL_CHECKS" in os.environ:
+        not_run(session, "it runs when named. The session tests has a part of it")
     install(session, *BACKENDS[backend], "-e", ".[conformance]")
     cases = shorter(backend) or (["-k", SLOW[backend]] if backend in SLOW else [])
     session.run("python", "-m", "bnn_conformance", "--backend", backend, *cases, *session.posargs)

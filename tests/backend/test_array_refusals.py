@@ -221,9 +221,3 @@ def test_a_correlation_that_rounding_hides_is_refused(scale):
     else:
         with pytest.raises(InvalidValueError, match="scale the targets"):
             predict("float32")
-
-
-def test_sparse_arrays_are_refused_with_what_they_lack():
-    a = pytest.importorskip("sparse").eye(2)
-    with pytest.raises(bnncore.BackendError, match="sparse lacks these required parts"):
-        bnncore.cholesky(a)

@@ -250,6 +250,9 @@ class Foreign:
 
 FOREIGN = {
     "dlpack": type("OnDevice", (Foreign,), {"__dlpack__": lambda self: None}),
+    "with NumPy's operators": type(
+        "Sparse", (Foreign, np.lib.mixins.NDArrayOperatorsMixin), {"__dlpack__": None}
+    ),
     "cuda": type("OnGpu", (Foreign,), {"__cuda_array_interface__": {}}),
     "dispatching": type("Lazy", (Foreign,), {"__array_function__": lambda *arguments: None}),
 }

@@ -78,7 +78,7 @@ def test_flax_agrees_with_torch(in_torch):
     np.testing.assert_allclose(laplace.predict(X).variance, in_torch, 1e-6)
 
 
-@pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("jax", marks=pytest.mark.long)])
 def test_keras_agrees_with_torch_also_after_a_reload(backend, in_torch, tmp_path):
     np.savez(tmp_path / "given.npz", X, Y, *WEIGHTS)
     settings = {"KERAS_BACKEND": backend, "KERAS_HOME": str(tmp_path)}

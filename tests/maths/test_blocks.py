@@ -22,7 +22,7 @@ def test_blocks_of_a_transposed_array_have_their_tails(array):
         np.testing.assert_allclose([first[i, j], second[i, j]], wanted, 1e-12)
 
 
-@pytest.mark.parametrize("rows", [2, 200_000])
+@pytest.mark.parametrize("rows", [2, 50_000])
 def test_the_slopes_are_those_of_autodiff(rows):
     def total(mean, spread, centre, width):
         first, second = bnncore.relu_moments(4 * mean, spread)

@@ -77,7 +77,7 @@ def fit(framework, targets=TARGETS, likelihood=LIKELIHOOD, **options):
     return bnn_adapters.jax.fit_laplace(apply, PARAMS, batches, likelihood=likelihood, **options)
 
 
-both = pytest.mark.parametrize("framework", ["torch", "jax"])
+both = pytest.mark.parametrize("framework", ["torch", pytest.param("jax", marks=pytest.mark.long)])
 
 
 @pytest.mark.parametrize(

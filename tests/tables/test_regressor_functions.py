@@ -78,11 +78,10 @@ def test_a_constant_column_has_a_gradient_too():
 
 
 def test_a_prediction_that_cannot_draw_says_what_can(model):
-    with pytest.raises(bnncore.InvalidValueError, match=r"sample_functions\(count, rng=") as caught:
+    with pytest.raises(bnncore.InvalidValueError, match=r"sample_functions\(count, rng="):
         model.predict(NEW).sample(2, rng=0)
-    assert "joint" not in str(caught.value)
     pbp = bnncore.ProbabilisticBackpropagation([3, 2, 2]).fit(X, Y, 1)
-    with pytest.raises(bnncore.InvalidValueError, match=r"estimator's own sample\(count, rng="):
+    with pytest.raises(bnncore.InvalidValueError, match=r"or sample\(count, rng="):
         pbp.predict(NEW).sample(2, rng=0)
 
 

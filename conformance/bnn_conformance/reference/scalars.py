@@ -38,7 +38,7 @@ def _lifted(x: Raw) -> Raw:
 
 def is_negative(x: Raw) -> bool:
     """The sign bit of a number."""
-    return bool(x < 0 if x else math.copysign(1, x) < 0)
+    return bool(x < 0 if x != 0 else math.copysign(1, x) < 0)
 
 
 lift = each(_lifted)
@@ -66,7 +66,7 @@ def _real(function: Kernel, ieee: Kernel) -> Kernel:
         except (ArithmeticError, ValueError):
             result = None
         if result is None or isinstance(result, mp.mpc):
-            result = float(ieee(*(np.float64(float(x)) for x in numbers)))
+            result = float(ieee(*(np.float64(float(x) if x == x else np.nan) for x in numbers)))
         return mp.mpf(result)
 
     return lambda *arrays: each(one, len(arrays))(*map(lift, arrays))

@@ -1,5 +1,7 @@
 """Serving an Array API library that has no adapter, or saying what it lacks."""
 
+from typing import Any
+
 import array_api_compat
 
 from bnncore.backend.primitives import Primitives
@@ -21,18 +23,6 @@ class Portable(Primitives[A]):
 
     _has_open_shapes = True
 
-    @classmethod
-    def of(cls, name: str, x: object) -> "Portable[A]":
-        """The backend of the array `x`, whose library has this `name`."""
-        xp = array_api_compat.array_namespace(x)
-        missing = [own for own in REQUIRED if not hasattr(xp, own)]
-        if missing := missing + ["the attribute device"] * (not hasattr(x, "device")):
-            raise BackendError(
-                f"{name} lacks these required parts of the Array API standard: "
-                f"{', '.join(missing)}. Convert the arrays, or install a plugin for it."
-            )
-        return cls(name, xp)
-
     def readable(self, x: A) -> bool:
         if None in x.shape or 0 in x.shape:
             return None not in x.shape
@@ -46,3 +36,15 @@ class Portable(Primitives[A]):
         # A library may take logaddexp literally, which overflows above and loses the tail below.
         xp, above = self.xp, x > 0
         return xp.where(above, x, xp.zeros_like(x)) + xp.log1p(xp.exp(xp.where(above, -x, x)))
+
+
+def portable_backend(name: str, x: object) -> Portable[Any]:
+    """The backend of the array `x`, whose library has this `name`."""
+    xp = array_api_compat.array_namespace(x)
+    missing = [own for own in REQUIRED if not hasattr(xp, own)]
+    if missing := missing + ["the attribute device"] * (not hasattr(x, "device")):
+        raise BackendError(
+            f"{name} lacks these required parts of the Array API standard: "
+            f"{', '.join(missing)}. Convert the arrays, or install a plugin for it."
+        )
+    return Portable(name, xp)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from bnncore.backend.pickles import ON_RESTORE
 from bnncore.backend.plugin import Plugin
-from bnncore.backend.portable import Portable
+from bnncore.backend.portable import portable_backend
 from bnncore.backend.primitives import Primitives
 from bnncore.backend.records import BUILT_IN, RECORDS, WATCHERS
 from bnncore.errors import BackendError
@@ -317,7 +317,7 @@ def _unclaimed(x: object) -> Primitives:
         return backend_of(numpy().zeros(()))
     with _lock:
         if name not in _loaded:
-            _loaded[name] = Portable.of(name, x)
+            _loaded[name] = portable_backend(name, x)
         _names[cls] = name
     return _loaded[name]
 

@@ -195,16 +195,24 @@ class Likelihood(Choice, ABC):
     def _column_or_vector(self, column: A, shape: tuple[int, ...]) -> A:
         """One target per row, in the form whose shape `log_prob` takes.
 
-        With no rows it computes nothing, and the other form cannot broadcast by chance.
+        It is asked for no targets, so nothing is computed. The wrong form may broadcast to the
+        right shape, but not against one row of outputs, where only the targets set the rows.
         """
         xp = backend_of(column).xp
         forms = [column, column[..., 0]] if shape[-1] == 1 else [column[..., 0], column]
-        outputs = xp.broadcast_to(column[:0, ...], (0, *shape[1:]))
-        for form in forms:
+
+        def fits(form: A, rows: int) -> bool:
             with contextlib.suppress(Exception):  # the real call raises a fault that both share
-                if self.log_prob(outputs, form[:0, ...]).shape == outputs.shape[:-1]:
-                    return form
-        return forms[0]
+                outputs = xp.ones_like(xp.broadcast_to(column[:rows, ...], (rows, *shape[1:])))
+                return self._result_shape(outputs, form[:0, ...]) == (0, *shape[1:-1])
+            return False
+
+        usable = [form for form in forms if fits(form, 0)] or forms[:1]
+        return next((form for form in usable if fits(form, 1)), usable[0])
+
+    def _result_shape(self, outputs: Array, targets: Array) -> tuple[int, ...]:
+        """The shape of `log_prob`, for arguments whose rows may only broadcast."""
+        return tuple(self.log_prob(outputs, targets).shape)
 
     def _merged(self, call: Call, other: "Likelihood") -> "Likelihood":
         """Return the likelihood of the sum of two summaries, or raise if `other` is another one."""
@@ -294,6 +302,10 @@ class Likelihood(Choice, ABC):
 
     def _centred_classes(self, shape: tuple[int, ...]) -> int | None:
         """Return how many logits `predict` centres together, for outputs of this `shape`."""
+        return None
+
+    def _averages(self, mean: Array, centred_variance: Array) -> tuple[Array | None, ...] | None:
+        """Return what `predict` would make of these moments as their `averages`, if anything."""
         return None
 
     def _average_draws(self, outputs: Array) -> tuple[Array, ...]:

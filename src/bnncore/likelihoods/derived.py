@@ -100,6 +100,10 @@ class DerivedLikelihood(Likelihood, Generic[A]):
             )
         return backend_of(logs).xp.sum(logs, axis=-1) if found == shape else logs
 
+    def _result_shape(self, outputs: Array, targets: Array) -> tuple[int, ...]:
+        found = tuple(self._call(outputs, targets).shape)
+        return found[:-1] if found[1:] == tuple(outputs.shape[1:]) else found
+
     def gradient(self, outputs: Array, targets: Array) -> A:
         at = cast("A", outputs)
         xp = backend_of(at).xp

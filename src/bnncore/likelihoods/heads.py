@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call, accept
@@ -62,9 +62,6 @@ class Heads(Likelihood):
     def spans(self) -> list[slice]:
         """Each member's columns."""
         return list(spans_of(map(math.prod, self.shapes)))
-
-    def _prepared(self, call: Call, noise: Array) -> Self:
-        return self  # each member came with its noise
 
     def read(self, scoring: Scoring, targets: Any, weight: Any, rows: int, like: Array) -> Scored:
         """Check a batch's dict of targets. A row of NaN, or an ignored label, gets the weight 0."""

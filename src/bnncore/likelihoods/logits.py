@@ -82,6 +82,9 @@ class LogitLikelihood(Likelihood):
         """Return the outcomes' log-probabilities for logits of this `mean` and `variance`."""
         return probit_log_probs(mean, variance, self.binary)
 
+    def _averages(self, mean: Array, centred_variance: Array) -> tuple[Array, None]:
+        return self.class_log_probs(mean, centred_variance), None
+
     def _average_draws(self, outputs: Array) -> tuple[Array, ...]:
         return average_draws(outputs, self.binary)
 

@@ -147,7 +147,7 @@ def _relu(mean: A, variance: A) -> tuple[A, A]:
     """The moments for a mean below 0. Above, ``relu(x) = x + relu(-x)``."""
     ops = backend_of(mean)
     xp, (above, t, deviation, counts) = ops.xp, _distance(mean, variance)
-    deviation, (cdf, _, first, second) = deviation * counts, unit_relu(-t)
+    deviation, (cdf, _, first, second) = deviation * counts, unit_relu(-xp.clip(t, max=9.0))
     values = (
         ops.multiply_add(deviation, first, above * xp.clip(mean, min=-1.0)),
         # The covariance of x and relu(-x) is -variance * cdf.

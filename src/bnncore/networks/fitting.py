@@ -204,8 +204,6 @@ def likelihood_for(tap: Tap, settings: Settings, like: Array) -> Likelihood:
             return value
         return cast("Array", tap.convert(value, name))
 
-    if isinstance(settings.likelihood, Heads):  # its members have been through here
-        return settings.likelihood
     given = 1.0 if settings.noise_variance is None else settings.noise_variance
     call, (noise,) = accept(noise_variance=convert(given, "noise_variance"), like=like)
     return make_likelihood(call, settings.likelihood, noise, convert)._as_constant()
@@ -218,9 +216,10 @@ def _summarize(tap: Tap, stream: Stream, settings: Settings, inputs: object) -> 
         by_layer = precision_by_layer(tap, settings.prior_precision)
         read_prior(accept(like=weights)[0], by_layer, _layers(tap), weights)
     mean_by_layer(tap, settings.prior_mean, weights)
-    likelihood = likelihood_for(tap, settings, weights)
+    joint = cast(Heads, settings.likelihood)  # whose members, if it has any, are already checked
+    likelihood = joint if tap.readout.heads else likelihood_for(tap, settings, weights)
     witness = examine(tap, inputs, likelihood.takes_logits, likelihood.is_separable)
-    for head in Head.all_of(likelihood) if isinstance(likelihood, Heads) else ():
+    for head in Head.all_of(joint) if tap.readout.heads else ():
         if head.likelihood.takes_logits:
             examine(head.view(tap), inputs, True, head.likelihood.is_separable)
     while True:

@@ -59,8 +59,11 @@ class NetworkFunctions(Generic[A]):
         """Draw so many functions from a model's posterior."""
         tap.require_unchanged()
         with tap.evaluating():  # arrays from a framework's inference mode could take no gradient
-            offsets, joint = draw_offsets(posterior, count, rng), posterior.summary.likelihood
-        if not isinstance(joint, Heads):
+            offsets, joint = (
+                draw_offsets(posterior, count, rng),
+                cast(Heads, posterior.summary.likelihood),
+            )
+        if not tap.readout.heads:
             return cls(tap, offsets)
         triples = zip(joint.names, joint.spans, joint.shapes, strict=True)
         return cls(

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from bnncore.backend import backend_of
 from bnncore.errors import InvalidValueError, ShapeError
@@ -55,8 +55,8 @@ class Head(NamedTuple):
         for own, scale, span, shape in zip(
             joint.members, joint.scales, joint.spans, joint.shapes, strict=True
         ):
-            if isinstance(own, Gaussian):
-                own, scale = Gaussian(scale * own.observation_noise()), 1.0
+            if own._level == "noise":
+                own, scale = Gaussian(scale * cast(Gaussian, own).observation_noise()), 1.0
             found.append(cls(own, scale, span, not shape))
         return found
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import accept
@@ -78,8 +78,8 @@ def labelled_runs(
     def read(run: NetworkRun, batch: Batch, count: int) -> Scored:
         nonlocal doubt
         shape = count, *run.shape[1:]
-        if isinstance(likelihood, Heads):
-            return likelihood.read(
+        if tap.readout.heads:
+            return cast(Heads, likelihood).read(
                 tap.readout.scoring, batch.targets, batch.weight, count, run.outputs
             )
         scored = _read_targets(run, batch, shape, likelihood)

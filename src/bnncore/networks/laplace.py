@@ -222,12 +222,8 @@ class NetworkLaplace(Generic[A]):
     @property
     def _heads(self) -> dict[str, Head]:
         """The named outputs, if there are any. What differs between them is then a dict."""
-        joint = self.posterior.summary.likelihood
-        return (
-            dict(zip(joint.names, Head.all_of(joint), strict=True))
-            if isinstance(joint, Heads)
-            else {}
-        )
+        names, joint = self._tap.readout.heads, cast(Heads, self.posterior.summary.likelihood)
+        return dict(zip(names, Head.all_of(joint), strict=True)) if names else {}
 
     @property
     def structures(self) -> dict[str, str]:

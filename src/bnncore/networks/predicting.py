@@ -15,7 +15,6 @@ from bnncore.factors.spectral import Axes, SpectralFactor
 from bnncore.jacobians.base import DenseJacobian
 from bnncore.jacobians.joined import JoinedJacobian
 from bnncore.likelihoods.base import Moments
-from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.likelihoods.temperature import tempered
 from bnncore.maths.axes import move_axis
 from bnncore.maths.layout import Layout
@@ -73,10 +72,9 @@ def _offsets(posterior: LaplaceApproximation[A], count: int, rng: Rng) -> tuple[
 def _least(head: Head, moments: Moments) -> Moments:
     """The `moments` with no more than the prediction will hold. Its work is done batch by batch."""
     own, (mean, variance, centred, covariance, averages) = head.likelihood, moments
-    rest: Any = None if centred is variance else centred
-    if isinstance(own, LogitLikelihood):
-        centred = centred if head.temperature == 1 else tempered(centred, head.temperature)
-        rest, averages = None, averages or cast(Any, (own.class_log_probs(mean, centred), None))
+    centred = centred if head.temperature == 1 else tempered(centred, head.temperature)
+    averages = averages or cast(Any, own._averages(mean, centred))
+    rest: Any = None if centred is variance or own._level == "temperature" else centred
     found = mean, variance, rest, averages
     if head.is_vector:
         found = map_arrays(cast(Any, lambda x: x[:, 0, ...]), found)

@@ -1,5 +1,7 @@
 """Counting, on the CPU, the operations for which a GPU's host would have to wait."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -44,7 +46,7 @@ class Exports(TorchFunctionMode):
 
 def waits(function, *arguments, **settings):
     seen = []
-    with Exports(seen), Kernels(seen):
+    with mock.patch.object(torch.Tensor, "is_cpu", False), Exports(seen), Kernels(seen):
         function(*arguments, **settings)
     return seen
 

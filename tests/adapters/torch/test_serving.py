@@ -80,15 +80,21 @@ def in_onnxruntime(module, *example):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_equals_predict_however_it_is_run(case):
+def test_it_equals_predict(case):
+    laplace = fitted(case)
+    assert_serves(to_module(laplace), laplace)
+
+
+@pytest.mark.parametrize(
+    "case", ["full", *(pytest.param(own, marks=pytest.mark.long) for own in CASES if own != "full")]
+)
+def test_it_compiles_and_exports(case):
     laplace, x = fitted(case), torch.randn(5, 1, 4, 4)
     module = to_module(laplace)
-    assert_serves(module, laplace)
     assert_serves(torch.export.export(module, (x,), dynamic_shapes=ROWS).module(), laplace)
-    if case in ("kron", "full", "all layers", "positions, ekfac"):
-        torch.compiler.reset()
-        assert_serves(torch.compile(module, fullgraph=True, backend="aot_eager"), laplace)
-        assert_serves(in_onnxruntime(module, x), laplace)
+    torch.compiler.reset()
+    assert_serves(torch.compile(module, fullgraph=True, backend="aot_eager"), laplace)
+    assert_serves(in_onnxruntime(module, x), laplace)
 
 
 def test_a_regression_is_saved_cast_and_independent_of_its_model(tmp_path):

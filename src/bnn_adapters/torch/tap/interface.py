@@ -137,12 +137,12 @@ class TorchTap(Choosing):
         self._guard.check(None if thorough else set(self.parameter_names))
 
     def _eagerly(self, function: Callable[[], T]) -> T:
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break(msg=_USE_A_MODULE)
+            return cast("T", _uncompiled(function))
         if torch.compiler.is_exporting() or torch._C._is_tracing():
             raise InvalidValueError(_USE_A_MODULE)
-        if not torch.compiler.is_dynamo_compiling():
-            return function()
-        torch._dynamo.graph_break(msg=_USE_A_MODULE)
-        return cast("T", _uncompiled(function))
+        return function()
 
     def converted(self, convert: Callable[[Array], Array]) -> "TorchTap":
         if not self._guard.has_moved():
