@@ -78,7 +78,10 @@ SLOW = {"mparray": VALUES, "dask": VALUES, "ndonnx": f"({CORE}) and {VALUES}"}
 SHORTER = {
     "tests": ["-m", "not long"],
     "strict": SMALL_CASES,
-    "jax": ["-k", f"not test_large and not test_layouts and (not test_vmap or {TRACED})"],
+    "jax": [
+        "-k",
+        f"{SMALL_CASES[1]} and (not (test_vmap or test_jit or test_gradient) or {TRACED})",
+    ],
     "torch": ["-k", f"not test_jit or {TRACED}"],
 }
 PLAIN_BLAS = {"OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
@@ -156,14 +159,14 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", *options, *shorter("tests"), *session.posargs)
 
 
-@nox.session(tags=["check"])
-@nox.parametrize("backend", list(BACKENDS), ids=list(BACKENDS))
+@nox.session
+@nox.parametrize(
+    "backend", [nox.param(x, id=x, tags=["check"] * (x not in SLOW)) for x in BACKENDS]
+)
 def conformance(session: nox.Session, backend: str) -> None:
     """Hold one backend to the reference answers."""
     if backend in ("torch@cuda", "cupy") and not shutil.which("nvidia-smi"):
         not_run(session, "this machine has no NVIDIA GPU")
-    if backend in SLOW and "BNNCORE_ALL_CHECKS" in os.environ:
-        not_run(session, "it runs when named. The session tests has a part of it")
     install(session, *BACKENDS[backend], "-e", ".[conformance]")
     cases = shorter(backend) or (["-k", SLOW[backend]] if backend in SLOW else [])
     session.run("python", "-m", "bnn_conformance", "--backend", backend, *cases, *session.posargs)
@@ -310,7 +313,7 @@ def extension(session: nox.Session) -> None:
 
 @nox.session(tags=["check"])
 def installs(session: nox.Session) -> None:
-    """Run the demo and some conformance from the wheel, the sdist, and the last commit's URL."""
+    """Run some conformance from the wheel, the sdist and the last commit's URL, and the demo."""
     urls = [path.as_uri() for path in build(session)]
     urls.append(f"git+{ROOT.as_uri().replace('//', '//localhost', 1)}")
     typed = "import bnncore; open(bnncore.__path__[0] + '/py.typed')"
@@ -322,8 +325,8 @@ def installs(session: nox.Session) -> None:
         for url in urls:
             pip_into(session, python, "--force-reinstall", "--no-deps", url)
             session.run(python, "-c", typed, external=True)
-            session.run(python, demo, "--steps=20", external=True)
             session.run(python, *suite, external=True, silent=True)
+        session.run(python, demo, "--steps=20", external=True)
 
 
 @nox.session(default=False)

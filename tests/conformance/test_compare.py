@@ -388,6 +388,7 @@ def test_a_changed_dtype_is_reported():
     assert "has changed to float64" in str(report)
 
 
+@pytest.mark.long
 def test_scipy_and_scikit_learn_can_be_compared():
     script = Path(__file__).parents[2] / "examples/compare_libraries.py"
     run = subprocess.run([sys.executable, script], capture_output=True, text=True)

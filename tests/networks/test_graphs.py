@@ -136,6 +136,7 @@ def test_the_passes_do_not_grow_with_the_nodes(monkeypatch):
     assert max(counts) < 2 * len(laplace.mean)
 
 
+@pytest.mark.long
 def test_a_dense_adjacency_and_a_jax_graph_agree(jax):
     Graph = namedtuple("Graph", "nodes senders receivers extra")
     rng = np.random.default_rng(0)

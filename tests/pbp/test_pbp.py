@@ -231,6 +231,6 @@ def test_the_advice_for_a_stream_holds():
     x = rng.uniform(-2, 2, 600)
     y, phi = curve(x) + 0.1 * rng.standard_normal(600), example["features"](x)
     ridge = np.linalg.lstsq(np.r_[phi / 0.1, np.eye(20)], np.r_[y / 0.1, np.zeros(20)])[0]
-    np.testing.assert_allclose(example["prediction"].mean, example["features"](grid) @ ridge, 1e-7)
+    np.testing.assert_allclose(example["gaussian"].mean, example["features"](grid) @ ridge, 1e-7)
     one_pass = PBP([1, 50, 1]).partial_fit(x, y).predict(grid).mean
     assert np.sqrt(np.mean((one_pass - curve(grid)) ** 2)) == pytest.approx(0.65, abs=0.03)
