@@ -25,6 +25,7 @@ from bnncore.errors import BackendError
 from bnncore.typing import Device, DType, HostArray, Rng
 
 T = TypeVar("T")
+_BLOCK = 2**16  # entries for each thread, whose temporaries stay in its cache
 # NumPy's adapter may have looked before torch was loaded.
 _libraries = functools.cache(thread_pools)
 FORWARD_MODE = threading.Lock()
@@ -115,10 +116,14 @@ def _solve_transposed(lower: Tensor, b: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.mT, b, upper=True)
 
 
+def _recorded(*arrays: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
+
+
 def _in_blocks(function: Callable[..., Sequence[Tensor]], *arrays: Tensor) -> tuple[Tensor, ...]:
-    if torch.is_grad_enabled() or not arrays[0].is_cpu:
+    if max(map(Tensor.numel, arrays)) <= _BLOCK or _recorded(*arrays) or not arrays[0].is_cpu:
         return tuple(function(*arrays))
-    return in_blocks(backend_of(arrays[0]).xp, function, arrays, 2**16 * torch.get_num_threads())
+    return in_blocks(backend_of(arrays[0]).xp, function, arrays, _BLOCK * torch.get_num_threads())
 
 
 class _BySlopes(torch.autograd.Function):
@@ -292,10 +297,9 @@ class TorchPrimitives(Primitives[Tensor]):
     def _entrywise(self, formula: Formula, *arrays: Tensor) -> tuple[Tensor, ...]:
         if not untransformed() or forward_ad._current_level >= 0 or torch._C._is_tracing():
             return formula.values(*arrays)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in arrays):
+        if _recorded(*arrays):
             return _BySlopes.apply(formula, *arrays)  # type: ignore[no-untyped-call]
-        with torch.no_grad():
-            return _in_blocks(formula.values, *arrays)
+        return _in_blocks(formula.values, *arrays)
 
     def _patched(
         self,
@@ -305,7 +309,7 @@ class TorchPrimitives(Primitives[Tensor]):
         *arrays: Tensor,
     ) -> Sequence[Tensor]:
         if (
-            torch.is_grad_enabled()
+            _recorded(*values, *arrays)
             or not (mask.is_cpu and untransformed())
             or torch._C._is_tracing()
         ):
