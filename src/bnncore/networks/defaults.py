@@ -99,13 +99,17 @@ def _by_evidence(tap: Tap, summary: Summary, settings: Settings) -> NetworkLapla
     return NetworkLaplace(best, tap, Level(as_numbers(best.prior_precision)))
 
 
+def _likelihoods(tap: Tap, members: Sequence[Settings]) -> tuple[Likelihood, ...]:
+    like = accept(weights=tap.weights())[1][0]
+    return tuple(likelihood_for(tap, member, like) for member in members)
+
+
 def _read_heads(tap: Tap, stream: Stream, members: Sequence[Settings]) -> Heads:
     if (inputs := first_inputs(tap, stream)) is None:
         raise ShapeError(EMPTY_LOADER)
-    like, names = accept(weights=tap.weights())[1][0], tap.readout.heads
+    names = tap.readout.heads
     shapes = tuple(tuple(x.shape[1:]) for x in named_outputs(tap._result(inputs), names))
-    own = tuple(likelihood_for(tap, member, like) for member in members)
-    return Heads(own, names, shapes, (1.0,) * len(names))
+    return Heads(_likelihoods(tap, members), names, shapes, (1.0,) * len(names))
 
 
 def fit_heads(
@@ -121,7 +125,7 @@ def fit_heads(
             found = Estimates(tap, joint, progress_bar(stream, "Noise", settings.progress))
             for k in noises:
                 members[k] = replace(members[k], noise_variance=found.noise(k, prior is None))
-            joint = _read_heads(tap, stream, members)
+            joint = replace(joint, members=_likelihoods(tap, members))
         summary = _required(summarize_model(tap, stream, replace(settings, likelihood=joint)))
         if prior is not None:
             return NetworkLaplace(_posterior(tap, summary, settings, prior), tap)

@@ -18,8 +18,8 @@ from bnncore.errors import ShapeError, warn
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.maths.axes import move_axis
 from bnncore.maths.layout import spans_of
-from bnncore.maths.linalg import concat, identity, transpose
-from bnncore.networks.tap import Linearization, Tap
+from bnncore.maths.linalg import concat, transpose
+from bnncore.networks.tap import Linearization, Tap, unit_directions
 from bnncore.typing import Array, HostArray
 
 _VECTORS, _MANY_PASSES = 16, 10_000
@@ -97,10 +97,9 @@ class WholeBatches(Tap):
     def count_rows(self, inputs: object) -> int:
         return len(self._rows(inputs))
 
-    def take(self, inputs: Any, rows: slice | list[int]) -> Whole:
-        every: Whole = inputs
+    def take(self, inputs: Any, rows: slice | list[int]) -> Any:
         wanted = inputs.wanted or self.count_rows(inputs) if isinstance(rows, slice) else len(rows)
-        return replace(every, rows=self._rows(inputs)[rows], wanted=wanted)
+        return replace(inputs, rows=self._rows(inputs)[rows], wanted=wanted)
 
     def leaves(self, inputs: Any) -> Mapping[str, Any]:
         return {}
@@ -149,9 +148,9 @@ class WholeBatches(Tap):
     def _forwards(self, run: WholePass, like: Array) -> Array | None:
         xp, count, columns = backend_of(like).xp, run.outputs.shape[0], []
         reserve("The batch's Jacobian", (*run.outputs.shape, self._size), like, _QUICKER, 0)
-        units = identity(self._size, like)
         for some in chunks(self._size, 1, _VECTORS):
-            if (changes := run.times(units[some, :])) is None:
+            units = unit_directions((self._size,), some, like)[0, ...]
+            if (changes := run.times(units)) is None:
                 return None
             columns.append(xp.reshape(changes, (changes.shape[0], -1)))
         return xp.reshape(transpose(concat(columns, axis=0)), (count, -1, self._size))

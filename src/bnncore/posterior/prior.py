@@ -14,6 +14,7 @@ from bnncore.maths.linalg import add_up, nan_unless
 from bnncore.posterior.linear_map import AS_PRIOR, LinearMap
 from bnncore.typing import A, Array, ArrayLike
 
+PROPER = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
 Matrix = TypeVar("Matrix", bound=LinearMap[Any])
 DiagonalPrior: TypeAlias = A | dict[str, A]
 """One number, one per parameter, or a dict with one per layer."""
@@ -134,10 +135,9 @@ def deviance(
     xp = call.xp
     value = add_up(energies(prior, layers, deviation))
     if normalized:
-        rule = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
         for (_, size), own in zip(layers, by_layer(prior, layers), strict=True):
             proper = own > 0.0
-            own = call.require("prior_precision", own, proper, rule)
+            own = call.require("prior_precision", own, proper, PROPER)
             logs = xp.log(own if call.check else nan_unless(proper, own))
             value = value - (xp.sum(logs) if logs.ndim else size * logs)
     return value

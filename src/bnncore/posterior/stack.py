@@ -17,16 +17,16 @@ from bnncore.factors.base import singular
 from bnncore.factors.triangular import TriangularFactor
 from bnncore.likelihoods.gaussian import Gaussian, log_likelihood, weighted_totals
 from bnncore.maths import cholesky
+from bnncore.maths.axes import move_axis
 from bnncore.maths.linalg import add_up, diagonal, identity, nan_unless, transpose
 from bnncore.maths.special import LOG_2PI
 from bnncore.posterior import mode
 from bnncore.posterior.batch import ONLY_LAYER
+from bnncore.posterior.prior import PROPER
 from bnncore.posterior.summary import Summary
 from bnncore.predictions.base import Prediction
 from bnncore.predictions.stack import StackPrediction
 from bnncore.typing import A, Array, ArrayLike, Rng
-
-_PROPER = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
 
 
 def _broadcast(name: str, x: Any, shape: tuple[int, ...]) -> Any:
@@ -263,9 +263,7 @@ class LaplaceStack(Generic[A]):
         penalty = xp.sum(prior * deviation * deviation, axis=-1)
         penalty = penalty + cholesky.log_det_from_factor(self.lower) - size * xp.log(scale)
         if normalized:
-            prior = nan_unless(
-                prior > 0, call.require("prior_precision", prior, prior > 0, _PROPER)
-            )
+            prior = nan_unless(prior > 0, call.require("prior_precision", prior, prior > 0, PROPER))
         constant = xp.mean(xp.log(prior), axis=-1) if normalized else LOG_2PI
         return log_likelihood(totals, scale, normalized) - 0.5 * (penalty - size * constant)
 
@@ -274,8 +272,7 @@ class LaplaceStack(Generic[A]):
         ops, shape = backend_of(self.mean), (*self.mean.shape, check_integer("count", count, 0))
         reserve("The draws", shape[::-1], self.mean, "Draw fewer at a time")
         columns = ops.solve_triangular(self.lower, ops.normal(rng, shape, self.mean), True)
-        draws = ops.xp.permute_dims(columns, (len(shape) - 1, *range(len(shape) - 1)))
-        return self.mean + ops.xp.sqrt(self._scale) * draws
+        return self.mean + ops.xp.sqrt(self._scale) * move_axis(columns, -1, 0)
 
     def __len__(self) -> int:
         return int(self.mean.shape[0])
