@@ -8,6 +8,7 @@ threads, and alternating between them can double the time.
 # mypy: no-warn-return-any
 
 import contextlib
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -30,9 +31,10 @@ _TILE = 128
 _SMALL = 32  # a stack of matrices up to this size costs less at once than one by one
 
 
-def _lapack_routine(name: str, like: np.ndarray) -> Callable[..., Any]:
-    """The BLAS or LAPACK routine of this name, for the dtype of `like`."""
-    name = ("d" if like.dtype == np.float64 else "s") + name
+@functools.cache
+def _lapack_routine(name: str, dtype: DType) -> Callable[..., Any]:
+    """The BLAS or LAPACK routine of this name."""
+    name = ("d" if dtype == np.float64 else "s") + name
     return getattr(linalg.blas, name, None) or getattr(linalg.lapack, name)
 
 
@@ -102,8 +104,14 @@ class NumPyPrimitives(Primitives[np.ndarray]):
     def to_host(self, x: np.ndarray) -> HostArray:
         return np.asarray(x)
 
+    def from_host(self, x: HostArray | float, dtype: DType, device: Device) -> np.ndarray:
+        array = np.asarray(x, dtype)
+        return array[()] if type(x) is float else array  # a scalar's arithmetic is much faster
+
     def all_true(self, x: np.ndarray) -> bool:
-        return bool(np.count_nonzero(x) == x.size if x.ndim else x)  # a reduction is slow to start
+        if x.ndim == 0:
+            return bool(x)
+        return 0 not in x.tobytes() if x.size < 1024 else bool(x.all())  # which is slow to start
 
     def one_thread(self) -> AbstractContextManager[object]:
         return one_blas_thread()
@@ -117,14 +125,18 @@ class NumPyPrimitives(Primitives[np.ndarray]):
         if a.ndim != 2 or b.ndim != 2 or a.size * b.shape[1] < _THREADED_SIZE:
             return a @ b
         (left, flip_left), (right, flip_right) = _fortran(b.T), _fortran(a.T)
-        return _lapack_routine("gemm", a)(1.0, left, right, trans_a=flip_left, trans_b=flip_right).T
+        return _lapack_routine("gemm", a.dtype)(
+            1.0, left, right, trans_a=flip_left, trans_b=flip_right
+        ).T
 
     def gram(self, x: np.ndarray, plus: np.ndarray | None = None) -> np.ndarray:
         if x.size * x.shape[1] < _THREADED_SIZE and self.all_finite(x):  # matmul warns of inf * 0
             return x.T @ x if plus is None else x.T @ x + plus
         operand, flipped = _fortran(x)
         extra = {} if plus is None else {"beta": 1.0, "c": _fortran(plus)[0]}
-        product = _lapack_routine("syrk", x)(1.0, operand, trans=not flipped, lower=True, **extra)
+        product = _lapack_routine("syrk", x.dtype)(
+            1.0, operand, trans=not flipped, lower=True, **extra
+        )
         _mirror(product)
         return product
 
@@ -149,7 +161,9 @@ class NumPyPrimitives(Primitives[np.ndarray]):
         if shift is not None:
             work.ravel(order="K")[:: len(a) + 1] += shift
         operand, flipped = _fortran(work)
-        result, info = _lapack_routine("potrf", a)(operand, lower=not flipped, overwrite_a=True)
+        result, info = _lapack_routine("potrf", a.dtype)(
+            operand, lower=not flipped, overwrite_a=True
+        )
         if info:
             result[...] = np.nan
         return result.T if flipped else result
@@ -157,7 +171,7 @@ class NumPyPrimitives(Primitives[np.ndarray]):
     def cholesky_update(self, lower: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if not len(rows):
             return lower
-        upper = _lapack_routine("tpqrt", lower)(0, min(len(lower), 16), lower.T, rows)[0]
+        upper = _lapack_routine("tpqrt", lower.dtype)(0, min(len(lower), 16), lower.T, rows)[0]
         upper *= np.where(upper.diagonal() < 0, -1, 1).astype(upper.dtype)[:, None]
         return upper.T
 
@@ -174,7 +188,7 @@ class NumPyPrimitives(Primitives[np.ndarray]):
             return np.stack([self.solve_triangular(*pair, transpose) for pair in pairs])
         (triangle, upper), (right, flipped) = _fortran(lower), _fortran(b)
         # A transposed right side turns L x = b into x' L' = b'.
-        solution = _lapack_routine("trsm", b)(
+        solution = _lapack_routine("trsm", b.dtype)(
             1.0, triangle, right, side=flipped, lower=not upper, trans_a=transpose ^ upper ^ flipped
         )
         return solution.T if flipped else solution
@@ -183,7 +197,7 @@ class NumPyPrimitives(Primitives[np.ndarray]):
         if lower.ndim > 2:
             return super().invert_triangular(lower)
         triangle, upper = _fortran(lower)
-        inverse = _lapack_routine("trtri", lower)(triangle, lower=not upper)[0]
+        inverse = _lapack_routine("trtri", lower.dtype)(triangle, lower=not upper)[0]
         return inverse.T if upper else inverse
 
     def qr_triangle(self, x: np.ndarray) -> np.ndarray:

@@ -12,9 +12,9 @@ def bnncore_adapter() -> Adapter:
 
 @hookimpl
 def bnncore_namespace() -> object:
-    import numpy
+    from bnn_adapters.numpy import namespace
 
-    return numpy
+    return namespace
 
 
 @hookimpl

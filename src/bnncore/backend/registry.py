@@ -249,8 +249,7 @@ def _best_plugin(cls: type) -> str:
 
 
 def _name_for(cls: type) -> str:
-    name = _names.get(cls)
-    if name is None:
+    if (name := _names.get(cls)) is None:
         with _lock:
             _discover()
             announce_records()

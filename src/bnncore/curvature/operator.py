@@ -180,7 +180,7 @@ class DenseOperator(Operator):
         return int(self.array.shape[0])
 
     def diagonal(self) -> Array:
-        return linalg.diagonal(self.array)
+        return backend_of(self.array).diagonal(self.array)
 
     def matrix(self) -> Array:
         return self.array

@@ -27,7 +27,7 @@ class TriangularFactor(Factor):
 
     def log_det(self) -> Array:
         xp = backend_of(self.lower).xp
-        return log_det_from_factor(self.lower) - self.size * xp.log(self.noise)
+        return log_det_from_factor(self.lower) - self.lower.shape[-1] * xp.log(self.noise)
 
     def whiten(self, rows: Array) -> tuple[Array, list[Array]]:
         columns = backend_of(rows).solve_triangular(self.lower, transpose(rows))

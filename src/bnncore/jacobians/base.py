@@ -163,8 +163,11 @@ class Jacobian(ABC):
     def _gradient(self, slopes: Array) -> Array:
         """``J' slopes`` for `slopes` ``(n, c)``, as ``(d,)``."""
         if len(runs := short_runs(slopes.shape[0], slopes)) == 1:
-            return self.transpose_times(slopes[..., None])[:, 0]
-        return add_up(self.rows(rows)._gradient(slopes[rows, :]) for rows in runs)
+            return self._short_gradient(slopes)
+        return add_up(self.rows(rows)._short_gradient(slopes[rows, :]) for rows in runs)
+
+    def _short_gradient(self, slopes: Array) -> Array:
+        return self.transpose_times(slopes[..., None])[:, 0]
 
     def variances(self, factor: Factor, centre: Centre | None = None) -> Array:
         """Return ``diag(J H^-1 J')``, ``(n, c, 1)``. It is a sum of squares, so never negative.
@@ -231,3 +234,7 @@ class DenseJacobian(Jacobian):
     def transpose_times(self, z: Array) -> Array:
         # Transposing the small side leaves the Jacobian where it is.
         return transpose(backend_of(z).matmul(transpose(as_matrix(z)), self.matrix()))
+
+    def _short_gradient(self, slopes: Array) -> Array:
+        ops = backend_of(slopes)
+        return ops.matmul(ops.xp.reshape(slopes, (1, -1)), self.matrix())[0, :]

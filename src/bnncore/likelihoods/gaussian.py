@@ -159,9 +159,8 @@ class Gaussian(Likelihood):
     def _totals_of(self, call: Call[Array], residuals: Array, weight: Array | None) -> Array:
         xp, squares = call.xp, residuals * residuals
         if weight is None and self.observation_noise().ndim == 0:  # every precision is 1
-            misfit = xp.sum(squares)
-            count = xp.full_like(misfit, math.prod(residuals.shape))
-            return xp.stack([count, misfit, xp.zeros_like(misfit)])
+            zero = call.ops.from_host(0.0, squares.dtype, call.ops.device(squares))
+            return xp.stack([zero + math.prod(residuals.shape), xp.sum(squares), zero])
         return weighted_totals(squares, self._precision(residuals, weight))
 
     def log_likelihood(self, totals: Array, normalized: bool) -> Array:

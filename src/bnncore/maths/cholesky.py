@@ -15,9 +15,9 @@ from bnncore.typing import A, ArrayLike
 def _try_factor(ops: Primitives[A], a: A, shift: A | None, level: float) -> tuple[A, A]:
     """The factors, and for each of their pivots whether it is acceptable."""
     lower = ops.cholesky(a, shift)
-    pivots = diagonal(lower)
+    pivots = ops.diagonal(lower)
     if level:  # this also fails for a pivot of 0, of NaN or of infinity
-        return lower, pivots * pivots > level * (diagonal(a) + shift)
+        return lower, pivots * pivots > level * (ops.diagonal(a) + shift)
     return lower, (pivots > 0) & (pivots < math.inf)
 
 
@@ -85,8 +85,8 @@ def factor_argument(call: Call[A], name: str, a: A) -> A:
 
 def log_det_from_factor(lower: A) -> A:
     """Compute ``log det(L L')`` from the factor ``L``."""
-    xp = backend_of(lower).xp
-    return 2.0 * xp.sum(xp.log(diagonal(lower)), axis=-1)
+    ops = backend_of(lower)
+    return 2.0 * ops.xp.sum(ops.xp.log(ops.diagonal(lower)), axis=-1)
 
 
 def solve_from_factor(lower: A, b: A) -> A:

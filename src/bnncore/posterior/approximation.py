@@ -19,7 +19,6 @@ from bnncore.factors.blocks import BlockFactor
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.temperature import tempered
 from bnncore.maths.linalg import average
-from bnncore.maths.special import LOG_2PI
 from bnncore.posterior import predictive, regression, streaming, tuning
 from bnncore.posterior import prior as priors
 from bnncore.posterior.batch import Batch, JacobianLike, iterate, read_batch, unpack
@@ -604,13 +603,13 @@ def _moments(
 
 def _evidence(posterior: LaplaceApproximation[A], normalized: bool, check: bool) -> A:
     prior, deviation = posterior.prior_precision, posterior._deviation
-    call, _ = accept(like=deviation, check=check)
+    call = Call(backend_of(deviation), deviation.dtype, check)
     summary = with_sound_totals(cast("Call[Array]", call), posterior.summary)
     if isinstance(prior, Precision):
         penalty = call.xp.sum(deviation * (prior @ deviation))
         penalty = penalty - prior.log_det() if normalized else penalty
     else:
         penalty = priors.deviance(call, prior, summary.layers, deviation, normalized)
-    penalty = penalty + BlockFactor(posterior.factors).log_det()
-    value = summary.likelihood.log_likelihood(summary.totals, normalized) - 0.5 * penalty
-    return value if normalized else value + 0.5 * deviation.shape[0] * LOG_2PI
+    fit = summary.likelihood.log_likelihood(summary.totals, normalized)
+    log_det = BlockFactor(posterior.factors).log_det()
+    return priors.log_evidence(fit, penalty, log_det, deviation.shape[0], normalized)

@@ -189,8 +189,8 @@ def read_batch(
 
     The outputs are ``named[outputs_name]``. The other named arguments come back as arrays.
     """
-    is_mapping = isinstance(jacobian, Mapping)
-    parts = dict(jacobian) if isinstance(jacobian, Mapping) else {ONLY_LAYER: jacobian}
+    parts = jacobian if isinstance(jacobian, Mapping) else {ONLY_LAYER: jacobian}
+    is_mapping = parts is jacobian
     labels, given = {}, {}
     for name, part in parts.items():
         label = labels[name] = f"jacobian[{name!r}]" if is_mapping else "jacobian"
@@ -201,8 +201,8 @@ def read_batch(
         if part.gradients is not None:
             given[f"{label}.gradients"] = part.gradients
     call, converted = accept(check=check, like=like, any_rows=any_rows, **given, **named)
-    sources = dict(zip(given, converted[: len(given)], strict=True))
-    arrays = dict(zip(named, converted[len(given) :], strict=True))
+    arrays = dict(zip((*given, *named), converted, strict=True))
+    sources = {label: arrays.pop(label) for label in given}
     outputs = arrays[outputs_name]
     if outputs is None or not parts:
         raise ShapeError(f"A batch needs {outputs_name}, and a jacobian of at least one layer.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call
@@ -62,21 +61,18 @@ def gain_of(step: A, gradient: A, change: A, totals: A, rounding: A | None) -> t
     return gain, ops.constant(error if rounding is None else xp.sqrt(rounding**2 + error**2))
 
 
-def are_lost(totals: A, rounding: A | None, harmless: A | float) -> Any:
-    """Whether the misfit is NaN, or is mostly the `rounding` of the one before a step."""
-    misfit = totals[..., 1]
-    lost = backend_of(totals).xp.isnan(misfit)
-    if rounding is None:
-        return lost
-    return lost | ((rounding > harmless) & (rounding > _SHARE * misfit))
+def are_known(totals: A, rounding: A, harmless: A) -> A:
+    """Whether the misfit is neither NaN nor mostly the `rounding` of the one before a step."""
+    return rounding <= backend_of(totals).xp.maximum(harmless, _SHARE * totals[..., 1])
 
 
 def with_sound_totals(call: Call[Array], summary: Summary, tunes_noise: bool = False) -> Summary:
-    """Refuse a log-likelihood that `are_lost`. At a fixed noise, an error below it is harmless."""
-    likelihood = summary.likelihood
-    rounding = None if likelihood.observation_noise() is None else summary.rounding
-    harmless = 0.0 if tunes_noise or rounding is None else likelihood.curvature_scale(rounding)
-    return summary._required(call, ~are_lost(summary.totals, rounding, harmless), LOST)
+    """Refuse totals unless they `are_known`. At a fixed noise, an error below it is harmless."""
+    likelihood, totals, rounding = summary.likelihood, summary.totals, summary.rounding
+    if rounding is None or likelihood.observation_noise() is None:
+        return summary._required(call, ~call.xp.isnan(totals[..., 1]), LOST)
+    harmless = 0 * rounding if tunes_noise else likelihood.curvature_scale(rounding)
+    return summary._required(call, are_known(totals, rounding, harmless), LOST)
 
 
 def step_to_mode(

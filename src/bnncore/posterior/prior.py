@@ -11,10 +11,11 @@ from bnncore.curvature.base import Curvature
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.maths.layout import Layers, Layout, layer_spans, spans_of
 from bnncore.maths.linalg import add_up, nan_unless
+from bnncore.maths.special import LOG_2PI
 from bnncore.posterior.linear_map import AS_PRIOR, LinearMap
 from bnncore.typing import A, Array, ArrayLike
 
-PROPER = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
+_PROPER = "above 0 for a normalised marginal likelihood (or pass normalized=False)"
 Matrix = TypeVar("Matrix", bound=LinearMap[Any])
 DiagonalPrior: TypeAlias = A | dict[str, A]
 """One number, one per parameter, or a dict with one per layer."""
@@ -69,7 +70,7 @@ def read_weights(name: str, given: WeightsLike[A], layers: Layers, like: Array, 
 
 def read_prior_mean(given: WeightsLike[A], layers: Layers, mean: A, check: bool) -> A | None:
     """One number or a flat vector. None stands for a plain 0, which costs nothing."""
-    if isinstance(given, numbers.Real) and given == 0:
+    if isinstance(given, (float, numbers.Real)) and given == 0:
         return None
     if isinstance(given, numbers.Real) or getattr(given, "shape", None) == ():
         call, (number,) = accept(prior_mean=cast("A", given), like=mean, check=check)
@@ -131,13 +132,21 @@ def energies(prior: DiagonalPrior[A], layers: Layers, mean: A) -> list[A]:
 def deviance(
     call: Call[A], prior: DiagonalPrior[A], layers: Layers, deviation: A, normalized: bool
 ) -> A:
-    """-2 times the log density at `deviation` from the mean, but for ``d log 2 pi``."""
-    xp = call.xp
-    value = add_up(energies(prior, layers, deviation))
-    if normalized:
-        for (_, size), own in zip(layers, by_layer(prior, layers), strict=True):
-            proper = own > 0.0
-            own = call.require("prior_precision", own, proper, PROPER)
+    """-2 times the log density at `deviation` ``(..., d)`` from the mean, but for the constant."""
+    xp, terms = call.xp, []
+    for own, part in zip(by_layer(prior, layers), _cut(deviation, layers), strict=True):
+        terms.append(xp.sum(own * (part * part), axis=-1))
+        if normalized:
+            own = call.require("prior_precision", own, proper := own > 0.0, _PROPER)
             logs = xp.log(own if call.check else nan_unless(proper, own))
-            value = value - (xp.sum(logs) if logs.ndim else size * logs)
-    return value
+            terms[-1] = terms[-1] - (xp.sum(logs, axis=-1) if logs.ndim else part.shape[-1] * logs)
+    return add_up(terms)
+
+
+def log_evidence(fit: A, deviance: A, log_det: A, size: int, normalized: bool) -> A:
+    """``log p(data | w) + log prior(w) + (d/2) log 2 pi - (1/2) log det H``.
+
+    A `normalized` prior has the same constant with the other sign.
+    """
+    value = fit - 0.5 * (deviance + log_det)
+    return value if normalized else value + 0.5 * size * LOG_2PI

@@ -19,10 +19,9 @@ from bnncore.likelihoods.gaussian import Gaussian, log_likelihood, weighted_tota
 from bnncore.maths import cholesky
 from bnncore.maths.axes import move_axis
 from bnncore.maths.linalg import add_up, diagonal, identity, nan_unless, transpose
-from bnncore.maths.special import LOG_2PI
 from bnncore.posterior import mode
 from bnncore.posterior.batch import ONLY_LAYER
-from bnncore.posterior.prior import PROPER
+from bnncore.posterior.prior import deviance, log_evidence
 from bnncore.posterior.summary import Summary
 from bnncore.predictions.base import Prediction
 from bnncore.predictions.stack import StackPrediction
@@ -254,18 +253,17 @@ class LaplaceStack(Generic[A]):
     def log_marginal_likelihood(self, *, normalized: bool = True, check: bool = True) -> A:
         """Compute each member's evidence, ``(...)``."""
         call, _ = accept(like=self.mean, check=check)
-        xp, scale, size = call.xp, self._scale[..., 0], self.mean.shape[-1]
-        prior, deviation = self.prior_precision, self.mean - self.prior_mean
-        sound = ~mode.are_lost(self.totals, self.rounding, scale)
+        scale, size = self._scale[..., 0], self.mean.shape[-1]
+        sound = mode.are_known(self.totals, self.rounding, scale)
         if call.reads(sound) and not call.ops.all_true(sound):
             raise InvalidValueError(mode.LOST)
-        totals = nan_unless(sound[..., None], self.totals)
-        penalty = xp.sum(prior * deviation * deviation, axis=-1)
-        penalty = penalty + cholesky.log_det_from_factor(self.lower) - size * xp.log(scale)
-        if normalized:
-            prior = nan_unless(prior > 0, call.require("prior_precision", prior, prior > 0, PROPER))
-        constant = xp.mean(xp.log(prior), axis=-1) if normalized else LOG_2PI
-        return log_likelihood(totals, scale, normalized) - 0.5 * (penalty - size * constant)
+        fit = log_likelihood(nan_unless(sound[..., None], self.totals), scale, normalized)
+        prior, deviation = call.xp.broadcast_arrays(
+            self.prior_precision, self.mean - self.prior_mean
+        )
+        penalty = deviance(call, prior, ((ONLY_LAYER, size),), deviation, normalized)
+        log_det: Any = TriangularFactor(self.lower, scale).log_det()
+        return log_evidence(fit, penalty, log_det, size, normalized)
 
     def sample(self, count: int, *, rng: Rng) -> A:
         """Draw weights ``(count, ..., d)``, independently for each member."""
