@@ -27,7 +27,7 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.typing import Device, DType, HostArray, Rng
 
 _THREADED_SIZE = 2**18  # OpenBLAS starts its threads at this many multiplications
-_TILE = 128
+_TILE, _BLOCK = 128, 2**16
 _SMALL = 32  # a stack of matrices up to this size costs less at once than one by one
 
 
@@ -70,6 +70,29 @@ def _objects_as_floats(x: np.ndarray, name: str, source: object) -> np.ndarray:
             place = describe_position(position, source)
             raise InvalidValueError(f"{name} must hold real numbers, but has {value!r:.60}{place}.")
     return x.astype(np.float64)
+
+
+class Namespace:
+    """NumPy, with a shorter way to the functions that the core calls most.
+
+    NumPy's own pass through several Python functions, which cost more than a small array's work.
+    """
+
+    def __getattr__(self, name: str) -> object:
+        found = vars(self)[name] = getattr(np, name)
+        return found
+
+    def sum(self, x: Any, axis: Any = None, **options: Any) -> Any:
+        return np.add.reduce(x, axis, **options)
+
+    def max(self, x: Any, axis: Any = None, **options: Any) -> Any:
+        return np.maximum.reduce(x, axis, **options)
+
+    def reshape(self, x: Any, shape: Any, **options: Any) -> Any:
+        return np.asanyarray(x).reshape(shape, **options)
+
+    def stack(self, arrays: Sequence[Any], axis: int = 0) -> Any:
+        return np.stack(arrays, axis) if axis or not len(arrays) else np.array(arrays)
 
 
 class NumPyPrimitives(Primitives[np.ndarray]):
@@ -219,8 +242,11 @@ class NumPyPrimitives(Primitives[np.ndarray]):
     def erfc(self, x: np.ndarray) -> np.ndarray:
         return special.erfc(x)
 
+    def _block(self, like: np.ndarray) -> int:
+        return _BLOCK
+
     def _entrywise(self, formula: Formula, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-        return in_blocks(np, formula.values, arrays, 2**16)
+        return in_blocks(np, formula.values, arrays, _BLOCK)
 
     def _patched(
         self,

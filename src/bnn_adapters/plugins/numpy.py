@@ -12,9 +12,9 @@ def bnncore_adapter() -> Adapter:
 
 @hookimpl
 def bnncore_namespace() -> object:
-    from bnn_adapters.numpy import namespace
+    from bnn_adapters.numpy.primitives import Namespace
 
-    return namespace
+    return Namespace()
 
 
 @hookimpl

@@ -234,8 +234,10 @@ class TorchPrimitives(Primitives[Tensor]):
         return in_full_precision(_add_gram, plus, x)
 
     def with_ones(self, x: Tensor) -> Tensor:
-        if not untransformed() or x.stride(-1) <= 1:
+        if not untransformed():
             return super().with_ones(x)
+        if x.stride(-1) <= 1:
+            return torch.cat([x, x.new_ones(*x.shape[:-1], 1)], -1)
         features = x.movedim(-1, 0)  # they are outermost in memory, and stay so
         return torch.cat([features, x.new_ones(1, *features.shape[1:])]).movedim(0, -1)
 
@@ -293,6 +295,10 @@ class TorchPrimitives(Primitives[Tensor]):
 
     def sum_by_index(self, x: Tensor, indices: Tensor, count: int) -> Tensor:
         return x.new_zeros(count, x.shape[1]).index_add(0, indices, x)
+
+    def _block(self, like: Tensor) -> int:
+        is_plain = like.is_cpu and untransformed() and not torch._C._is_tracing()
+        return _BLOCK * torch.get_num_threads() if is_plain else super()._block(like)
 
     def _entrywise(self, formula: Formula, *arrays: Tensor) -> tuple[Tensor, ...]:
         if not untransformed() or forward_ad._current_level >= 0 or torch._C._is_tracing():

@@ -20,6 +20,7 @@ from bnn_adapters.torch.inputs import tensors_in, unwrapped
 
 T = TypeVar("T")
 _ATOMS, _PLAIN = {type(None), bool, int, float, str}, {dict, OrderedDict, list, set}
+_REGISTRIES = frozenset(vars(nn.Module()))  # torch's own containers of tensors, modules and hooks
 # How far references to the model are looked for, in links and in a container's entries.
 _DEEPEST, _LONGEST = 4, 4096
 _MOST_CLONED = 2**22  # entries; a larger buffer is shared like a weight, which it probably is
@@ -122,7 +123,9 @@ class PrivateCopy:
         for name, x in attributes.items():
             if type(x) in _ATOMS:
                 continue
-            if isinstance(x, Tensor):
+            if name in _REGISTRIES and type(x) in _PLAIN and not x:  # as nearly all are
+                attributes[name] = type(x)()
+            elif isinstance(x, Tensor):
                 attributes[name] = self._tensor(x)
             elif id(x) in self._seen or not (type(x) in _PLAIN or _is_value(x)):
                 yield shell, name, x

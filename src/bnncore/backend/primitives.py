@@ -328,6 +328,10 @@ class Primitives(Generic[A]):
         host = self._host()
         return nullcontext() if host is self else host.one_thread()
 
+    def _block(self, like: A) -> int:
+        """The entries to work on at a time: few if a cache rewards that, and each step is cheap."""
+        return 2**62
+
     def _entrywise(self, formula: Formula, *arrays: A) -> tuple[A, ...]:
         """A `formula` of arrays that broadcast. An adapter may cut them up, and use its slopes."""
         return formula.values(*arrays)

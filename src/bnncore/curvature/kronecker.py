@@ -160,7 +160,13 @@ class KroneckerOperator(Operator):
     count: Array
 
     def __matmul__(self, vectors: Array) -> Array:
-        return transpose(transform(transpose(vectors), self._mean_inputs(), self.outputs))
+        right, left = self._mean_inputs(), self.outputs
+        product = transpose(transform(transpose(vectors), right, left))
+        if left.ndim == right.ndim == 2:
+            return product
+        xp = backend_of(vectors).xp  # `transform` takes a diagonal side for the identity
+        rows, columns = (x if x.ndim == 1 else xp.ones_like(x[0, :]) for x in (left, right))
+        return xp.reshape(rows[:, None] * columns, (-1, 1)) * product
 
     @property
     def size(self) -> int:

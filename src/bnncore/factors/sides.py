@@ -30,13 +30,11 @@ def turn(x: Array, vectors: Array) -> Array:
 
 
 def transform(x: Array, right: Array, left: Array) -> Array:
-    """``left' X right`` for the matrices ``X`` that are flattened along the last axis of `x`."""
+    """``left' X right`` for eigenvectors, and each ``X`` flattened along the last axis of `x`."""
     return backend_of(x).fused(_transform, x, right, left)
 
 
 def _transform(x: Array, right: Array, left: Array) -> Array:
     xp = backend_of(x).xp
-    y = xp.reshape(x, (*x.shape[:-1], left.shape[0], right.shape[0]))
-    y = y * right if right.ndim == 1 else project(y, right)
-    y = y * left[:, None] if left.ndim == 1 else transpose(project(transpose(y), left))
-    return xp.reshape(y, x.shape)
+    y = turn(xp.reshape(x, (*x.shape[:-1], left.shape[0], right.shape[0])), right)
+    return xp.reshape(transpose(turn(transpose(y), left)), x.shape)

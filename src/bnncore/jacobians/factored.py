@@ -99,9 +99,11 @@ class FactoredJacobian(BandedJacobian):
     def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
         if self.a.shape[1] != 1:
             return super().weigh(variances, centre)
-        ops, spread = backend_of(self.a), transpose(_spread(self.a, variances))
-        forms = with_centred(self.g[:, :, 0, :], centre)
-        return concat([ops.matmul(g**2, spread) for g in forms], axis=-1)
+        ops, g, spread = backend_of(self.a), self.g[:, :, 0, :], _spread(self.a, variances)
+        if variances.shape[0] == 1:  # a norm needs no array of squares
+            roots = with_centred(g * safe_sqrt(spread), centre)
+            return ops.xp.stack([ops.sum_squares(x) for x in roots], axis=-1)
+        return concat([ops.matmul(x**2, transpose(spread)) for x in with_centred(g, centre)], -1)
 
     def diagonal_roots(self, variances: Array, joint: bool) -> Iterator[Array]:
         if self.a.shape[1] != 1 or joint:

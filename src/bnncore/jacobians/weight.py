@@ -99,7 +99,10 @@ class WeightJacobian(Jacobian):
         # With many positions, it is cheaper to sum over them first and to rotate the sum.
         if t > 1 and c * out * width * (left + right) < t * (width * right + c * out * left):
             return (DenseJacobian(piece.dense()).rotated(basis) for _, piece in self.pieces())
-        return iter([self.rotated(basis)])
+        # Each run reads the eigenvectors anew, so it needs enough rows to pay for that.
+        n, entries = self.shape[0], max(8 * backend_of(self.a)._block(self.a), 2 * out * width)
+        runs = list(chunks(n, t * (width + c * out), entries))
+        return ((self.rows(rows) if runs[1:] else self).rotated(basis) for rows in runs)
 
 
 class BandedJacobian(WeightJacobian):

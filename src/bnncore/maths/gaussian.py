@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from bnncore.backend import backend_of
 from bnncore.backend.entrywise import Formula
 from bnncore.backend.inputs import Call, accept, broadcastable, check_option, same_shape
-from bnncore.backend.memory import CHUNK, chunks
+from bnncore.backend.memory import chunks
 from bnncore.errors import ShapeError
 from bnncore.maths.axes import mean_first
 from bnncore.maths.cholesky import factor_argument
@@ -29,8 +29,8 @@ def scale_divergence(excess: A, log_ratio: A) -> A:
     return (excess - log_ratio) + 0.5 * excess * excess
 
 
-def _precise_scale_divergence(excess: A, log_ratio: A) -> A:
-    """`scale_divergence`, with a series that keeps its relative accuracy near ``r = 1``.
+def _small_divergence(excess: A, plain: A, z: A) -> tuple[A]:
+    """`_divergence`, with a series in place of the `plain` one where ``excess - log r`` cancels.
 
     For ``t = (r - 1) / (r + 1)``, ``log r`` is ``2 (t + t^3 / 3 + t^5 / 5 + ...)``, and ``excess``
     less the first term is ``excess t``.
@@ -41,8 +41,17 @@ def _precise_scale_divergence(excess: A, log_ratio: A) -> A:
     series = square / last
     for denominator in reversed(others):
         series = square / (series + denominator)
-    near = square < 1 / 49
-    return xp.where(near, t * (excess - series), excess - log_ratio) + 0.5 * excess * excess
+    precise = t * (excess - series) + 0.5 * (excess * excess + z * z)
+    return (xp.where(square < 1 / 49, precise, plain),)
+
+
+def _divergence(excess: A, log_ratio: A, z: A) -> A:
+    """``KL(N(z, r^2) || N(0, 1))``, which keeps its relative accuracy where it is small."""
+    ops, terms = backend_of(z), (excess - log_ratio) + 0.5 * (excess * excess + z * z)
+    if excess.shape != z.shape:
+        excess, z = ops.xp.broadcast_arrays(excess, z)
+    is_small = terms < 0.102  # as it is for z = 0 wherever the series holds
+    return ops._patched([terms], is_small, _small_divergence, excess, terms, z)[0]
 
 
 def negative_log_kernel(residual: A, std: A, log_std: A) -> A:
@@ -139,9 +148,7 @@ def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
 def mixture_interval(means: A, deviations: A, chance: float) -> tuple[A, A]:
     """The points beyond which mixtures of Gaussians ``(members, n, ...)`` have this `chance`."""
     ops, rows = backend_of(means), means.shape[1]
-    # Small runs stay in the cache, but a tracer would compile each of them.
-    limit = CHUNK // 128 if ops.readable(means) and not ops.compiles_by_shape() else 2**62
-    runs = list(chunks(rows, math.prod(means.shape) // max(rows, 1), limit))
+    runs = list(chunks(rows, math.prod(means.shape) // max(rows, 1), ops._block(means) // 2))
 
     def ends(sign: float) -> A:
         parts = ((sign * means[:, k, ...], deviations[:, k, ...]) for k in runs)
@@ -172,7 +179,7 @@ def _kl(mean: A, std: A, prior_mean: A, prior_std: A) -> tuple[A]:
     """``z^2 / 2 + (r^2 - 1) / 2 - log r``, for the means' distance ``z`` and the ratio ``r``."""
     xp, z = backend_of(mean).xp, (mean - prior_mean) / prior_std
     excess, log_ratio = (std - prior_std) / prior_std, xp.log(std) - xp.log(prior_std)
-    return (0.5 * z * z + _precise_scale_divergence(excess, log_ratio),)
+    return (_divergence(excess, log_ratio, z),)
 
 
 def _kl_slopes(mean: A, std: A, prior_mean: A, prior_std: A, _: A) -> Iterator[tuple[A]]:
@@ -297,8 +304,8 @@ def gaussian_kl_full(
     refined = xp.tril(difference - ops.matmul(excess, transpose(excess))) * (1 - 0.5 * eye)
     near = xp.max(xp.abs(excess), axis=(-2, -1), keepdims=True) < 0.1 / math.sqrt(shape[-1])
     excess = xp.where(near, refined, excess)
-    spread = _precise_scale_divergence(diagonal(excess), xp.log(diagonal(ratio)))
-    return xp.sum(spread + 0.5 * (ops.sum_squares(xp.tril(excess, k=-1)) + z * z), axis=-1)
+    terms = _divergence(diagonal(excess), xp.log(diagonal(ratio)), z)
+    return xp.sum(terms + 0.5 * ops.sum_squares(xp.tril(excess, k=-1)), axis=-1)
 
 
 def gaussian_nll(

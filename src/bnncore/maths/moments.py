@@ -12,6 +12,7 @@ from bnncore.maths.special import is_zero, normal_cdf
 from bnncore.typing import A, ArrayLike
 
 _PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
+_FLAT = 9.0  # further out, the tail and the density are below 1e-17, and underflow is slow
 # For float32 and float64: the distance at which the tail starts, the depth of its fraction, and the
 # distance at which it underflows at any scale.
 _LIMITS = (2.0, 18, 20.0), (3.0, 44, 60.0)
@@ -93,17 +94,16 @@ def linear_moments(
     return call.result(mean), call.result(variance)
 
 
-def unit_relu(z: A) -> tuple[A, A, A, A]:
+def unit_relu(z: A, clipped: A | None = None) -> tuple[A, A, A, A]:
     """The normal cdf and pdf at `z`, and the mean and variance of ``max(0, N(z, 1))``.
 
     Only the absolute error is small, because far below zero both moments suffer cancellation.
     """
-    xp = backend_of(z).xp
-    # Further out, the tail and the density are below 1e-17, and underflow is slow.
-    clipped = xp.clip(z, min=-9.0, max=9.0)
-    cdf, pdf = normal_cdf(clipped), _PDF_AT_ZERO * xp.exp(-0.5 * clipped * clipped)
-    mean = z * cdf + pdf
-    return cdf, pdf, mean, cdf + mean * (z - mean)
+    ops = backend_of(z)
+    clipped = ops.xp.clip(z, min=-_FLAT, max=_FLAT) if clipped is None else clipped
+    cdf, pdf = normal_cdf(clipped), _PDF_AT_ZERO * ops.xp.exp(-0.5 * clipped * clipped)
+    mean = ops.multiply_add(z, cdf, pdf)
+    return cdf, pdf, mean, ops.multiply_add(mean, z - mean, cdf)
 
 
 def _tail(t: A, deviation: A) -> tuple[A, A]:
@@ -139,7 +139,7 @@ def _distance(mean: A, variance: A) -> tuple[A, A, A, A]:
     above, certain = xp.astype(mean > 0, dtype), xp.astype(is_zero(variance), dtype)
     deviation = xp.sqrt(variance + certain)
     far = _LIMITS[dtype == xp.float64][2] * deviation
-    distance = (above + above - 1) * mean + certain * far
+    distance = backend_of(mean).multiply_add(certain, far, (above + above - 1) * mean)
     return above, xp.minimum(distance, far) / deviation, deviation, xp.astype(distance < far, dtype)
 
 
@@ -147,7 +147,8 @@ def _relu(mean: A, variance: A) -> tuple[A, A]:
     """The moments for a mean below 0. Above, ``relu(x) = x + relu(-x)``."""
     ops = backend_of(mean)
     xp, (above, t, deviation, counts) = ops.xp, _distance(mean, variance)
-    deviation, (cdf, _, first, second) = deviation * counts, unit_relu(-xp.clip(t, max=9.0))
+    z = -xp.clip(t, max=_FLAT)
+    deviation, (cdf, _, first, second) = deviation * counts, unit_relu(z, clipped=z)
     values = (
         ops.multiply_add(deviation, first, above * xp.clip(mean, min=-1.0)),
         # The covariance of x and relu(-x) is -variance * cdf.

@@ -53,11 +53,12 @@ def require_independent(
     table, host = _table(outputs), numpy()
     if not host.isfinite(table).all():
         return False  # the caller reports that, with its cause
-    by_column, largest = host.ptp(table, axis=0), host.abs(table).max(axis=0)
-    spread = by_column + host.median(host.abs(table - host.median(table)))
-    # Measured against the spread, an offset that all outputs share cannot hide a difference.
-    rounding = math.sqrt(epsilon) * spread + min(32 * epsilon, 0.03) * largest
-    gaps = host.abs(_table(apart) - table[list(rows)])
+    largest, gaps = host.abs(table).max(axis=0), host.abs(_table(apart) - table[list(rows)])
+    rounding = min(32 * epsilon, 0.03) * largest
+    if not (gaps <= rounding).all():  # otherwise the medians need not be found
+        # Measured against the spread, an offset that all outputs share cannot hide a difference.
+        spread = host.ptp(table, axis=0) + host.median(host.abs(table - host.median(table)))
+        rounding = rounding + math.sqrt(epsilon) * spread
     if not (gaps <= rounding).all():
         # Another batch size takes other kernels, whose rounding a model can amplify. Batches of
         # the same size tell that from a real dependence.
@@ -74,7 +75,7 @@ def require_independent(
                 "a sequence layer that takes the rows for time. Give the model in its form for "
                 "inference."
             )
-    return bool(by_column.any())
+    return bool((table != table[0]).any())
 
 
 def require_repeatable(tap: Tap, inputs: object, epsilon: float) -> None:

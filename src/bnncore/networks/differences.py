@@ -47,7 +47,9 @@ class _Probe:
             picks[self.axis] = list(classes)
         self.grid = numpy().ix_(*(own[:size] for own, size in zip(picks, shape, strict=True)))
         self.outputs = self.found.outputs[self.grid].astype(float)
-        sizes = abs(self.outputs)
+        sizes, self.across = abs(self.outputs), tuple(set(range(len(shape))) - {self.axis})
+        self.still: HostArray = numpy().ones_like(sizes, bool).all(self.across)
+        """The watched classes that the chosen weights have not been seen to move."""
         self.scale = sizes + (numpy().median(sizes[sizes > 0]) if (sizes > 0).any() else 1)
 
 
@@ -106,10 +108,12 @@ def _contradict(differences: Mapping[float, _Difference], epsilon: float) -> boo
     return bool(0 < least <= most)
 
 
-def _suspects(probe: _Probe, seed: int) -> list[str]:
+def _suspects(start: _Probe, seed: int) -> list[str]:
     """The weights to blame, if differences of ``sum(u * outputs)`` contradict its gradient."""
-    np, names, first = numpy(), probe.tap.parameter_names, probe.step
-    probe = _Probe(probe.tap, probe.function, _Line(probe, names, seed).values(_ASIDE))
+    np, names, first = numpy(), start.tap.parameter_names, start.step
+    probe = _Probe(start.tap, start.function, _Line(start, names, seed).values(_ASIDE))
+    if probe.outputs.shape == start.outputs.shape:
+        start.still &= (probe.outputs == start.outputs).all(start.across)
     line, norm, differences = (
         _Line(probe, names, seed + 2),
         np.linalg.norm,
@@ -153,14 +157,13 @@ def _require_variance(probe: _Probe) -> None:
     """Refuse an output that the chosen weights cannot move, unless no weights can."""
     chosen = probe.tap.parameter_names
     others = [name for name in probe.tap._weight_names() if name not in chosen]
-    if not others:
+    if not (others and probe.still.any()):
         return
-    axes = tuple(k for k in range(probe.outputs.ndim) if k != probe.axis)
-    line, still = _Line(probe, chosen), True
+    line, still = _Line(probe, chosen), probe.still
     for t in (_FAR, -_FAR, _VERY_FAR, -_VERY_FAR):
-        if not (still := still & (line.change(t) == 0).all(axes)).any():
+        if not (still := still & (line.change(t) == 0).all(probe.across)).any():
             return
-    missed = still & (abs(_Line(probe, others).change(_ASIDE)) > 0).any(axes)
+    missed = still & (abs(_Line(probe, others).change(_ASIDE)) > 0).any(probe.across)
     if missed.any():
         which = probe.grid[probe.axis].ravel()[missed][:8].tolist() if missed.ndim else [0]
         raise InvalidValueError(

@@ -1,7 +1,7 @@
 """Functions that are drawn from the posterior of a linearised network."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, cast
 
 from bnncore.backend import backend_of
@@ -17,15 +17,6 @@ from bnncore.networks.tap import Tap
 from bnncore.networks.witness import Witness
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.typing import A, Array, Rng
-
-
-def draw_offsets(posterior: LaplaceApproximation[A], count: int, rng: Rng) -> A:
-    """The draws of `sample` less their mean, ``(count, d)``.
-
-    Subtracting the mean afterwards would cancel the digits of a narrow posterior.
-    """
-    zeros = backend_of(posterior.mean).xp.zeros_like(posterior.mean)
-    return replace(posterior, mean=zeros).sample(count, rng=rng)
 
 
 def read_inputs(tap: Tap, x: object) -> object:
@@ -60,7 +51,7 @@ class NetworkFunctions(Generic[A]):
         tap.require_unchanged()
         with tap.evaluating():  # arrays from a framework's inference mode could take no gradient
             offsets, joint = (
-                draw_offsets(posterior, count, rng),
+                posterior._offsets(count, rng),
                 cast(Heads, posterior.summary.likelihood),
             )
         if not tap.readout.heads:

@@ -21,7 +21,7 @@ from bnncore.maths.layout import Layout
 from bnncore.maths.linalg import concat
 from bnncore.networks.alignment import tokens_in
 from bnncore.networks.fitting import EMPTY_LOADER
-from bnncore.networks.functions import draw_offsets, read_inputs
+from bnncore.networks.functions import read_inputs
 from bnncore.networks.heads import Head
 from bnncore.networks.passes import OUTPUTS_AT_ONCE, NetworkRun, explain, runs
 from bnncore.networks.stream import inputs_of
@@ -63,10 +63,10 @@ def _offsets(posterior: LaplaceApproximation[A], count: int, rng: Rng) -> tuple[
         )
     mean = posterior.mean
     reserve("The draws", (count, mean.shape[0]), mean, "Use fewer weight_samples")
-    slices = list(chunks(count, mean.shape[0], 16 * CHUNK))  # each has temporaries of its size
+    slices = list(chunks(count, mean.shape[0], 40 * CHUNK))  # each has temporaries of its size
     rng, *streams = backend_of(mean).streams(rng, 1 + len(slices), mean)
     pairs = zip(slices, streams, strict=True)
-    return [draw_offsets(posterior, some.stop - some.start, own) for some, own in pairs], rng
+    return [posterior._offsets(some.stop - some.start, own) for some, own in pairs], rng
 
 
 def _least(head: Head, moments: Moments) -> Moments:

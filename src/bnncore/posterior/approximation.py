@@ -538,11 +538,15 @@ class LaplaceApproximation(Generic[A]):
         -------
         ``(count, d)``.
         """
+        return self.mean + self._offsets(count, rng)
+
+    def _offsets(self, count: int, rng: Rng) -> A:
+        """The draws less their mean. Subtracting it would cancel a narrow posterior's digits."""
         refuse_stack(self.mean, 1)
         factor = BlockFactor(self.factors)
         shape = check_integer("count", count, 0), factor.draw_size
         reserve("The draws", shape, self.mean, "Draw fewer at a time")
-        return self.mean + factor.color(backend_of(self.mean).normal(rng, shape, self.mean))
+        return cast("A", factor.color(backend_of(self.mean).normal(rng, shape, self.mean)))
 
 
 def _check_temperature(likelihood: Likelihood, temperature: float) -> float:

@@ -18,6 +18,7 @@ from bnn_adapters.torch.tap.graph import gradients, quiet_loops
 from bnn_adapters.torch.tap.recorder import Recorder
 from bnn_adapters.torch.tap.runner import Runner
 from bnn_adapters.torch.tap.trail import Substitution
+from bnncore.backend.memory import CHUNK, chunks
 from bnncore.backend.pickles import stored
 from bnncore.errors import warn
 from bnncore.networks.order import ParameterOrder
@@ -63,10 +64,16 @@ def _backward_twice(runner: Runner, run: Forward, order: ParameterOrder, vectors
     )
 
 
-def _agree(run: Forward, gap: Tensor, left: Tensor, right: Tensor) -> bool:
-    """Whether each `gap` ``(k,)`` is rounding, beside the terms ``(k, m)`` that it came from."""
-    scale = left.norm(dim=1) + right.norm(dim=1)
+def _agree(run: Forward, gap: Tensor, scale: Tensor) -> bool:
+    """Whether each `gap` ``(k,)`` is rounding, beside the norm of the terms that it came from."""
     return bool(((gap.abs() <= run.epsilon**0.5 * scale) & scale.isfinite()).all())
+
+
+def _sum_and_norm(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Those ``(k,)`` of ``x * weights``, for ``(k, m)`` and ``(1, m)``, a few columns at a time."""
+    terms = (x[:, some] * weights[:, some] for some in chunks(x.shape[1], len(x), CHUNK // 4))
+    sums, norms = map(torch.stack, zip(*((t.sum(1), t.norm(dim=1)) for t in terms), strict=True))
+    return sums.sum(0), norms.norm(dim=0)
 
 
 def _input_gradient(run: Forward, terms: Tensor) -> Tensor:
@@ -79,15 +86,18 @@ def _input_gradient(run: Forward, terms: Tensor) -> Tensor:
 
 def _is_transpose(run: Forward, parts: Sequence[Part], vectors: Tensor, changes: Tensor) -> bool:
     """Whether ``u'(J v) = (J'u)'v`` for a random ``u``, and also in the inputs' gradient."""
-    u = fixed_draws(*run.outputs.shape).to(changes)
-    left = (u * changes).reshape(len(changes), -1)
-    right = run.transpose_times(parts, u[None], run.differentiable) * vectors
-    if not _agree(run, left.sum(1) - right.sum(1), left, right):
+    if run.pulled is None:  # further vectors of this run need no backward pass
+        u = fixed_draws(*run.outputs.shape).to(changes)
+        run.pulled = u.reshape(1, -1), run.transpose_times(parts, u[None], run.differentiable)
+    pairs = (changes.reshape(len(changes), -1), run.pulled[0]), (vectors, run.pulled[1])
+    with torch.no_grad():
+        (left, left_norm), (right, right_norm) = (_sum_and_norm(*pair) for pair in pairs)
+    if not _agree(run, left - right, left_norm + right_norm):
         return False
     if not run.differentiable:
         return True
-    left, right = _input_gradient(run, left), _input_gradient(run, right)
-    return _agree(run, (left - right).norm(dim=1), left, right)
+    left, right = (_input_gradient(run, x * weights) for x, weights in pairs)
+    return _agree(run, (left - right).norm(dim=1), left.norm(dim=1) + right.norm(dim=1))
 
 
 @stored

@@ -54,6 +54,8 @@ def _packed(parts: Collection[Part], names: list[str], found: list[Tensor]) -> d
 class Forward:
     """A model's `outputs` for some `inputs`, with what the recorder saw on the way."""
 
+    pulled: tuple[Tensor, Tensor] | None = None  # a random u and J'u, once a test has needed them
+
     def __init__(
         self,
         inputs: object,

@@ -20,21 +20,24 @@ def _multipliers(device: torch.device) -> Tensor:
     return (torch.randint(2**62, (_CHUNK,), generator=generator, device="cpu") * 2 + 1).to(device)
 
 
+def _words(x: Tensor, most: int | None) -> Tensor:
+    """The bits of all entries, or of about `most` that are spread evenly, as a flat array."""
+    flat = (x if x.layout == torch.strided else x.to_dense()).detach().reshape(-1)
+    if most is not None and flat.numel() > most:
+        flat = flat[:: flat.numel() // most | 1]  # an odd step does not stay in one column
+    flat = flat.clone(memory_format=torch.contiguous_format) if flat.stride() != (1,) else flat
+    return flat.view(_INTEGERS.get(x.element_size(), torch.int32))
+
+
 def digest(x: Tensor, most: int | None = None) -> tuple[torch.Size, torch.dtype, list[int]]:
-    """The shape, the dtype and a hash of all entries, or of about `most` that are spread evenly.
+    """The shape, the dtype and a hash of the `_words`.
 
     Each word has a random multiplier for its place, and integers add up alike on any device.
     """
-    flat = x.detach().to_dense().reshape(-1)
-    if most is not None and len(flat) > most:
-        flat = flat[:: len(flat) // most | 1]  # an odd step does not stay in one column
-    words = flat.clone(memory_format=torch.contiguous_format) if flat.stride() != (1,) else flat
-    words, multipliers = (
-        words.view(_INTEGERS.get(x.element_size(), torch.int32)),
-        _multipliers(x.device),
-    )
-    sums = [(chunk * multipliers[: len(chunk)]).sum() for chunk in words.split(_CHUNK)]
-    return x.shape, x.dtype, torch.stack(sums).tolist()
+    words, multipliers = _words(x, most), _multipliers(x.device)
+    chunks = words.split(_CHUNK) if words.numel() > _CHUNK else [words]
+    sums = [(chunk * multipliers[: chunk.numel()]).sum() for chunk in chunks]
+    return x.shape, x.dtype, torch.stack(sums).tolist() if sums[1:] else [int(sums[0])]
 
 
 def _version(x: Tensor) -> object:
@@ -54,7 +57,7 @@ class Guard:
         state = self._state()
         self._most = SAMPLE if sum(x.numel() for x in state.values()) > _SMALL_MODEL else None
         self._digests = {name: digest(x) for name, x in state.items()}
-        self._samples = {name: digest(x, self._most) for name, x in state.items()}
+        self._samples = {name: digest(x, SAMPLE) for name, x in state.items() if self._most}
         self._versions = {name: _version(x) for name, x in state.items()}
         self._device = next(model.parameters()).device
         # A cast to float32 cannot be undone to test it, so its result is noted beforehand.
@@ -110,13 +113,17 @@ class Guard:
         for name, x in self._same_names().items():
             if x.dtype != self._digests[name][1]:
                 raise _moved(name)
-            if in_full is None or name in in_full or _version(x) != self._versions[name]:
+            version, is_sampled = (
+                _version(x),
+                self._most and in_full is not None and name not in in_full,
+            )
+            if not is_sampled or version != self._versions[name]:
                 same = digest(x) == self._digests[name]
             else:
                 same = digest(x, self._most) == self._samples[name]
             if not same:
                 raise _changed(name)
-            self._versions[name] = _version(x)
+            self._versions[name] = version
 
 
 def _moved(name: str) -> InvalidValueError:

@@ -9,7 +9,6 @@ from bnncore.backend.memory import chunks
 from bnncore.backend.progress import progress_bar
 from bnncore.backend.registry import numpy
 from bnncore.backend.transfer import move_like
-from bnncore.networks.functions import draw_offsets
 from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.summary import Summary
 from bnncore.sampler.density import NetworkDensity
@@ -84,7 +83,7 @@ def laplace_ensemble(
     for index in progress_bar(range(members), "Members", progress):
         rng = host_generator(seed, index)
         laplace = _fit_member(problem, posterior, max(steps, _ROUNDS), rng)
-        half = draw_offsets(laplace, -(-draws // (2 * members)), int(rng.integers(2**31)))
+        half = laplace._offsets(-(-draws // (2 * members)), int(rng.integers(2**31)))
         ops = backend_of(half)
         weights.append(ops.to_host(laplace.mean))
         offsets.append(ops.to_host(ops.xp.concat([half, -half])))  # pairs leave the mean exact

@@ -10,7 +10,6 @@ from bnncore.backend.memory import chunks, reserve
 from bnncore.backend.pickles import stored
 from bnncore.maths.layout import spans_of
 from bnncore.maths.linalg import concat, transpose
-from bnncore.networks.functions import draw_offsets
 from bnncore.networks.mlp import squareplus, squareplus_bend
 from bnncore.tables.regressor.member import Member
 from bnncore.tables.scaling import Scaling
@@ -37,7 +36,7 @@ def _draw(members: Sequence[Member], count: int, rng: Rng) -> tuple[_Layer, ...]
     # Every member draws for every function, so that no shape depends on the choice under a tracer.
     offsets = xp.zeros_like(weights)
     for index, (member, stream) in enumerate(zip(members, streams, strict=True)):
-        own = draw_offsets(member.posterior, count, stream)
+        own = member.posterior._offsets(count, stream)
         offsets = xp.where(chosen[:, None] == index, own, offsets)
     spans = spans_of(outputs * inputs for outputs, inputs in shapes)
     return tuple(
