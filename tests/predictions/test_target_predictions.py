@@ -280,3 +280,37 @@ def test_what_has_no_meaning_is_refused():
     with pytest.raises(bnncore.InvalidValueError, match="far tails decide"):
         predicted(Poisson(), [0.0], 400.0).crps([1])
     assert Prediction.from_draws([[2.0], [2.0]]).crps([5.0]) == 3
+
+
+@pytest.mark.parametrize(("centre", "spread"), [(1, 0), (1, 1e-3), (1, 0.3), (-3, 1), (5, 0.05)])
+def test_the_crps_of_many_counts_is_its_sum_and_needs_few_pairs(centre, spread, monkeypatch):
+    pairs, own = [], Poisson.pair_distance
+    normal = np.random.default_rng(0).standard_normal((300, 3))
+    draws, y = torch.tensor(centre + spread * normal, requires_grad=True), torch.tensor([0, 3, 160])
+    counts = torch.arange(400).double()[:, None, None]
+    cdf = (counts * draws - draws.exp() - torch.lgamma(counts + 1)).exp().cumsum(0).mean(1)
+    wanted = ((cdf - (counts[:, 0] >= y).double()) ** 2).sum(0)
+
+    def counted(*arguments):
+        pairs.append((found := own(*arguments)).numel())
+        return found
+
+    monkeypatch.setattr(Poisson, "pair_distance", counted)
+    found = Prediction.from_draws(draws, likelihood=Poisson()).crps(y)
+    assert sum(pairs) < 3 * 300**2 / 10
+    torch.testing.assert_close(found, wanted, rtol=1e-8, atol=0)
+    slopes = (torch.autograd.grad(x.sum(), draws)[0] for x in (found, wanted))
+    torch.testing.assert_close(*slopes, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("likelihood", [StudentT(1.5, 0.4), StudentT(), Heteroscedastic()])
+@pytest.mark.parametrize("spread", [0.0, 0.2, 30.0])
+def test_the_crps_of_many_draws_is_that_of_all_their_pairs(likelihood, spread):
+    draws = np.random.default_rng(0).standard_normal((150, 2, 2)) * [spread, 0.2]
+    outputs, y = draws if likelihood.paired_outputs else draws[..., :1], np.array([0.3, -40.0])
+    pairs = likelihood.pair_distance(outputs[:, None], outputs).mean((0, 1))
+    given = draws if likelihood.paired_outputs else draws[..., 0]
+    found = Prediction.from_draws(given, likelihood=likelihood).crps(y)
+    np.testing.assert_allclose(
+        found, likelihood.target_distance(outputs, y).mean(0) - pairs / 2, 1e-11
+    )

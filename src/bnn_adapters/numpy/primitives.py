@@ -54,6 +54,17 @@ def _beta_below(t: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return special.betainc(a, b, special.expit(t + np.log(a / b.astype(float)))).astype(t.dtype)
 
 
+def _student_above(t: np.ndarray, degrees: float) -> np.ndarray:
+    return special.stdtr(degrees, -t.astype(float)).astype(t.dtype)
+
+
+_TAILS: dict[str, Callable[..., np.ndarray]] = {
+    "gamma_tail": _gamma_tail,
+    "beta_below": _beta_below,
+    "student_above": _student_above,
+}
+
+
 def _mirror(a: np.ndarray) -> None:
     """Copy the lower half over the upper, in tiles that stay in the cache."""
     for start in range(0, len(a), _TILE):
@@ -147,6 +158,11 @@ class NumPyPrimitives(Primitives[np.ndarray]):
             return (b.mT @ a.mT.copy()).mT  # many short columns go twice as fast in their own order
         if a.ndim != 2 or b.ndim != 2 or a.size * b.shape[1] < _THREADED_SIZE:
             return a @ b
+        if b.shape[1] == 1:  # a product of matrices would first copy `a` into its own layout
+            matrix, flipped = _fortran(a)
+            return _lapack_routine("gemv", a.dtype)(1.0, matrix, b[:, 0], trans=flipped)[:, None]
+        if len(a) == 1:
+            return self.matmul(b.T, a.T).T
         (left, flip_left), (right, flip_right) = _fortran(b.T), _fortran(a.T)
         return _lapack_routine("gemm", a.dtype)(
             1.0, left, right, trans_a=flip_left, trans_b=flip_right
@@ -263,7 +279,7 @@ class NumPyPrimitives(Primitives[np.ndarray]):
         return values
 
     def _kernel(self, name: str) -> Callable[..., np.ndarray]:
-        return {"gamma_tail": _gamma_tail, "beta_below": _beta_below}[name]
+        return _TAILS[name]
 
     def sigmoid(self, x: np.ndarray) -> np.ndarray:
         return special.expit(x)

@@ -286,7 +286,7 @@ class Primitives(Generic[A]):
         return erfc(self.xp, x)
 
     def _kernel(self, name: str) -> Callable[..., A] | None:
-        """The library's own ``"gamma_tail"`` or ``"beta_below"``, for the core's integral."""
+        """The library's own tail of a distribution, in place of the core's integral."""
         return None
 
     def softplus(self, x: A) -> A:

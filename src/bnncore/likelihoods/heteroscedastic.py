@@ -13,7 +13,7 @@ from bnncore.backend.records import record
 from bnncore.likelihoods.base import Moments
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
-from bnncore.maths.gaussian import mean_distance
+from bnncore.maths.gaussian import distance_on_grid, mean_distance
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
 from bnncore.maths.linalg import epsilon
 from bnncore.maths.special import normal_cdf, safe_log, safe_sqrt
@@ -121,6 +121,9 @@ class Heteroscedastic(ScalarLikelihood):
         xp = backend_of(first).xp
         deviation = xp.exp(xp.logaddexp(2 * first[..., 1], 2 * second[..., 1]) / 2)
         return mean_distance(first[..., 0] - second[..., 0], deviation)
+
+    def _quick_spread(self, outputs: Array) -> Array | None:
+        return distance_on_grid(outputs[..., 0], backend_of(outputs).xp.exp(outputs[..., 1]))
 
     def _mixture_of_targets(self, draws: A, means: A) -> Prediction[A]:
         xp = backend_of(draws).xp

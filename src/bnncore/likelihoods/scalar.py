@@ -11,6 +11,8 @@ from bnncore.errors import ShapeError
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.search import ScoredRows
 from bnncore.maths.axes import mean_first
+from bnncore.maths.linalg import concat
+from bnncore.maths.pairs import interpolated_mean
 from bnncore.maths.special import normal_cdf, safe_sqrt
 from bnncore.predictions import marginals
 from bnncore.predictions.base import Prediction
@@ -117,6 +119,14 @@ class ScalarLikelihood(Likelihood):
     def pair_distance(self, first: Array, second: Array) -> Array:
         """Return ``E |Y - Y'|`` for targets at two known outputs, less twice that constant."""
         raise NotImplementedError
+
+    def _quick_spread(self, outputs: Array) -> Array | None:
+        """The mean `pair_distance` ``(n,)`` of `outputs` ``(s, n, p)``, if it needs no pairs."""
+
+        def table(points: Array) -> Array:
+            return concat(list(marginals.pair_distances(self, points[..., None])), axis=0)
+
+        return None if self.paired_outputs else interpolated_mean(table, outputs[..., 0])
 
     def has_distances(self) -> bool:
         """Say whether the class has those two optional methods.

@@ -77,7 +77,7 @@ def mean_distance(mean: A, deviation: A, *, added: bool = False) -> A:
     return xp.where(certain, xp.abs(mean), mean * (1 - 2 * normal_cdf(-z)) + bump)
 
 
-def _distance_on_grid(means: A, deviations: A) -> A | None:
+def distance_on_grid(means: A, deviations: A) -> A | None:
     """``E |X - X'| = 2 int F (1 - F)``, if that takes fewer points than the mixtures have members.
 
     The trapezoid rule has all its digits at a step of half the least deviation.
@@ -115,12 +115,14 @@ def mixture_crps(means: A, variances: A, y: A) -> A:
     means, variances = xp.broadcast_arrays(means, variances)
 
     def pairs(some: slice) -> A:
-        deviations = safe_sqrt(variances[some, None, ...] + variances)
-        return xp.sum(mean_distance(means[some, None, ...] - means, deviations), axis=(0, 1))
+        both = safe_sqrt(variances[some, None, ...] + variances)
+        return xp.sum(mean_distance(means[some, None, ...] - means, both), axis=(0, 1))
 
-    if (spread := _distance_on_grid(means, safe_sqrt(variances))) is None:
+    deviations = safe_sqrt(variances)
+    single = 2 / math.sqrt(math.pi) * deviations[0, ...]
+    if (spread := single if count == 1 else distance_on_grid(means, deviations)) is None:
         spread = add_up(map(pairs, chunks(count, math.prod(means.shape)))) / count**2
-    return mean_first(mean_distance(y - means, safe_sqrt(variances))) - spread / 2
+    return mean_first(mean_distance(y - means, deviations)) - spread / 2
 
 
 def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
@@ -282,28 +284,35 @@ def gaussian_kl_full(
     ops, xp = call.ops, call.xp
     lower = factor_argument(call, "covariance", covariance)
     shape, eye = lower.shape, identity(lower.shape[-1], lower)
-    prior = prior * eye if prior.ndim == 0 else prior
-    if tuple(prior.shape) not in (tuple(shape), tuple(shape[-2:])):
+    if is_number := prior.ndim == 0:  # its factor is that of a 1 x 1 matrix
+        prior_lower = factor_argument(call, "prior_covariance", prior[None, None])
+    elif tuple(prior.shape) in (tuple(shape), tuple(shape[-2:])):
+        prior_lower = xp.broadcast_to(factor_argument(call, "prior_covariance", prior), shape)
+    else:
         raise ShapeError(
             f"prior_covariance has shape {tuple(prior.shape)}, but covariance has shape "
             f"{tuple(shape)}."
         )
-    prior_lower = xp.broadcast_to(factor_argument(call, "prior_covariance", prior), shape)
+
+    def whitened(x: A) -> A:
+        return x / prior_lower if is_number else ops.solve_triangular(prior_lower, x)
+
     mean = same_shape(xp, "mean", mean, "covariance", shape[:-1])
     shift = mean - broadcastable(xp, "prior_mean", prior_mean, "mean", shape[:-1])
-    z = ops.solve_triangular(prior_lower, shift[..., None])[..., 0]
+    z = whitened(shift[..., None])[..., 0]
 
     # Write the ratio of the factors as I + N. The divergence is a sum of non-negative terms in N.
     # When the two nearly agree, N loses its digits to cancellation, so it is computed again from
     # the whitened difference of the covariances, which is N + N' + N N'.
-    ratio = ops.solve_triangular(prior_lower, lower)
+    ratio = whitened(lower)
     excess = ratio - eye
-    difference = ops.solve_triangular(
-        prior_lower, transpose(ops.solve_triangular(prior_lower, covariance - prior))
-    )
-    refined = xp.tril(difference - ops.matmul(excess, transpose(excess))) * (1 - 0.5 * eye)
-    near = xp.max(xp.abs(excess), axis=(-2, -1), keepdims=True) < 0.1 / math.sqrt(shape[-1])
-    excess = xp.where(near, refined, excess)
+    far = xp.max(xp.abs(excess), axis=(-2, -1), keepdims=True) >= 0.1 / math.sqrt(shape[-1])
+    if not (call.reads(far) and ops.all_true(far)):
+        difference = whitened(
+            transpose(whitened(covariance - (prior * eye if is_number else prior)))
+        )
+        refined = xp.tril(difference - ops.matmul(excess, transpose(excess))) * (1 - 0.5 * eye)
+        excess = xp.where(far, excess, refined)
     terms = _divergence(diagonal(excess), xp.log(diagonal(ratio)), z)
     return xp.sum(terms + 0.5 * ops.sum_squares(xp.tril(excess, k=-1)), axis=-1)
 

@@ -118,9 +118,16 @@ def _monte_carlo(
     if any(width >= c for width in widths):
         reserve("One row's covariance of the logits", (c, c), mean, "Leave samples out", 0)
     reserve("One row's draws of the logits", (samples, c), mean, "Use fewer samples")
+
     # Draws take many elementwise passes, which are quicker on arrays that stay in the cache.
-    widths = [min(width, max(c, 2**16)) for width in widths]
-    slices, results = list(chunks(n, c * max([4 * samples, *widths]))), []
+    def cut(widths: Iterable[int]) -> list[slice]:
+        return list(chunks(n, c * max([4 * samples, *(min(x, max(c, 2**16)) for x in widths)])))
+
+    slices, results = cut(widths), []
+    if len(slices) > 2:  # one row shows how wide the roots really are
+        firsts = ((factor, own.rows(slice(1))) for factor, own in pairs)
+        roots = (own.roots(factor, False) for factor, own in firsts if not own.sampler(factor))
+        slices = cut(root.shape[2] for each in roots for root in each)
     for rows, stream in zip(slices, ops.streams(rng, len(slices), mean), strict=True):
         part = mean[rows, ...]
         own = [(factor, jacobian.rows(rows)) for factor, jacobian in pairs]

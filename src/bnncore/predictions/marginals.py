@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple, Protocol
 
 from bnncore.backend import backend_of
@@ -53,6 +53,7 @@ class Family(Protocol):
     def target_distance(self, outputs: Array, y: Array) -> Array: ...
     def pair_distance(self, first: Array, second: Array) -> Array: ...
     def has_distances(self) -> bool: ...
+    def _quick_spread(self, outputs: Array) -> Array | None: ...
     def tail_power(self) -> float: ...
     def check_values(self, call: Call[A], name: str, targets: A) -> A: ...
 
@@ -259,16 +260,24 @@ def _mean_distance(family: Family, outputs: Array, y: Array) -> Array:
     return mean_first(family.target_distance(outputs, y))
 
 
-def _summed_pairs(family: Family, some: Array, outputs: Array) -> Array:
-    return backend_of(some).xp.sum(family.pair_distance(some[:, None, ...], outputs), axis=(0, 1))
+def _pairs(family: Family, some: Array, outputs: Array) -> Array:
+    return family.pair_distance(some[:, None, ...], outputs)
+
+
+def pair_distances(family: Family, outputs: Array) -> Iterator[Array]:
+    """Those of all pairs of `outputs` ``(s, n, p)``, as ``(s, s, n)`` in runs of the first axis."""
+    ops, (s, n, _) = backend_of(outputs), outputs.shape
+    for some in chunks(s, s * n * _POINTS, 2 * run_entries(outputs)):
+        yield ops.fused(_pairs, family, outputs[some, ...], outputs)
 
 
 def known_crps(marginals: Marginals, y: Array) -> Array:
     """``E |Y - y| - E |Y - Y'| / 2`` for known outputs, whose mixture may have many peaks."""
-    ops, (family, outputs, _), (s, n, _) = backend_of(y), marginals, marginals.means.shape
-    runs = chunks(s, s * n * _POINTS, 2 * run_entries(y))
-    pairs = add_up(ops.fused(_summed_pairs, family, outputs[some, ...], outputs) for some in runs)
-    return ops.fused(_mean_distance, family, outputs, y) - pairs / (2 * s * s)
+    ops, (family, outputs, _) = backend_of(y), marginals
+    if (spread := family._quick_spread(outputs)) is None:
+        sums = (ops.xp.sum(x, axis=(0, 1)) for x in pair_distances(family, outputs))
+        spread = add_up(sums) / outputs.shape[0] ** 2
+    return ops.fused(_mean_distance, family, outputs, y) - spread / 2
 
 
 def crps(marginals: Marginals, y: Array) -> Array:

@@ -1,6 +1,7 @@
 """Changing the dtype or the device of any result within its backend, and cutting its gradients."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar, cast
 
@@ -111,8 +112,10 @@ def _cast(x: A, dtype: DType | str, path: str) -> A:
     if wanted != xp.float32:
         ops.from_host(0.0, wanted, ops.device(x))  # it refuses where astype would narrow silently
     elif x.dtype == xp.float64 and ops.readable(x) and 0 not in x.shape:
-        sizes = xp.where(xp.isfinite(x), xp.abs(x), xp.zeros_like(x))
-        largest = float(ops.to_host(xp.max(sizes)))
+        largest = float(ops.to_host(xp.maximum(xp.max(x), -xp.min(x))))
+        if not math.isfinite(largest):
+            sizes = xp.where(xp.isfinite(x), xp.abs(x), xp.zeros_like(x))
+            largest = float(ops.to_host(xp.max(sizes)))
         if largest and not _LEAST_FLOAT32 <= largest <= _MOST_FLOAT32:
             raise InvalidValueError(
                 f"{path} has entries of size {largest:.3g}, which float32 cannot hold. Keep "
