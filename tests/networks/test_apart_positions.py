@@ -15,10 +15,20 @@ AFTER = {
 }
 
 
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(4))
+
+    def forward(self, x):
+        return self.gain * x
+
+
 class Tagger(nn.Sequential):
     def __init__(self, after):
         torch.manual_seed(0)
-        super().__init__(nn.Embedding(6, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
+        hidden = nn.Linear(4, 4), nn.LayerNorm(4), Gain(), nn.Tanh()
+        super().__init__(nn.Embedding(6, 4), *hidden, nn.Linear(4, 3))
         self.after = AFTER[after]
         self.double()
 
@@ -53,3 +63,12 @@ def test_the_passes_do_not_grow_with_the_length(subset, monkeypatch):
     )
     fitted(Tagger("scaled"), 300, subset=subset)
     assert sum(counts) < 20
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(1, 5), nn.LayerNorm((5, 3)), nn.BatchNorm1d(5)])
+def test_a_normalisation_along_the_positions_keeps_them_together(norm, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(6, 3), norm, nn.Tanh()).double()
+    found = fitted(model, 5, subset=["1"], structure="full")[0].variance
+    monkeypatch.setattr(passes, "are_apart", lambda *_: False)
+    torch.testing.assert_close(found, fitted(model, 5, subset=["1"], structure="full")[0].variance)

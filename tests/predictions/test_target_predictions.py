@@ -303,6 +303,14 @@ def test_the_crps_of_many_counts_is_its_sum_and_needs_few_pairs(centre, spread, 
     torch.testing.assert_close(*slopes, rtol=1e-5, atol=1e-9)
 
 
+@pytest.mark.parametrize("gap", [1e-5, 1e-3, 1e-2])
+def test_the_distance_of_two_counts_whose_rates_nearly_agree(gap):
+    logs, counts = np.array([[1.0], [1.0 + gap]]), np.arange(60)
+    first, second = stats.poisson.pmf(counts, np.exp(logs))
+    wanted = first @ abs(counts[:, None] - counts) @ second
+    np.testing.assert_allclose(Poisson().pair_distance(*logs), wanted, rtol=1e-9)
+
+
 @pytest.mark.parametrize("likelihood", [StudentT(1.5, 0.4), StudentT(), Heteroscedastic()])
 @pytest.mark.parametrize("spread", [0.0, 0.2, 30.0])
 def test_the_crps_of_many_draws_is_that_of_all_their_pairs(likelihood, spread):

@@ -238,3 +238,10 @@ class DenseJacobian(Jacobian):
     def _short_gradient(self, slopes: Array) -> Array:
         ops = backend_of(slopes)
         return ops.matmul(ops.xp.reshape(slopes, (1, -1)), self.matrix())[0, :]
+
+
+@dataclass(frozen=True)
+class SummedJacobian(DenseJacobian):
+    """A sum over ``t`` positions, as for a scale, whose `terms` are ``(n, c, t, d)``."""
+
+    terms: Callable[[], Array | None]

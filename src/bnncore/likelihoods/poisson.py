@@ -174,7 +174,8 @@ class Poisson(ScalarLikelihood):
         width = 1 / xp.sqrt(ops.constant(product))
         end = xp.clip(math.pi / 2 * math.sqrt(negligible_nats(a)) * width, max=math.pi)
         near = xp.minimum(xp.abs(ops.constant(a - b)) * width * 2, end / 16)
-        angle, weights = quadrature_rule([0 * end, near, xp.sqrt(near * end / 4), end / 4, end], 14)
+        cuts = [near ** (1 - k / 4) * (end / 4) ** (k / 4) for k in range(4)]
+        angle, weights = quadrature_rule([0 * end, *cuts, end / 4, end], 14)
         q = ((a - b) ** 2)[..., None] + 4 * product[..., None] * xp.sin(angle / 2) ** 2
         share = product[..., None] * xp.sin(angle) ** 2 / xp.where(q == 0, xp.ones_like(q), q)
         total = product * xp.sum(weights * xp.exp(-q) * share, axis=-1)

@@ -12,11 +12,23 @@ from typing import Any
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.backend.transfer import move_like
-from bnncore.jacobians.base import Jacobian
+from bnncore.jacobians.base import DenseJacobian, Jacobian, SummedJacobian
 from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.jacobians.indexed import IndexedJacobian
 from bnncore.posterior.run import Jacobians
 from bnncore.typing import Array
+
+
+def _by_position(jacobian: Jacobian) -> Array | None:
+    """What a Jacobian has of the gradient at each position, ``(n, k, t, features)``."""
+    if isinstance(jacobian, SummedJacobian):
+        return jacobian.terms()
+    is_plain = getattr(jacobian, "positions", None) is None
+    return (
+        jacobian.g
+        if isinstance(jacobian, FactoredJacobian | IndexedJacobian) and is_plain
+        else None
+    )
 
 
 def are_apart(along: Callable[[Array], Jacobians], outputs: Array, epsilon: float) -> bool:
@@ -26,23 +38,24 @@ def are_apart(along: Callable[[Array], Jacobians], outputs: Array, epsilon: floa
     u, scales = rng.standard_normal((n, 1, t, c)), rng.uniform(1, 2, (n, 1, t, 1))
     directions = np.concatenate([u, u * scales], axis=1).reshape(n, 2, *middle, c)
     for own in along(move_like(directions, outputs)).values():
-        if not isinstance(own, FactoredJacobian | IndexedJacobian) or own.g.shape[2] != t:
+        if (terms := _by_position(own)) is None or terms.shape[2] != t:
             return False
-        g = backend_of(own.g).to_host(own.g)
+        g = backend_of(terms).to_host(terms)
         slack = 200 * epsilon * abs(g).max((1, 2, 3), keepdims=True)
-        if (
-            getattr(own, "positions", None) is not None
-            or not (abs(g[:, 1:] - scales * g[:, :1]) <= slack).all()
-        ):
+        if not (abs(g[:, 1:] - scales * g[:, :1]) <= slack).all():
             return False
     return True
 
 
 def as_rows(jacobian: Any) -> Jacobian:
     """A layer's Jacobian with a row for each of its positions."""
-    xp, (n, k, t, out) = backend_of(jacobian.g).xp, jacobian.g.shape
+    terms = jacobian.terms() if isinstance(jacobian, SummedJacobian) else jacobian.g
+    assert terms is not None
+    xp, (n, k, t, out) = backend_of(terms).xp, terms.shape
+    g = xp.reshape(xp.permute_dims(terms, (0, 2, 1, 3)), (n * t, k, 1, out))
+    if isinstance(jacobian, SummedJacobian):
+        return DenseJacobian(g[:, :, 0, :])
     arrays = {name: x for name, x in vars(jacobian).items() if hasattr(x, "shape") and name != "g"}
     rest = {name: xp.reshape(x, (n * t, 1, *x.shape[2:])) for name, x in arrays.items()}
-    g = xp.reshape(xp.permute_dims(jacobian.g, (0, 2, 1, 3)), (n * t, k, 1, out))
     found: Jacobian = replace(jacobian, g=g, **rest)
     return found

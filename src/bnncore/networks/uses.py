@@ -4,16 +4,20 @@ import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 from bnncore.backend import backend_of
-from bnncore.jacobians.base import DenseJacobian, Jacobian
+from bnncore.jacobians.base import Jacobian, SummedJacobian
 from bnncore.jacobians.factored import FactoredJacobian
 from bnncore.jacobians.tied import add_jacobians
-from bnncore.maths.linalg import add_up, concat, with_ones
+from bnncore.maths.linalg import add_up, as_matrix, concat, with_ones
 from bnncore.networks.part import Part
 from bnncore.rules.base import WeightLayout
 from bnncore.rules.book import RuleMatch
 from bnncore.typing import Array
+
+_ByCall: TypeAlias = Callable[[int], Array]
 
 
 def _is_same(layout: WeightLayout, other: WeightLayout) -> bool:
@@ -141,11 +145,8 @@ class LayerUses:
         The Jacobian ``(n, k, part.size)``, which is in factors if the part `has_factors`.
         """
         if not self.has_factors(part):
-            shapes = zip(part.parameters, part.shapes, strict=True)
-            named = {
-                name: self._dense(name, shape, inputs, gradients, zeros) for name, shape in shapes
-            }
-            return DenseJacobian(part.pack(named))
+            terms = partial(self._by_position, part, inputs, gradients)
+            return SummedJacobian(self._packed(part, inputs, gradients, zeros), terms)
         own = self.of(part.parameters)
         if not own:  # these rows did not reach the layer, so it has no positions
             xp, out = backend_of(zeros).xp, part.layout.matrix_shape[0]
@@ -168,12 +169,28 @@ class LayerUses:
         out = part.layout.matrix_shape[0]
         return add_jacobians(uses, (out, part.size // out))
 
+    def _packed(self, part: Part, inputs: _ByCall, gradients: _ByCall, zeros: Array) -> Array:
+        shapes = zip(part.parameters, part.shapes, strict=True)
+        return part.pack({k: self._dense(k, own, inputs, gradients, zeros) for k, own in shapes})
+
+    def _by_position(self, part: Part, inputs: _ByCall, gradients: _ByCall) -> Array | None:
+        """The terms ``(n, k, t, size)`` of a vector that one call uses."""
+        own = self.of(part.parameters)
+        if len(own) != 1 or part.size > (g := gradients(own[0])).shape[3]:
+            return None
+        xp, (n, k, t, features) = backend_of(g).xp, g.shape
+        g = xp.reshape(xp.permute_dims(g, (0, 2, 1, 3)), (n * t, k, 1, features))
+        terms = self._packed(
+            part, lambda index: as_matrix(inputs(index))[:, None, :], lambda _: g, g[:, :, 0, 0]
+        )
+        return xp.permute_dims(xp.reshape(terms, (n, t, k, part.size)), (0, 2, 1, 3))
+
     def _dense(
         self,
         name: str,
         shape: tuple[int, ...],
-        inputs: Callable[[int], Array],
-        gradients: Callable[[int], Array],
+        inputs: _ByCall,
+        gradients: _ByCall,
         zeros: Array,
     ) -> Array:
         """One parameter's Jacobian ``(n, k, *shape)``."""
