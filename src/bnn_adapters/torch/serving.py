@@ -1,16 +1,17 @@
 """A posterior as a plain module: the core's own prediction, traced once to torch's operations."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from bnn_adapters.torch.inputs import run_model
 from bnn_adapters.torch.private import PrivateCopy
 from bnn_adapters.torch.tap.interface import TorchTap
+from bnn_adapters.torch.tracing import traced
 from bnncore import (
     BnnError,
     ClassPrediction,
@@ -95,79 +96,6 @@ def _served(prediction: Prediction[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     return prediction.mean, prediction.variance, last
 
 
-def _by_inverse(a: Tensor, b: Tensor, **options: Any) -> Any:
-    """A triangular solve as a product, which ONNX has. The inverse is then computed only once."""
-    if isinstance(b.shape[-1], int):
-        return NotImplemented
-    return torch.linalg.solve_triangular(a, torch.eye(len(a)).to(a), **options) @ b
-
-
-def _unchanged(node: fx.Node) -> fx.Node | None:
-    """The operand, if an operation only gives that again. One row has time for little else."""
-    aten, operands = torch.ops.aten, node.all_input_nodes
-    if (
-        node.target in (aten.detach.default, aten.alias.default, aten.cat.default)
-        and len(operands) == 1
-    ):
-        return (
-            operands[0]
-            if str(operands[0].meta["val"].shape) == str(node.meta["val"].shape)
-            else None
-        )
-    return None
-
-
-def _traced(function: Callable[..., object], inputs: Mapping[str, Tensor]) -> fx.GraphModule:
-    """The `function` of any number of rows, with all that depends on no input computed now."""
-    from torch._decomp import core_aten_decompositions  # these take a second to import
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    def of_rows(*arrays: Tensor) -> object:
-        # Only the first axis may differ later, and these two refuse anything else.
-        shapes = [(arrays[0].shape[0], *x.shape[1:]) for x in inputs.values()]
-        return function(
-            *(x.expand(shape).reshape(shape) for x, shape in zip(arrays, shapes, strict=True))
-        )
-
-    # Exporters know no operation of a backward pass.
-    table = {op: own for op, own in core_aten_decompositions().items() if "backward" in str(op)}
-    table[torch.ops.aten.linalg_solve_triangular.default] = _by_inverse
-    traced: fx.GraphModule = make_fx(of_rows, table, "symbolic", _allow_non_fake_inputs=True)(
-        *inputs.values()
-    )
-    graph, known, root = fx.Graph(), dict[fx.Node, Any](), nn.Module()
-    nodes, names, run = dict[fx.Node, fx.Node](), iter(inputs), fx.Interpreter(traced)
-
-    def argument(node: fx.Node) -> Any:
-        if node not in nodes and isinstance(value := known[node], Tensor):
-            root.register_buffer(name := f"constant_{len(nodes)}", value.detach().clone())
-            nodes[node] = graph.get_attr(name)
-        return nodes[node] if node in nodes else known[node]
-
-    traced.graph.eliminate_dead_code()
-    for node in traced.graph.nodes:
-        is_fixed = all(own in known for own in node.all_input_nodes)
-        if node.op == "placeholder":
-            nodes[node] = graph.placeholder(next(names))
-        elif node.op == "output":
-            graph.output(tuple(map(argument, node.all_input_nodes)))
-        elif not is_fixed and (same := _unchanged(node)):
-            nodes[node] = nodes[same]
-        elif is_fixed:
-            run.env = known
-            known[node] = run.run_node(node)
-        else:
-            nodes[node] = graph.create_node(
-                node.op, node.target, *fx.map_arg((node.args, node.kwargs), argument)
-            )
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        if (inner := node.args[0]).target is node.target:
-            node.update_arg(0, inner.args[0])
-    (module := fx.GraphModule(root, graph)).graph.eliminate_dead_code()
-    module.recompile()
-    return module.eval()
-
-
 def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Module:
     """Make a module that predicts, for ``torch.compile``, ``torch.export`` and ONNX.
 
@@ -241,7 +169,7 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
             return _served(posterior.predict(*linear, check=False))
 
         try:
-            module = _traced(predict, some(count))
+            module = traced(predict, some(count))
         except BnnError:
             raise
         except Exception as error:  # the model's own code ran
