@@ -32,6 +32,7 @@ BENCHMARKS = [
     "updates",
     "libraries",
     "embedded",
+    "sweep",
     "graphs",
     "overhead",
     "pbp",

@@ -37,3 +37,24 @@ def test_the_slopes_are_those_of_autodiff(rows):
     if rows == 2:
         assert torch.autograd.gradcheck(total, given, check_batched_grad=True)
         assert torch.autograd.gradgradcheck(total, given)
+
+
+@pytest.mark.parametrize("samples", [None, 4000])
+def test_kronecker_variances_in_many_runs_are_those_of_dense_algebra(samples, monkeypatch):
+    rng, (n, c, width, out) = np.random.default_rng(0), (90, 3, 5, 4)
+    a, g, logits = (rng.standard_normal(x) for x in [(n, width), (n, c, out), (n, c)])
+    layer, options = (
+        bnncore.LayerJacobian(a, g),
+        {"likelihood": "classification", "structure": "kron"},
+    )
+    summary = bnncore.Summary.of(layer, logits, logits.argmax(1), **options)
+    posterior = bnncore.LaplaceApproximation.from_summary(np.zeros(width * out), summary)
+    dense = np.einsum("nco,ni->ncoi", g, a).reshape(n, c, -1)
+    covariance = dense @ posterior.covariance() @ dense.mT
+    monkeypatch.setattr("bnn_adapters.numpy.primitives._BLOCK", 16)
+    found = posterior.predict(layer, logits, samples=samples, rng=0)
+    np.testing.assert_allclose(found.variance, covariance.diagonal(0, 1, 2), rtol=1e-12)
+    noise = np.linalg.cholesky(covariance) @ rng.standard_normal((n, c, 4000))
+    odds = np.exp(logits[..., None] + noise)
+    wanted = (odds / odds.sum(1, keepdims=True)).mean(-1)
+    np.testing.assert_allclose(found.probs, wanted, atol=0.03 if samples else 0.08)

@@ -16,8 +16,8 @@ from bnncore.backend.transfer import map_arrays, to_backend
 from bnncore.extend import Array, Tap
 from bnncore.maths.decompositions import change, undefined
 from bnncore.networks.defaults import fit_with
+from bnncore.networks.fingerprint import fingerprint
 from bnncore.networks.fitting import Settings, first_inputs, suited
-from bnncore.networks.laplace import fingerprint
 from bnncore.networks.readout import Readout
 from bnncore.networks.shards import summarize_shared
 from bnncore.networks.stream import Stream

@@ -13,7 +13,7 @@ def tempered(variance: Array, temperature: float) -> Array:
 
     It takes ``mean / sqrt(1 + pi variance / 8)``, and so a temperature is a constant variance.
     """
-    return variance + (temperature**2 - 1) * 8 / math.pi
+    return variance if temperature == 1 else variance + (temperature**2 - 1) * 8 / math.pi
 
 
 def least_loss(losses: HostArray) -> tuple[float, float]:

@@ -1,6 +1,5 @@
 """The level of a posterior with named outputs: one prior, and a noise or temperature for each."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -8,7 +7,7 @@ from typing import Any, TypeAlias
 from bnncore.backend import backend_of
 from bnncore.backend.registry import numpy
 from bnncore.backend.transfer import move_like
-from bnncore.errors import BnnError, NoOptimumError, NotPositiveDefiniteError, located
+from bnncore.errors import BnnError, located
 from bnncore.likelihoods.heads import Heads
 from bnncore.likelihoods.search import finite_losses
 from bnncore.maths.layout import spans_of
@@ -31,10 +30,16 @@ from bnncore.posterior.slow import SlowWork
 Posterior: TypeAlias = LaplaceApproximation[Any]
 
 
-def with_scales(posterior: Posterior, scales: Sequence[float]) -> Posterior:
+def _with_scales(posterior: Posterior, scales: Sequence[float]) -> Posterior:
     likelihood: Any = posterior.summary.likelihood
     summary = replace(posterior.summary, likelihood=replace(likelihood, scales=tuple(scales)))
     return replace(posterior, summary=summary)
+
+
+def without_temperatures(posterior: Posterior) -> Posterior:
+    joint: Any = posterior.summary.likelihood
+    pairs = zip(joint.members, joint.scales, strict=True)
+    return _with_scales(posterior, [1.0 if own.takes_logits else scale for own, scale in pairs])
 
 
 def _by_head(run: NetworkRun, targets: Any, joint: Heads) -> Iterator[Labelled]:
@@ -101,7 +106,7 @@ class Estimates:
 
 
 def applied(level: Level, posterior: Posterior) -> Posterior:
-    return with_scales(posterior.with_prior(level.prior(posterior.summary)), level.scales)
+    return _with_scales(posterior.with_prior(level.prior(posterior.summary)), level.scales)
 
 
 def _reaches(run: NetworkRun, joint: Heads) -> Any:
@@ -116,7 +121,7 @@ def _reaches(run: NetworkRun, joint: Heads) -> Any:
     return np.stack([slopes[:, span].any(1) for span in spans_of(p.size for p in run.tap.parts)], 1)
 
 
-def by_validation(
+def _by_validation(
     posterior: Posterior, tap: Tap, batches: Iterable[object], noise: bool
 ) -> Posterior:
     """The multiple of the prior, and each head's scale, at which held-out rows are likeliest."""
@@ -139,10 +144,22 @@ def by_validation(
         losses += table[:, 0]
         scales.append(table[:, 1] * (1 if own.takes_logits else joint.scales[k]))
     ranked = finite_losses(losses.tolist())
-    for k in sorted(ranked, key=ranked.__getitem__):
-        with contextlib.suppress(NotPositiveDefiniteError):  # it is lost in the rounding
-            tuned = posterior.with_prior(
-                priors.scaled(prior, posterior.summary.layers, [multipliers[k]])
-            )
-            return with_scales(tuned, [float(own[k]) for own in scales])
-    raise NoOptimumError("No candidate prior gives a posterior that can be factored.")
+
+    def candidate(k: int) -> Posterior:
+        scaled = priors.scaled(prior, posterior.summary.layers, [multipliers[k]])
+        return _with_scales(posterior.with_prior(scaled), [float(own[k]) for own in scales])
+
+    return tuning.first_factorable(candidate, sorted(ranked, key=ranked.__getitem__))
+
+
+def tune(
+    posterior: Posterior, tap: Tap, validation: Any, left_out: Any, noise: bool
+) -> tuple[Posterior, Level | None]:
+    """The posterior that held-out batches choose, or else the training batches, with its level."""
+    summary: Any = posterior.summary
+    with tap.evaluating():
+        if validation is not None:
+            return _by_validation(posterior, tap, validation, noise), None
+        found = Estimates(tap, summary.likelihood, left_out)
+        noises = range(found.count * noise)
+        return found.level(lambda level: posterior.with_prior(level.prior(summary)), noises)

@@ -1,6 +1,5 @@
 """The Laplace posterior of a framework's model."""
 
-import hashlib
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from operator import length_hint
@@ -14,6 +13,7 @@ from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.likelihoods.heads import Heads
 from bnncore.maths.linalg import transpose
 from bnncore.networks import head_levels
+from bnncore.networks.fingerprint import fingerprint, require_fingerprint
 from bnncore.networks.fitting import EMPTY_LOADER, Settings, summarize_more
 from bnncore.networks.functions import NetworkFunctions
 from bnncore.networks.gauss_newton import GaussNewton
@@ -41,21 +41,11 @@ from bnncore.posterior.slow import SlowWork
 from bnncore.predictions.base import Prediction
 from bnncore.typing import A, ArrayLike, MaybeNone, Rng
 
-_RANDOM_STATE = "/seed_generator_state"  # Keras does not save it, and inference does not read it
 _NO_ESTIMATE = (
     "The fit made no estimate of the error on unseen rows, since it was given its prior. Fit "
     "without one, or pass validation= (held-out batches), leave_one_out= (the training batches) or "
     'method="evidence".'
 )
-
-
-def fingerprint(tap: Tap) -> tuple[tuple[str, str], ...]:
-    """The name of each parameter and buffer, with its shape, its dtype and a digest."""
-    hosts = ((name, backend_of(x).to_host(x)) for name, x in tap.state().items())
-    return tuple(
-        (name, f"{x.shape} {x.dtype} {hashlib.sha256(x.tobytes()).hexdigest()[:16]}")
-        for name, x in hosts
-    )
 
 
 @record(static=("parts", "fingerprint", "is_causal", "witness", "dormant"))
@@ -111,15 +101,7 @@ class DetachedLaplace:
         -------
         The posterior, on the model's backend and device.
         """
-        saved, found = dict(self.fingerprint), dict(fingerprint(tap))
-        for name in (own for own in saved | found if not own.endswith(_RANDOM_STATE)):
-            if saved.get(name) != found.get(name):
-                raise InvalidValueError(
-                    f"The model does not match the posterior: {name!r} is "
-                    f"{found.get(name, 'missing')}, "
-                    f"but was {saved.get(name, 'missing')} (shape, dtype, digest). Load the "
-                    "weights that the posterior was fitted at."
-                )
+        require_fingerprint(tap, dict(self.fingerprint))
         tap.parts, tap.readout = tuple(Part(*part) for part in self.parts), self.readout
         tap._is_causal, tap._dormant = self.is_causal, frozenset(self.dormant)
         tap._unpack = unpack
@@ -389,17 +371,12 @@ class NetworkLaplace(Generic[A]):
             noise_variance=noise_variance,
             temperature=temperature,
         )
-        if heads := self._heads:
+        if self._heads:
             if temperature != 1 or noise_variance is not None:
                 raise InvalidValueError(
                     "For named outputs, change a noise or a temperature by tune or a new fit."
                 )
-            pairs = zip(
-                heads.values(), cast(Heads, posterior.summary.likelihood).scales, strict=True
-            )
-            posterior = head_levels.with_scales(
-                posterior, [1.0 if h.likelihood.takes_logits else x for h, x in pairs]
-            )
+            posterior = head_levels.without_temperatures(posterior)
         return NetworkLaplace(posterior, tap, self._level)
 
     def update(
@@ -474,8 +451,15 @@ class NetworkLaplace(Generic[A]):
         posterior, tap, level = self.posterior, self._tap, self._level
         likelihood, prior = posterior.summary.likelihood, posterior.prior_precision
         is_odd = isinstance(prior, Precision) or not (validation is None or leave_one_out is None)
-        if self._heads and not (method or per_layer or is_odd):  # those two are refused below
-            return self._tune_heads(validation, leave_one_out, noise)
+        if (heads := self._heads) and not (method or per_layer or is_odd):  # it is refused below
+            tap.require_unchanged()
+            if validation is not None or leave_one_out is not None:
+                posterior, new = head_levels.tune(posterior, tap, validation, leave_one_out, noise)
+                return NetworkLaplace(posterior, tap, new or level)
+            if level is not None and level.scales:
+                return NetworkLaplace(head_levels.applied(level, posterior), tap, level)
+            if any(own.likelihood._level for own in heads.values()):
+                raise InvalidValueError(_NO_ESTIMATE)
         if validation is not None or leave_one_out is not None:
             tap.require_unchanged()
         elif method is None and not per_layer and likelihood._level:
@@ -488,27 +472,6 @@ class NetworkLaplace(Generic[A]):
             given = validation, leave_one_out, self._labelled, method, per_layer, noise
             posterior, new = tuning.tune(posterior, *given, ModelSample(tap, likelihood))
         return NetworkLaplace(posterior, tap, new or level)
-
-    def _tune_heads(self, validation: Any, left_out: Any, noise: bool) -> "NetworkLaplace[A]":
-        posterior, tap, level = self.posterior, self._tap, self._level
-        joint = cast(Heads, posterior.summary.likelihood)
-        tap.require_unchanged()
-        with tap.evaluating():
-            if validation is not None:
-                posterior = head_levels.by_validation(posterior, tap, validation, noise)
-            elif left_out is not None:
-                found, summary = head_levels.Estimates(tap, joint, left_out), posterior.summary
-                noises = range(len(joint.members) * noise)
-                posterior, level = found.level(
-                    lambda x: self.posterior.with_prior(x.prior(summary)), noises
-                )
-            elif level is not None and level.scales:
-                posterior = head_levels.applied(level, posterior)
-            elif any(own._level for own in joint.members):
-                raise InvalidValueError(_NO_ESTIMATE)
-            else:
-                return self.tune(method="evidence")
-        return NetworkLaplace(posterior, tap, level)
 
     def _labelled(self, batches: Iterable[object]) -> Generator[Labelled, None, None]:
         likelihood, slow = (

@@ -72,7 +72,7 @@ def _offsets(posterior: LaplaceApproximation[A], count: int, rng: Rng) -> tuple[
 def _least(head: Head, moments: Moments) -> Moments:
     """The `moments` with no more than the prediction will hold. Its work is done batch by batch."""
     own, (mean, variance, centred, covariance, averages) = head.likelihood, moments
-    centred = centred if head.temperature == 1 else tempered(centred, head.temperature)
+    centred = tempered(centred, head.temperature)
     averages = averages or cast(Any, own._averages(mean, centred))
     rest: Any = None if centred is variance or own._level == "temperature" else centred
     found = mean, variance, rest, averages

@@ -300,13 +300,10 @@ class LaplaceApproximation(Generic[A]):
             call, moments, noise = backend_of(self.mean).speculate(_moments, *given)
         else:
             call, moments, noise = _moments(*given, samples, rng)
-        return self.summary.likelihood.predict(call, self._tempered(moments), noise)
-
-    def _tempered(self, moments: Moments[A]) -> Moments[A]:
-        if self.temperature == 1:
-            return moments
-        variance = tempered(moments.centred_variance, self.temperature)
-        return moments._replace(centred_variance=cast("A", variance))
+        centred = cast("A", tempered(moments.centred_variance, self.temperature))
+        return self.summary.likelihood.predict(
+            call, moments._replace(centred_variance=centred), noise
+        )
 
     def _read(
         self,
@@ -616,4 +613,4 @@ def _evidence(posterior: LaplaceApproximation[A], normalized: bool, check: bool)
         penalty = priors.deviance(call, prior, summary.layers, deviation, normalized)
     fit = summary.likelihood.log_likelihood(summary.totals, normalized)
     log_det = BlockFactor(posterior.factors).log_det()
-    return priors.log_evidence(fit, penalty, log_det, deviation.shape[0], normalized)
+    return cast("A", priors.log_evidence(fit, penalty, log_det, deviation.shape[0], normalized))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call
@@ -61,7 +62,7 @@ def gain_of(step: A, gradient: A, change: A, totals: A, rounding: A | None) -> t
     return gain, ops.constant(error if rounding is None else xp.sqrt(rounding**2 + error**2))
 
 
-def are_known(totals: A, rounding: A, harmless: A) -> A:
+def are_known(totals: A, rounding: A, harmless: A) -> Any:
     """Whether the misfit is neither NaN nor mostly the `rounding` of the one before a step."""
     return rounding <= backend_of(totals).xp.maximum(harmless, _SHARE * totals[..., 1])
 
@@ -70,7 +71,7 @@ def with_sound_totals(call: Call[Array], summary: Summary, tunes_noise: bool = F
     """Refuse totals unless they `are_known`. At a fixed noise, an error below it is harmless."""
     likelihood, totals, rounding = summary.likelihood, summary.totals, summary.rounding
     if rounding is None or likelihood.observation_noise() is None:
-        return summary._required(call, ~call.xp.isnan(totals[..., 1]), LOST)
+        return summary._required(call, call.xp.logical_not(call.xp.isnan(totals[..., 1])), LOST)
     harmless = 0 * rounding if tunes_noise else likelihood.curvature_scale(rounding)
     return summary._required(call, are_known(totals, rounding, harmless), LOST)
 

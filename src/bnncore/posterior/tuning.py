@@ -27,6 +27,7 @@ from bnncore.typing import Array
 _SEARCHES = 8
 
 
+T = TypeVar("T")
 P = TypeVar("P", bound=Tunable)
 
 
@@ -178,14 +179,18 @@ def _by_estimate(
     return tuned if noise else level.applied(posterior, noise=False), level
 
 
+def first_factorable(make: Callable[[T], P], candidates: Iterable[T]) -> P:
+    """A prior below the rounding error of the curvature has a score but no posterior."""
+    for candidate in candidates:
+        with contextlib.suppress(NotPositiveDefiniteError):
+            return make(candidate)
+    raise NoOptimumError("No candidate prior gives a posterior that can be factored.")
+
+
 def _by_ranking(posterior: P, search: HeldOutSearch, prior: DiagonalPrior) -> P:
     likelihood = posterior.summary.likelihood
     rank = likelihood._rank_validation if search.name == "validation" else likelihood.rank_left_out
-    for multiplier, scale in rank(search):
-        # A prior below the rounding error of the curvature has a score but no posterior.
-        with contextlib.suppress(NotPositiveDefiniteError):
-            return _rescaled(posterior, prior, [multiplier], scale)
-    raise NoOptimumError("No candidate prior gives a posterior that can be factored.")
+    return first_factorable(lambda x: _rescaled(posterior, prior, [x[0]], x[1]), rank(search))
 
 
 def tune(
