@@ -58,3 +58,17 @@ def test_kronecker_variances_in_many_runs_are_those_of_dense_algebra(samples, mo
     odds = np.exp(logits[..., None] + noise)
     wanted = (odds / odds.sum(1, keepdims=True)).mean(-1)
     np.testing.assert_allclose(found.probs, wanted, atol=0.03 if samples else 0.08)
+
+
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor])
+@pytest.mark.parametrize("shift", [0.0, 1e-6, 0.3])
+def test_the_divergences_of_many_nearly_equal_gaussians(array, shift):
+    excess = np.geomspace(1e-9, 0.6, 40) * np.array([[1], [-1]])
+    std = (1 + excess).ravel()
+    with mpmath.workdps(60):
+        wanted = [
+            (r * r - 1 + mpmath.mpf(shift) ** 2) / 2 - mpmath.log(r) for r in map(mpmath.mpf, std)
+        ]
+    many = array(np.asfortranarray(np.tile(std, (2000, 1))))
+    found = bnncore.gaussian_kl(shift, many, reduction="none")
+    np.testing.assert_allclose(found, np.tile(np.array(wanted, float), (2000, 1)), rtol=3e-15)

@@ -138,10 +138,6 @@ class NumPyPrimitives(Primitives[np.ndarray]):
     def to_host(self, x: np.ndarray) -> HostArray:
         return np.asarray(x)
 
-    def from_host(self, x: HostArray | float, dtype: DType, device: Device) -> np.ndarray:
-        array = np.asarray(x, dtype)
-        return array[()] if type(x) is float else array  # a scalar's arithmetic is much faster
-
     def all_true(self, x: np.ndarray) -> bool:
         if x.ndim == 0:
             return bool(x)
@@ -270,8 +266,11 @@ class NumPyPrimitives(Primitives[np.ndarray]):
         mask: np.ndarray,
         function: Callable[..., Sequence[np.ndarray]],
         *arrays: np.ndarray,
+        least: int = 0,
     ) -> Sequence[np.ndarray]:
-        if not (index := np.flatnonzero(mask)).size:
+        if mask.size < least:
+            return super()._patched(values, mask, function, *arrays)
+        if not (index := mask.ravel().nonzero()[0]).size:
             return values
         values = [np.asarray(x) for x in values]
         for x, patch in zip(values, function(*(x.take(index) for x in arrays)), strict=True):

@@ -313,15 +313,12 @@ class TorchPrimitives(Primitives[Tensor]):
         mask: Tensor,
         function: Callable[..., Sequence[Tensor]],
         *arrays: Tensor,
+        least: int = 0,
     ) -> Sequence[Tensor]:
-        if (
-            _recorded(*values, *arrays)
-            or not (mask.is_cpu and untransformed())
-            or torch._C._is_tracing()
-        ):
-            return super()._patched(
-                values, mask, function, *arrays
-            )  # a GPU would wait for the count
+        is_eager = not (_transformed() or torch._C._is_tracing())
+        picks = is_eager and mask.is_cpu and mask.numel() >= least  # a GPU would wait for the count
+        if not (picks and untransformed()) or _recorded(*values, *arrays):
+            return super()._patched(values, mask, function, *arrays)
         if len(index := mask.reshape(-1).nonzero()[:, 0]):
             for x, patch in zip(values, function(*(x.take(index) for x in arrays)), strict=True):
                 x.put_(index, patch)

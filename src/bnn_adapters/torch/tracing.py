@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 _RESHAPES = {"view", "select", "unsqueeze", "squeeze", "transpose", "detach", "alias", "cat"}
 # These take their arguments as torch's own functions do, which cost less to call.
 _BOUND = {"add", "sub", "mul", "div", "pow", "sqrt", "exp", "log1p", "relu", "lt", "eq"}
-_BOUND |= {"sum", "amax", "mm", "addmm", "cat", "select"}
+_BOUND |= {"sum", "amax", "mm", "addmm", "cat"}
 
 
 def _by_inverse(a: Tensor, b: Tensor, **options: Any) -> Any:

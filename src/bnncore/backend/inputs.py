@@ -73,7 +73,8 @@ class Call(Generic[A]):
     def setting(self, name: str, value: ArrayLike[A] | None, like: A, zero: bool = False) -> A:
         """A positive setting, or with `zero` one of at least 0, as a new array beside `like`."""
         if type(value) is float and _SMALLEST < value < 1 / _SMALLEST:
-            return self.ops.from_host(value, like.dtype, self.ops.device(like))
+            # NumPy's index gives a scalar, whose arithmetic is much faster.
+            return self.ops.from_host(value, like.dtype, self.ops.device(like))[()]
         if value is None:
             raise InvalidValueError(f"{name} must be a number or an array, not None.")
         call, (x,) = accept(check=self.check, like=like, **{name: value})

@@ -337,12 +337,17 @@ class Primitives(Generic[A]):
         return formula.values(*arrays)
 
     def _patched(
-        self, values: Sequence[A], mask: A, function: Callable[..., Sequence[A]], *arrays: A
+        self,
+        values: Sequence[A],
+        mask: A,
+        function: Callable[..., Sequence[A]],
+        *arrays: A,
+        least: int = 0,
     ) -> Sequence[A]:
         """The `values`, with those of ``function(*arrays)`` where the `mask` holds.
 
         All have one shape. `function` must be safe everywhere, but may be run on only some entries,
-        and the `values` may be overwritten.
+        and the `values` may be overwritten. Picking those pays only among `least` entries or more.
         """
         return [self.xp.where(mask, *pair) for pair in zip(function(*arrays), values, strict=True)]
 

@@ -159,7 +159,7 @@ class Gaussian(Likelihood):
     def _totals_of(self, call: Call[Array], residuals: Array, weight: Array | None) -> Array:
         xp, squares = call.xp, residuals * residuals
         if weight is None and self.observation_noise().ndim == 0:  # every precision is 1
-            zero = call.ops.from_host(0.0, squares.dtype, call.ops.device(squares))
+            zero = call.ops.from_host(0.0, squares.dtype, call.ops.device(squares))[()]
             return xp.stack([zero + math.prod(residuals.shape), xp.sum(squares), zero])
         return weighted_totals(squares, self._precision(residuals, weight))
 

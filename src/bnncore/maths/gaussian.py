@@ -29,29 +29,30 @@ def scale_divergence(excess: A, log_ratio: A) -> A:
     return (excess - log_ratio) + 0.5 * excess * excess
 
 
-def _small_divergence(excess: A, plain: A, z: A) -> tuple[A]:
-    """`_divergence`, with a series in place of the `plain` one where ``excess - log r`` cancels.
+def _near_divergence(excess: A, squares: A) -> tuple[A]:
+    """``excess - log r + squares``, by a series that holds for ``r`` from 3/4 to 4/3.
 
     For ``t = (r - 1) / (r + 1)``, ``log r`` is ``2 (t + t^3 / 3 + t^5 / 5 + ...)``, and ``excess``
     less the first term is ``excess t``.
     """
-    xp, t = backend_of(excess).xp, excess / (excess + 2.0)
-    *others, last = _DENOMINATORS if excess.dtype == xp.float64 else _DENOMINATORS[:3]
+    ops, t = backend_of(excess), excess / (excess + 2.0)
+    *others, last = _DENOMINATORS if excess.dtype == ops.xp.float64 else _DENOMINATORS[:3]
     square = t * t
     series = square / last
     for denominator in reversed(others):
         series = square / (series + denominator)
-    precise = t * (excess - series) + 0.5 * (excess * excess + z * z)
-    return (xp.where(square < 1 / 49, precise, plain),)
+    return (ops.multiply_add(t, excess - series, squares),)
 
 
 def _divergence(excess: A, log_ratio: A, z: A) -> A:
     """``KL(N(z, r^2) || N(0, 1))``, which keeps its relative accuracy where it is small."""
-    ops, terms = backend_of(z), (excess - log_ratio) + 0.5 * (excess * excess + z * z)
+    ops = backend_of(z)
     if excess.shape != z.shape:
         excess, z = ops.xp.broadcast_arrays(excess, z)
-    is_small = terms < 0.102  # as it is for z = 0 wherever the series holds
-    return ops._patched([terms], is_small, _small_divergence, excess, terms, z)[0]
+    squares = 0.5 * ops.multiply_add(excess, excess, z * z)
+    terms = (excess - log_ratio) + squares
+    is_near = (terms < 0.102) & (excess > -0.25)  # a larger term hides the cancellation
+    return ops._patched([terms], is_near, _near_divergence, excess, squares, least=2048)[0]
 
 
 def negative_log_kernel(residual: A, std: A, log_std: A) -> A:

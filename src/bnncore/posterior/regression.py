@@ -69,7 +69,7 @@ def _summarize(rows: _Rows) -> Summary:
     if call.check:
         batch.explain(gram.operator().probe())
     gradient, totals = j._gradient(slopes), likelihood._totals_of(call, r, weight)  # J'r, r'r
-    zero = call.ops.from_host(0.0, r.dtype, call.ops.device(r))
+    zero = call.ops.from_host(0.0, r.dtype, call.ops.device(r))[()]
     return Summary(batch.layers, (gram,), likelihood, totals, (structure,), gradient, mean, zero)
 
 
