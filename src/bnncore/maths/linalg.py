@@ -168,5 +168,8 @@ def kfac_factors(
             "of rows, and at least one row and column."
         )
     a, g = call.finite("activations", a), call.finite("gradients", g)
-    a, g = (add_up(call.ops.gram(x[some, :]) for some in short_runs(rows, x)) for x in (a, g))
+    if len(runs := short_runs(rows, a)) == 1:
+        a, g = call.ops.gram(a), call.ops.gram(g)
+    else:
+        a, g = (add_up(call.ops.gram(x[some, :]) for some in runs) for x in (a, g))
     return call.result(a / rows), call.result(g / rows)
