@@ -1,8 +1,9 @@
 """The core functions, small networks and single rows, each beside its floor or a peer.
 
-The arguments are any of ``formulas``, ``pbp`` and ``rows``.
+The arguments are any of ``formulas``, ``pbp``, ``rows`` and ``kronecker``.
 """
 
+import itertools
 import math
 import sys
 
@@ -121,6 +122,23 @@ def rows():
     show("The same through to_module", f"{served / plain:.1f}", "2")
 
 
+def kronecker(count=1000, sizes=(784, 256, 128, 10)):
+    """The floor is the products of both passes, both rotations and the variances."""
+    shapes = list(itertools.pairwise(sizes))
+    model = nn.Sequential(*(x for shape in shapes for x in (nn.Linear(*shape), nn.ReLU())))[:-1]
+    x, y, square = torch.randn(4000, 784), torch.randint(10, (4000,)), torch.randn(2048, 2048)
+    options = {"likelihood": "classification", "subset": "all", "prior_precision": 1.0}
+    laplace, c = bnn.fit_laplace(model, [(x, y)], **options), sizes[-1]
+    steps = sum(
+        2 * i * o + c * i * o * (k > 0) + i * i + c * o * o for k, (i, o) in enumerate(shapes)
+    )
+    ours, product = race(lambda: laplace.predict(x[:count]), lambda: square @ square, rounds=21)
+    floor = count * steps * product / len(square) ** 3
+    figures = f"{ours / floor:.2f} ({1e3 * ours:.0f} ms, {1e3 * floor:.0f} ms)"
+    show(f"Kronecker prediction of {count} rows, over its products", figures, "1.5")
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["formulas", "pbp", "rows"]:
-        {"formulas": formulas, "pbp": pbp, "rows": rows}[part]()
+    parts = {part.__name__: part for part in (formulas, pbp, rows, kronecker)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

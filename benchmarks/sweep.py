@@ -170,7 +170,7 @@ def gaussians(on):
 
 def mixtures(on):
     """A prediction from draws, over one evaluation of each member by SciPy."""
-    xp, (s, n) = on.xp, on.size((20, 10), (150, 2000))
+    xp, (s, n) = on.xp, on.size((20, 10), (150, 300))
     draws = 1 + 0.3 * on.normal(s, n)
     counts, host = xp.floor(xp.exp(draws[0, :])) + 1, np.exp(on.wait(draws))
     logits, pairs = on.normal(s, n, 7), xp.stack([draws, -0.7 + 0.1 * on.normal(s, n)], axis=-1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import bnncore
+from bnncore.jacobians.factored import DirectJacobian
 
 RNG = np.random.default_rng(0)
 
@@ -72,3 +73,14 @@ def test_the_divergences_of_many_nearly_equal_gaussians(array, shift):
     many = array(np.asfortranarray(np.tile(std, (2000, 1))))
     found = bnncore.gaussian_kl(shift, many, reduction="none")
     np.testing.assert_allclose(found, np.tile(np.array(wanted, float), (2000, 1)), rtol=3e-15)
+
+
+def test_a_last_layer_turns_its_classes_once_for_all_rows(monkeypatch):
+    rng, turns, turned = np.random.default_rng(0), [], DirectJacobian._turned
+    layer, logits = bnncore.LayerJacobian(rng.normal(size=(500, 3))), rng.normal(size=(500, 100))
+    options = {"likelihood": "classification", "structure": "kron"}
+    summary = bnncore.Summary.of(layer, logits, logits.argmax(1), **options)
+    posterior = bnncore.LaplaceApproximation.from_summary(np.zeros(300), summary)
+    monkeypatch.setattr(DirectJacobian, "_turned", lambda *x: turns.append(x) or turned(*x))
+    posterior.predict(layer, logits)
+    assert len(turns) == 1

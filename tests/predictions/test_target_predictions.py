@@ -322,3 +322,17 @@ def test_the_crps_of_many_draws_is_that_of_all_their_pairs(likelihood, spread):
     np.testing.assert_allclose(
         found, likelihood.target_distance(outputs, y).mean(0) - pairs / 2, 1e-11
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["Poisson", "StudentT", "Gamma", "NegativeBinomial"])
+def test_torch_has_the_same_tails_with_and_without_a_gradient(name, dtype):
+    likelihood = getattr(bnncore.likelihoods, name)()
+    shape = (5, 4, 2) if likelihood.paired_outputs else (5, 4)
+    draws = torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    plain, tracked = (
+        Prediction.from_draws(x, likelihood=likelihood).cdf(torch.tensor([1, 2, 3, 9]))
+        for x in (draws, draws.clone().requires_grad_())
+    )
+    assert tracked.requires_grad
+    torch.testing.assert_close(plain, tracked.detach())

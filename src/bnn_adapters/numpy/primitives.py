@@ -54,7 +54,7 @@ def _beta_below(t: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return special.betainc(a, b, special.expit(t + np.log(a / b.astype(float)))).astype(t.dtype)
 
 
-def _student_above(t: np.ndarray, degrees: float) -> np.ndarray:
+def _student_above(t: np.ndarray, *, degrees: float) -> np.ndarray:
     return special.stdtr(degrees, -t.astype(float)).astype(t.dtype)
 
 
@@ -277,7 +277,7 @@ class NumPyPrimitives(Primitives[np.ndarray]):
             x.put(index, patch)
         return values
 
-    def _kernel(self, name: str) -> Callable[..., np.ndarray]:
+    def _kernel(self, name: str, *arrays: np.ndarray) -> Callable[..., np.ndarray]:
         return _TAILS[name]
 
     def sigmoid(self, x: np.ndarray) -> np.ndarray:

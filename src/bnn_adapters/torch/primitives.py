@@ -324,6 +324,13 @@ class TorchPrimitives(Primitives[Tensor]):
                 x.put_(index, patch)
         return values
 
+    def _kernel(self, name: str, *arrays: Tensor) -> Callable[..., Tensor] | None:
+        # SciPy's have no derivatives, and torch has no incomplete beta function.
+        if not (_untracked(*arrays) and arrays[0].is_cpu) or torch._C._is_tracing():
+            return None
+        own: Any = self._host()._kernel(name)
+        return lambda *x, **more: torch.as_tensor(own(*map(self.to_host, x), **more), device="cpu")
+
     def erfc(self, x: Tensor) -> Tensor:
         return torch.special.erfc(x)
 

@@ -285,8 +285,8 @@ class Primitives(Generic[A]):
         """The complementary error function of each entry, with relative accuracy in the tail."""
         return erfc(self.xp, x)
 
-    def _kernel(self, name: str) -> Callable[..., A] | None:
-        """The library's own tail of a distribution, in place of the core's integral."""
+    def _kernel(self, name: str, *arrays: A) -> Callable[..., A] | None:
+        """A distribution's tail, in place of the core's integral, if it serves these `arrays`."""
         return None
 
     def softplus(self, x: A) -> A:

@@ -3,7 +3,7 @@
 The layer's parameters are its weight ``(out, in)`` row by row, with any bias as the last column.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -81,6 +81,13 @@ class FactoredJacobian(BandedJacobian):
 
     def _turned(self, inputs: Array, outputs: Array) -> "FactoredJacobian":
         return replace(self, a=turn(self.a, inputs), g=turn(self.g, outputs))
+
+    def _cached_runs(self) -> Iterable["FactoredJacobian"]:
+        (n, c, t, out), width = self.g.shape, self.a.shape[2]
+        # Each run reads the eigenvectors anew, so it needs enough rows to pay for that.
+        entries = max(8 * backend_of(self.a)._block(self.a), out * out + width * width)
+        runs = list(chunks(n, t * (width + c * out), entries))
+        return map(self.rows, runs) if runs[1:] else [self]
 
     def output_gram(self, root: Root) -> Array:
         ops = backend_of(self.a)

@@ -1,7 +1,7 @@
 """What all Jacobians in one layer's weight share: Kronecker factors, and rotation by them."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from bnncore.backend import backend_of
@@ -99,10 +99,11 @@ class WeightJacobian(Jacobian):
         # With many positions, it is cheaper to sum over them first and to rotate the sum.
         if t > 1 and c * out * width * (left + right) < t * (width * right + c * out * left):
             return (DenseJacobian(piece.dense()).rotated(basis) for _, piece in self.pieces())
-        # Each run reads the eigenvectors anew, so it needs enough rows to pay for that.
-        n, entries = self.shape[0], max(8 * backend_of(self.a)._block(self.a), 2 * out * width)
-        runs = list(chunks(n, t * (width + c * out), entries))
-        return ((self.rows(rows) if runs[1:] else self).rotated(basis) for rows in runs)
+        return (run.rotated(basis) for run in self._cached_runs())
+
+    def _cached_runs(self) -> Iterable["WeightJacobian"]:
+        """Runs of rows whose rotation stays in the cache, if the rows share none of that work."""
+        return [self]
 
 
 class BandedJacobian(WeightJacobian):

@@ -95,7 +95,7 @@ def gamma_tail(u: Array, shape: Array, side: Array) -> Array:
     """The probability that ``log(G / shape)`` is below `u` where `side` is -1, and else above."""
     ops = backend_of(u)
     xp, (u, shape, side) = ops.xp, ops.xp.broadcast_arrays(u, shape, side)
-    if kernel := ops._kernel("gamma_tail"):
+    if kernel := ops._kernel("gamma_tail", u, shape):
         return kernel(u, shape, side)
     above, fixed = u > 0, ops.constant(u)
     length = xp.where(above, reach(shape * xp.exp(fixed))[1], reach(shape)[0])

@@ -42,7 +42,7 @@ def beta_below(t: Array, a: Array, b: Array) -> Array:
     """The probability that this variable is at most `t`."""
     ops = backend_of(t)
     xp, (t, a, b) = ops.xp, ops.xp.broadcast_arrays(t, a, b)
-    if kernel := ops._kernel("beta_below"):
+    if kernel := ops._kernel("beta_below", t, a, b):
         return kernel(t, a, b)
     # The smaller tail is integrated. Above the mode, it is the lower one with the roles swapped.
     above = t > 0

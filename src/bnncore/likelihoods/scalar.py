@@ -52,7 +52,7 @@ class ScalarLikelihood(Likelihood):
     """
 
     discrete: ClassVar[bool] = False
-    _has_kernel: ClassVar[bool] = False  # whether NumPy needs no integral for known outputs
+    _has_kernel: ClassVar[bool] = False  # whether a backend may need no integral for known outputs
 
     @property
     def _width(self) -> int:

@@ -133,8 +133,8 @@ class StudentT(ScalarLikelihood):
     def _known_tail(self, t: Array) -> Array:
         """``P(T > t)``. With ``T = sqrt(degrees) sinh(w)``, the density is ``cosh(w)^-degrees``."""
         ops, degrees = backend_of(t), self.degrees
-        if kernel := ops._kernel("student_above"):
-            return kernel(t, degrees)
+        if kernel := ops._kernel("student_above", t):
+            return kernel(t, degrees=degrees)
         xp, x = ops.xp, ops.xp.where(t < 0, -t, t) / math.sqrt(degrees)
         log_cosh = 0.5 * _log1p_square(x)
         tanh = x * xp.exp(-log_cosh)

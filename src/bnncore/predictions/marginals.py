@@ -96,7 +96,9 @@ class Marginals(NamedTuple):
         """
         (s, n, _), parts = self.means.shape, []
         is_quick = self.covariances is None and self.family._has_kernel
-        points = 4 if is_quick and backend_of(self.means)._kernel("gamma_tail") else _POINTS
+        points = (
+            4 if is_quick and backend_of(self.means)._kernel("gamma_tail", self.means) else _POINTS
+        )
         with quiet(self.means):
             for some in chunks(n, s * cost * points, run_entries(self.means)):
                 part = self.changed(lambda x, some=some: x[:, some, ...])  # type: ignore[misc]

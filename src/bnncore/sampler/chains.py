@@ -12,6 +12,7 @@ from bnncore.typing import A
 
 MOST_REJECTED = 0.5  # a chain that rejects a larger share of its steps has stalled
 _MOST_R_HAT = 1.1
+_RANKED_DRAWS = 500  # are enough to show that much, and ranking more can outlast the sampling
 
 
 @record(draws="s c d", log_density="s c", step_size="c", rejected="c")
@@ -77,7 +78,8 @@ def require_moving(chains: Chains[A]) -> None:
 def report_disagreement(chains: Chains[A]) -> None:
     """Warn if R-hat is large, or if two chains never met, which many others would hide from it."""
     ops = backend_of(chains.draws)
-    xp, r_hat = ops.xp, ops.to_host(chains.r_hat)
+    thinned = chains.draws[:: max(1, chains.draws.shape[0] // _RANKED_DRAWS), ...]
+    xp, r_hat = ops.xp, ops.to_host(split_r_hat(thinned))
     apart = any(
         bool(xp.any(xp.max(xp.min(x, axis=0), axis=0) > xp.min(xp.max(x, axis=0), axis=0)))
         for x in (chains.draws, chains.log_density)
