@@ -73,6 +73,28 @@ def test_the_divergences_of_many_nearly_equal_gaussians(array, shift):
     many = array(np.asfortranarray(np.tile(std, (2000, 1))))
     found = bnncore.gaussian_kl(shift, many, reduction="none")
     np.testing.assert_allclose(found, np.tile(np.array(wanted, float), (2000, 1)), rtol=3e-15)
+    for some in slice(5), slice(80):  # a sum of tiny terms, and one that large terms hide
+        total = bnncore.gaussian_kl(shift, many[:, some])
+        assert float(total) == pytest.approx(2000 * float(sum(wanted[some])), rel=1e-14, abs=0)
+
+
+@pytest.mark.parametrize("rows", [3, 100_000])
+def test_a_sum_in_blocks_with_some_that_nearly_agree(rows):
+    std = np.repeat([1 + 2.0**-30, 3.0, 1 - 2.0**-30], rows)
+    wanted = rows * (4 - np.log(3))
+    assert bnncore.gaussian_kl(0.0, std) == pytest.approx(wanted, rel=1e-14)
+    tensor = torch.tensor(std, requires_grad=True)
+    (2 * bnncore.gaussian_kl(0.0, tensor)).backward()
+    np.testing.assert_allclose(tensor.grad, 2 * (std - 1) * (std + 1) / std, rtol=1e-14)
+
+
+@pytest.mark.parametrize(("dtype", "end", "rtol"), [("d", 36, 2e-13), ("f", 12, 2e-5)])
+def test_the_relu_moments_at_every_distance(dtype, end, rtol):
+    mean = np.linspace(-end, 12, 3001).astype(dtype)
+    with mpmath.workdps(50):
+        ones = [(z, z * mpmath.ncdf(z) + mpmath.npdf(z)) for z in map(mpmath.mpf, mean.tolist())]
+        wanted = np.array([(one, mpmath.ncdf(z) + one * (z - one)) for z, one in ones], float)
+    np.testing.assert_allclose(bnncore.relu_moments(mean, 1.0), wanted.T, rtol)
 
 
 def test_a_last_layer_turns_its_classes_once_for_all_rows(monkeypatch):

@@ -80,10 +80,10 @@ def quick_jit(function: Callable[..., T], size: int) -> Callable[..., T]:
     return call
 
 
-def shared(key: Hashable, new: T) -> T:
-    """What was recently stored under this `key`, or else `new`, which is then stored."""
+def shared(key: Hashable, make: Callable[[], T]) -> T:
+    """What was recently made under this `key`, or else what `make` gives, which is then stored."""
     with _lock:
-        found = _shared[key] = _shared.pop(key, new)
+        found = _shared[key] = _shared.pop(key) if key in _shared else make()
         if len(_shared) > _KEPT:
             _shared.popitem(last=False)
     return cast("T", found)
@@ -169,15 +169,14 @@ def is_short(program: core.ClosedJaxpr) -> bool:
     return len(program.eqns) <= _LONGEST
 
 
-def run_traced(
-    use: Callable[..., T], program: core.ClosedJaxpr, *arguments: object, with_gradient: bool
-) -> T:
-    """``use(program, *arguments)``. A short one is compiled, unless that trace has been before."""
-    run: Callable[..., T] = functools.partial(use, program)
-    if is_short(program) and is_eager() and (key := fingerprint(program, with_gradient)):
-        form = jax.tree.structure(arguments)
-        run = shared((use, form, key), quick_jit(run, entries(program.jaxpr)))
-    return run(*arguments)
+def compiled(
+    use: Callable[..., T], program: core.ClosedJaxpr, with_gradient: bool
+) -> Callable[..., T]:
+    """``use(program, ...)``. A short one is compiled, unless that trace has been before."""
+    run = functools.partial(use, program)
+    if not (is_short(program) and is_eager() and (key := fingerprint(program, with_gradient))):
+        return run
+    return shared((use, key), lambda: quick_jit(run, entries(program.jaxpr)))
 
 
 def evaluate(program: core.ClosedJaxpr, *arguments: object) -> jax.Array:

@@ -122,7 +122,9 @@ def _with_slopes(formula: Formula) -> Callable[..., tuple[jax.Array, ...]]:
     def _(arrays: tuple[jax.Array, ...], changes: tuple[jax.Array, ...]) -> Any:
         values = ruled(*arrays)
         by_value = zip(*formula.slopes(*arrays, *values), strict=True)
-        return values, tuple(sum(map(jnp.multiply, own, changes)) for own in by_value)
+        totals = (sum(map(jnp.multiply, own, changes)) for own in by_value)
+        pairs = zip(values, totals, strict=True)
+        return values, tuple(total if x.ndim else jnp.sum(total) for x, total in pairs)
 
     return ruled
 

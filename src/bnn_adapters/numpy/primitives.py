@@ -252,7 +252,13 @@ class NumPyPrimitives(Primitives[np.ndarray]):
         return values, vectors
 
     def erfc(self, x: np.ndarray) -> np.ndarray:
-        return special.erfc(x)
+        if x.size < 2048:
+            return special.erfc(x)
+        # SciPy branches on the sign, and mispredicting that takes a third of its time.
+        return np.copysign(special.erfc(np.abs(x)), x) + np.signbit(x) * x.dtype.type(2)
+
+    def _is_at_hand(self, x: np.ndarray) -> bool:
+        return True
 
     def _block(self, like: np.ndarray) -> int:
         return _BLOCK

@@ -121,9 +121,10 @@ def _recorded(*arrays: Tensor) -> bool:
 
 
 def _in_blocks(function: Callable[..., Sequence[Tensor]], *arrays: Tensor) -> tuple[Tensor, ...]:
-    if max(map(Tensor.numel, arrays)) <= _BLOCK or _recorded(*arrays) or not arrays[0].is_cpu:
+    if max(map(Tensor.numel, arrays)) <= _BLOCK or _recorded(*arrays):
         return tuple(function(*arrays))
-    return in_blocks(backend_of(arrays[0]).xp, function, arrays, _BLOCK * torch.get_num_threads())
+    ops = backend_of(arrays[0])
+    return in_blocks(ops.xp, function, arrays, ops._block(arrays[0]))
 
 
 class _BySlopes(torch.autograd.Function):
@@ -237,7 +238,7 @@ class TorchPrimitives(Primitives[Tensor]):
         if not untransformed():
             return super().with_ones(x)
         if x.stride(-1) <= 1:
-            return torch.cat([x, x.new_ones(*x.shape[:-1], 1)], -1)
+            return torch.constant_pad_nd(x, (0, 1), 1)
         features = x.movedim(-1, 0)  # they are outermost in memory, and stay so
         return torch.cat([features, x.new_ones(1, *features.shape[1:])]).movedim(0, -1)
 
@@ -296,9 +297,11 @@ class TorchPrimitives(Primitives[Tensor]):
     def sum_by_index(self, x: Tensor, indices: Tensor, count: int) -> Tensor:
         return x.new_zeros(count, x.shape[1]).index_add(0, indices, x)
 
+    def _is_at_hand(self, x: Tensor) -> bool:
+        return untransformed() and x.is_cpu and not torch._C._is_tracing()
+
     def _block(self, like: Tensor) -> int:
-        is_plain = like.is_cpu and untransformed() and not torch._C._is_tracing()
-        return _BLOCK * torch.get_num_threads() if is_plain else super()._block(like)
+        return _BLOCK * torch.get_num_threads() if self._is_at_hand(like) else super()._block(like)
 
     def _entrywise(self, formula: Formula, *arrays: Tensor) -> tuple[Tensor, ...]:
         if not untransformed() or forward_ad._current_level >= 0 or torch._C._is_tracing():
@@ -315,9 +318,7 @@ class TorchPrimitives(Primitives[Tensor]):
         *arrays: Tensor,
         least: int = 0,
     ) -> Sequence[Tensor]:
-        is_eager = not (_transformed() or torch._C._is_tracing())
-        picks = is_eager and mask.is_cpu and mask.numel() >= least  # a GPU would wait for the count
-        if not (picks and untransformed()) or _recorded(*values, *arrays):
+        if not self._is_at_hand(mask) or mask.numel() < least or _recorded(*values, *arrays):
             return super()._patched(values, mask, function, *arrays)
         if len(index := mask.reshape(-1).nonzero()[:, 0]):
             for x, patch in zip(values, function(*(x.take(index) for x in arrays)), strict=True):
@@ -326,7 +327,7 @@ class TorchPrimitives(Primitives[Tensor]):
 
     def _kernel(self, name: str, *arrays: Tensor) -> Callable[..., Tensor] | None:
         # SciPy's have no derivatives, and torch has no incomplete beta function.
-        if not (_untracked(*arrays) and arrays[0].is_cpu) or torch._C._is_tracing():
+        if not self._is_at_hand(arrays[0]) or any(x.requires_grad for x in arrays):
             return None
         own: Any = self._host()._kernel(name)
         return lambda *x, **more: torch.as_tensor(own(*map(self.to_host, x), **more), device="cpu")

@@ -9,7 +9,8 @@ class Formula(NamedTuple):
     """Some `values` of arrays, and their `slopes` in closed form.
 
     `slopes` takes the arrays and then the values. For each array in turn, it yields the derivative
-    of each value. Both are written so that autodiff can go through them.
+    of each value. Both are written so that autodiff can go through them. A formula may sum its
+    values over the entries, and its slopes are then still those of each entry.
     """
 
     values: Callable[..., tuple[Any, ...]]
@@ -22,12 +23,17 @@ def in_blocks(
     """``function(*arrays)`` on `size` entries at a time, for a library that writes in place."""
     if all(math.prod(x.shape) <= 2 * size for x in arrays):
         return tuple(function(*arrays))
-    shape, results = xp.broadcast_arrays(*arrays)[0].shape, list[Any]()
+    shape, results, totals = xp.broadcast_arrays(*arrays)[0].shape, list[Any](), []
     flat = [xp.reshape(xp.broadcast_to(x, shape), (-1,)) if x.ndim else x for x in arrays]
     for start in range(0, count := math.prod(shape), size):
         some = slice(start, start + size)
         found = function(*(x[some] if x.ndim else x for x in flat))
+        if found[0].ndim == 0:
+            totals.append(found)
+            continue
         results = results or [xp.empty(count, dtype=x.dtype, device=x.device) for x in found]
         for result, x in zip(results, found, strict=True):
             result[some] = x
+    if totals:
+        return tuple(xp.sum(xp.stack(own)) for own in zip(*totals, strict=True))
     return tuple(xp.reshape(x, shape) for x in results)

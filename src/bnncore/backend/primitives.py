@@ -328,6 +328,10 @@ class Primitives(Generic[A]):
         host = self._host()
         return nullcontext() if host is self else host.one_thread()
 
+    def _is_at_hand(self, x: A) -> bool:
+        """Whether the values of `x` can be read with no wait, and without changing a trace."""
+        return False
+
     def _block(self, like: A) -> int:
         """The entries to work on at a time: few if a cache rewards that, and each step is cheap."""
         return 2**62

@@ -106,10 +106,11 @@ class FactoredJacobian(BandedJacobian):
     def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
         if self.a.shape[1] != 1:
             return super().weigh(variances, centre)
-        ops, g, spread = backend_of(self.a), self.g[:, :, 0, :], _spread(self.a, variances)
+        ops = backend_of(self.a)
         if variances.shape[0] == 1:  # a norm needs no array of squares
-            roots = with_centred(g * safe_sqrt(spread), centre)
-            return ops.xp.stack([ops.sum_squares(x) for x in roots], axis=-1)
+            (roots,) = self.diagonal_roots(variances[0, :], joint=False)
+            return ops.xp.stack([ops.sum_squares(x) for x in with_centred(roots, centre)], axis=-1)
+        g, spread = self.g[:, :, 0, :], _spread(self.a, variances)
         return concat([ops.matmul(x**2, transpose(spread)) for x in with_centred(g, centre)], -1)
 
     def diagonal_roots(self, variances: Array, joint: bool) -> Iterator[Array]:

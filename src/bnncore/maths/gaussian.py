@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal, TypeAlias
+from functools import partial
+from typing import Literal, TypeAlias, get_args
 
 from bnncore.backend import backend_of
 from bnncore.backend.entrywise import Formula
@@ -12,16 +13,25 @@ from bnncore.errors import ShapeError
 from bnncore.maths.axes import mean_first
 from bnncore.maths.cholesky import factor_argument
 from bnncore.maths.linalg import add_up, concat, diagonal, epsilon, identity, transpose
-from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, normal_quantile, safe_sqrt
+from bnncore.maths.special import (
+    LOG_2PI,
+    continued_fraction,
+    is_zero,
+    normal_cdf,
+    normal_quantile,
+    safe_sqrt,
+)
 from bnncore.typing import A, ArrayLike, Namespace
 
 Reduction: TypeAlias = Literal["sum", "mean", "none"]
+_REDUCTIONS = get_args(Reduction)
 
 # Gauss's continued fraction for the sum of 2 u^k / (2 k + 1) over k >= 1 begins
 # 2 u / (3 - 9 u / (5 - 4 u / (7 - 25 u / (9 - 16 u / (11 - 49 u / 13))))). These are its
 # denominators once every numerator is scaled to u. The last includes the rest of the fraction at
 # u = 1 / 52. Below u = 1 / 49 each level gains two digits, so float32 needs only three.
 _DENOMINATORS = 3 / 2, -10 / 9, 63 / 8, -8 / 25, 2475 / 128, -0.1504
+_LARGE = 0.102
 
 
 def scale_divergence(excess: A, log_ratio: A) -> A:
@@ -36,23 +46,26 @@ def _near_divergence(excess: A, squares: A) -> tuple[A]:
     less the first term is ``excess t``.
     """
     ops, t = backend_of(excess), excess / (excess + 2.0)
-    *others, last = _DENOMINATORS if excess.dtype == ops.xp.float64 else _DENOMINATORS[:3]
-    square = t * t
-    series = square / last
-    for denominator in reversed(others):
-        series = square / (series + denominator)
+    series = continued_fraction(t * t, _DENOMINATORS[: None if t.dtype == ops.xp.float64 else 3])
     return (ops.multiply_add(t, excess - series, squares),)
 
 
-def _divergence(excess: A, log_ratio: A, z: A) -> A:
-    """``KL(N(z, r^2) || N(0, 1))``, which keeps its relative accuracy where it is small."""
+def _divergence(excess: A, log_ratio: A, z: A, summed: bool = False) -> A:
+    """``KL(N(z, r^2) || N(0, 1))``, which keeps its relative accuracy where it is small.
+
+    A larger term hides the cancellation. So does a larger mean, if the terms are `summed`.
+    """
     ops = backend_of(z)
     if excess.shape != z.shape:
         excess, z = ops.xp.broadcast_arrays(excess, z)
     squares = 0.5 * ops.multiply_add(excess, excess, z * z)
     terms = (excess - log_ratio) + squares
-    is_near = (terms < 0.102) & (excess > -0.25)  # a larger term hides the cancellation
-    return ops._patched([terms], is_near, _near_divergence, excess, squares, least=2048)[0]
+    total = ops.xp.sum(terms) if summed and ops._is_at_hand(terms) else None
+    if total is not None and bool(total >= _LARGE * math.prod(terms.shape)):
+        return total
+    is_near = (terms < _LARGE) & (excess > -0.25)
+    (terms,) = ops._patched([terms], is_near, _near_divergence, excess, squares, least=2048)
+    return ops.xp.sum(terms) if summed else terms
 
 
 def negative_log_kernel(residual: A, std: A, log_std: A) -> A:
@@ -172,17 +185,17 @@ def _fit_to_first(xp: Namespace[A], names: tuple[str, ...], arrays: list[A]) -> 
 
 
 def _reduce(call: Call[A], terms: A, reduction: Reduction) -> A:
-    if check_option("reduction", reduction, ("sum", "mean", "none")) == "none":
+    if check_option("reduction", reduction, _REDUCTIONS) == "none":
         return call.result(terms)
     # A sum of half-precision terms stays in float32, where it cannot overflow at 65504.
     return call.xp.sum(terms) if reduction == "sum" else call.xp.mean(terms)
 
 
-def _kl(mean: A, std: A, prior_mean: A, prior_std: A) -> tuple[A]:
+def _kl(mean: A, std: A, prior_mean: A, prior_std: A, summed: bool) -> tuple[A]:
     """``z^2 / 2 + (r^2 - 1) / 2 - log r``, for the means' distance ``z`` and the ratio ``r``."""
     xp, z = backend_of(mean).xp, (mean - prior_mean) / prior_std
     excess, log_ratio = (std - prior_std) / prior_std, xp.log(std) - xp.log(prior_std)
-    return (_divergence(excess, log_ratio, z),)
+    return (_divergence(excess, log_ratio, z, summed),)
 
 
 def _kl_slopes(mean: A, std: A, prior_mean: A, prior_std: A, _: A) -> Iterator[tuple[A]]:
@@ -194,7 +207,7 @@ def _kl_slopes(mean: A, std: A, prior_mean: A, prior_std: A, _: A) -> Iterator[t
     yield (-(z * z + excess * (excess + 2)) / prior_std,)
 
 
-_KL = Formula(_kl, _kl_slopes)
+_KL = {own: Formula(partial(_kl, summed=own), _kl_slopes) for own in (False, True)}
 
 
 def gaussian_kl(
@@ -238,8 +251,9 @@ def gaussian_kl(
     xp, names = call.xp, ("mean", "std", "prior_mean", "prior_std")
     mean, std, prior_mean, prior_std = _fit_to_first(xp, names, arrays)
     std, prior_std = call.positive("std", std), call.positive("prior_std", prior_std)
-    (terms,) = call.ops._entrywise(_KL, mean, std, prior_mean, prior_std)
-    return _reduce(call, terms, reduction)
+    summed = check_option("reduction", reduction, _REDUCTIONS) == "sum"
+    (terms,) = call.ops._entrywise(_KL[summed], mean, std, prior_mean, prior_std)
+    return terms if summed else _reduce(call, terms, reduction)
 
 
 def gaussian_kl_full(

@@ -2,20 +2,43 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from bnncore.backend import backend_of
 from bnncore.backend.entrywise import Formula
 from bnncore.backend.inputs import accept, broadcastable, check_axes
 from bnncore.errors import ShapeError
 from bnncore.maths.linalg import project, transpose
-from bnncore.maths.special import is_zero, normal_cdf
+from bnncore.maths.special import continued_fraction, is_zero, normal_cdf
 from bnncore.typing import A, ArrayLike
 
 _PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 _FLAT = 9.0  # further out, the tail and the density are below 1e-17, and underflow is slow
-# For float32 and float64: the distance at which the tail starts, the depth of its fraction, and the
-# distance at which it underflows at any scale.
-_LIMITS = (2.0, 18, 20.0), (3.0, 44, 60.0)
+
+
+class _Tail(NamedTuple):
+    """The distances at which the tail `start`s and underflows, and the terms of its fraction."""
+
+    start: float
+    end: float
+    denominators: tuple[float, ...]
+
+
+# The fraction 2 / (t + 3 / (t + 4 / ...)) is t u / (1/2 + u / (2/3 + u / (3/8 + ...))) for
+# u = 1 / t^2. These denominators interpolate it beyond the start, to 5e-8 in float32 and 6e-16 in
+# float64, with a third of the levels that the exact ones need.
+_TAILS = (
+    _Tail(2.0, 20.0, (
+        0.5000000252835916, 0.6666809912074665, 0.37542470405626327, 0.5430886839794643,
+        0.3519013491321681, 0.6779106282827604, 0.6370872092503891, 1.8628934507566517,
+    )),
+    _Tail(3.0, 60.0, (
+        0.5000000000000001, 0.6666666666669239, 0.37500000005919637, 0.5333333441370081,
+        0.31250035316719105, 0.457157652677474, 0.2735804145809331, 0.4083895578977158,
+        0.25341807039836173, 0.41166986259251, 0.2954853214317965, 0.5652463837268318,
+        0.4652466643677501, 1.022651571890503, 1.1193095537174815,
+    )),
+)  # fmt: skip
 
 
 def propagate_linear(
@@ -106,65 +129,54 @@ def unit_relu(z: A, clipped: A | None = None) -> tuple[A, A, A, A]:
     return cdf, pdf, mean, ops.multiply_add(mean, z - mean, cdf)
 
 
-def _tail(t: A, deviation: A) -> tuple[A, A]:
-    """The ReLU moments for a mean that is `t` deviations below zero, where `unit_relu` cancels.
+def _standardised(mean: A, variance: A, limit: float) -> tuple[A, A, A]:
+    """The mean in deviations up to a `limit`, those, and where there is no variance and it is 1."""
+    xp, certain = backend_of(mean).xp, is_zero(variance)
+    deviation = xp.sqrt(variance + xp.astype(certain, mean.dtype))
+    far = limit * deviation
+    return xp.maximum(xp.minimum(mean, far), -far) / deviation, deviation, certain
 
-    The Mills ratio is ``1 / (t + r_1)`` with ``r_k = k / (t + r_{k+1})``, and the k-th moment is
-    the tail's mass times ``r_1 ... r_k``. These are products, so nothing cancels.
+
+def _tail(mean: A, variance: A) -> tuple[A, A]:
+    """The ReLU moments with no variance, or with a mean so far below 0 that `unit_relu` cancels.
+
+    At ``t`` deviations, the Mills ratio is ``1 / (t + r_1)`` with ``r_k = k / (t + r_{k+1})``, and
+    the k-th moment is the tail's mass times ``r_1 ... r_k``. In these products nothing cancels.
     """
-    xp = (ops := backend_of(t)).xp
-    start, depth, _ = _LIMITS[t.dtype == xp.float64]
-    t = xp.clip(t, min=start)
-    # With r_k = k d_{k+1} / d_k, no step divides. The deepest r is near the root of r (t + r) = k.
-    inner, outer = (xp.sqrt(t * t + 4.0 * depth) - t) / (2 * depth + 2), xp.ones_like(t)
-    for k in range(depth + 1, 2, -1):  # from d_{k+1} and d_k to d_k and d_{k-1}
-        inner, outer = outer, ops.multiply_add(t, outer, k * inner)
-    second = 2 * inner / outer
+    xp = backend_of(mean).xp
+    start, end, denominators = _TAILS[mean.dtype == xp.float64]
+    z, deviation, certain = _standardised(mean, variance, end)
+    t = xp.where(z < -start / 2, -z, xp.full_like(z, start))  # the others will not be used
+    second = t * continued_fraction(1 / (t * t), denominators)
     first = 1 / (t + second)
     # The density alone underflows before its product with a large variance does, so it is applied
     # as two equal factors.
-    half = xp.exp(-0.25 * t * t)
+    half = xp.exp(-0.25 * t * t) * xp.astype(~certain, t.dtype)
     moment, scaled = _PDF_AT_ZERO * first / (t + first), deviation * half
-    mean = scaled * moment * half
-    return mean, scaled * (moment * second) * scaled - mean * mean
-
-
-def _distance(mean: A, variance: A) -> tuple[A, A, A, A]:
-    """1 for a mean above 0, its distance from 0 in deviations, those, and 1 where they count.
-
-    They do not where the tail underflows, or there is no variance. Masks are multiplied, since
-    ``where`` takes ten times as long on one without a pattern.
-    """
-    xp, dtype = backend_of(mean).xp, mean.dtype
-    above, certain = xp.astype(mean > 0, dtype), xp.astype(is_zero(variance), dtype)
-    deviation = xp.sqrt(variance + certain)
-    far = _LIMITS[dtype == xp.float64][2] * deviation
-    distance = backend_of(mean).multiply_add(certain, far, (above + above - 1) * mean)
-    return above, xp.minimum(distance, far) / deviation, deviation, xp.astype(distance < far, dtype)
+    lower = scaled * moment * half
+    sure = xp.where(certain & (mean > 0), mean, xp.zeros_like(mean))
+    return lower + sure, scaled * (moment * second) * scaled - lower * lower
 
 
 def _relu(mean: A, variance: A) -> tuple[A, A]:
-    """The moments for a mean below 0. Above, ``relu(x) = x + relu(-x)``."""
-    ops = backend_of(mean)
-    xp, (above, t, deviation, counts) = ops.xp, _distance(mean, variance)
-    z = -xp.clip(t, max=_FLAT)
-    deviation, (cdf, _, first, second) = deviation * counts, unit_relu(z, clipped=z)
-    values = (
-        ops.multiply_add(deviation, first, above * xp.clip(mean, min=-1.0)),
-        # The covariance of x and relu(-x) is -variance * cdf.
-        variance * ops.multiply_add(counts, second, above * (1 - 2 * cdf)),
-    )
-    is_tail = t * (counts - above) > _LIMITS[mean.dtype == xp.float64][0]
-    mean, variance = ops._patched(values, is_tail, _tail, t, deviation)
-    return mean, variance
+    ops, (z, deviation, certain) = backend_of(mean), _standardised(mean, variance, _FLAT)
+    xp, (_, _, first, second) = ops.xp, unit_relu(z, clipped=z)
+    # Beyond _FLAT the mean is that of x itself, and nearer only rounding could cross these bounds.
+    values = xp.maximum(deviation * first, mean), variance * xp.clip(second, max=1.0)
+    is_tail = (z < -_TAILS[z.dtype == xp.float64].start) | certain
+    first, second = ops._patched(values, is_tail, _tail, mean, variance)
+    return first, second
 
 
 def _relu_slopes(mean: A, variance: A, first: A, _: A) -> Iterator[tuple[A, A]]:
-    xp, (above, t, deviation, _) = backend_of(mean).xp, _distance(mean, variance)
-    tail, density = normal_cdf(-t), _PDF_AT_ZERO * xp.exp(-0.5 * t * t) / deviation
-    gap = 1 - 2 * tail
-    positive = tail + above * gap
-    yield positive, 2 * first * (tail + (1 - above) * gap)
+    ops = backend_of(mean)
+    end = _TAILS[mean.dtype == ops.xp.float64].end
+    z, deviation, certain = _standardised(mean, variance, end)
+    (z,) = ops._patched(
+        [z], certain, lambda m: [(2 * ops.xp.astype(m > 0, m.dtype) - 1) * end], mean
+    )
+    positive, density = normal_cdf(z), _PDF_AT_ZERO * ops.xp.exp(-0.5 * z * z) / deviation
+    yield positive, 2 * first * normal_cdf(-z)
     yield density / 2, positive - first * density
 
 

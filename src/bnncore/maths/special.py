@@ -1,6 +1,7 @@
 """Special functions that are built on the primitives."""
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 
 from bnncore.backend import backend_of
@@ -22,6 +23,14 @@ def normal_quantile(chance: float) -> float:
 
 # torch.compile cannot trace the standard library's C. With this mark, it calls it as it compiles.
 normal_quantile._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def continued_fraction(u: A, denominators: Sequence[float]) -> A:
+    """``u / (d_1 + u / (d_2 + ...))``."""
+    value = u / denominators[-1]
+    for denominator in reversed(denominators[:-1]):
+        value = u / (value + denominator)
+    return value
 
 
 def inverse_softplus(y: float) -> float:

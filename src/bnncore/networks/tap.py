@@ -114,7 +114,6 @@ class Tap(ABC):
     _mixes_positions = False  # whether some run has shown that
     _unpack: Callable[[Any], object] | None = None
     _witness: Witness | None = None
-    _confirmed: frozenset[int] = frozenset()  # the signatures under which the witness has agreed
     _is_causal: bool | None = None  # from format 2: whether to shift labels that are the tokens
     # The built-in taps find these: the positions in a row of each part that is a last layer, the
     # parameters that no pass has needed yet, and those of them that were used to no effect.
@@ -488,10 +487,9 @@ class Tap(ABC):
         """After a fit, refuse a name in the subset that has not reached the outputs."""
         return
 
-    def _confirm(self, signature: int) -> None:
-        """Refuse a changed function. Passes with one `signature` are taken to be of one."""
-        if self._witness and signature not in self._confirmed and self._witness.confirmed(self):
-            self._confirmed |= {signature}
+    def _confirmed_now(self) -> bool:
+        """Refuse a changed function, and say whether it could be tested."""
+        return bool(self._witness and self._witness.confirmed(self))
 
     def _floating_state(self) -> dict[str, Array]:
         state = self.state().items()

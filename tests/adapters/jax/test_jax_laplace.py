@@ -121,3 +121,18 @@ def test_a_posterior_is_an_argument_of_a_jitted_function():
     for own in laplace, laplace.with_prior(3.0):
         np.testing.assert_allclose(variance(own, x), own.predict(x).variance, 1e-5)
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize(("new", "jit"), [(X[:3], False), (X[:5, :3], False), (X[:5, :3], True)])
+def test_a_changed_function_is_named_as_the_cause_when_it_is_traced_again(jax, new, jit):
+    activation = [jax.numpy.tanh]
+    laplace = fit_laplace(
+        lambda p, x: activation[0](x.mean(1)) @ p, X[0].T, LOADER, likelihood="classification"
+    )
+    predict = (jax.jit if jit else lambda f: f)(lambda x: laplace.predict(x).mean)
+    activation[0] = jax.numpy.sin
+    for _ in range(2):
+        with pytest.raises(bnncore.InvalidValueError, match="has changed since the fit"):
+            predict(new)
+    activation[0] = jax.numpy.tanh
+    np.testing.assert_allclose(predict(new), np.tanh(new.mean(1)) @ X[0].T, 1e-12)

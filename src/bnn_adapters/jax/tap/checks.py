@@ -1,6 +1,7 @@
 """The model itself on a few rows, and tests of a program's Jacobians against its gradients."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from bnn_adapters.jax.compiling import evaluate, run_traced
+from bnn_adapters.jax.compiling import compiled, evaluate
 from bnn_adapters.jax.tap.program import Named, Program
 from bnncore import BnnError, InvalidValueError
 from bnncore.jacobians.base import Jacobian
@@ -56,6 +57,8 @@ def as_function(
     model: ClosedJaxpr, leaves: Named, chosen: Sequence[str], inputs: object, epsilon: float
 ) -> Function:
     """A `model` that was traced on these `inputs`, as a function of its leaves."""
+    forward = compiled(evaluate, model, with_gradient=False)
+    backward = functools.cache(lambda: compiled(_gradient, model, with_gradient=True))
 
     def function(values: Mapping[str, HostArray]) -> Evaluation:
         own = leaves | {k: np.asarray(x, leaves[k].dtype) for k, x in values.items()}
@@ -63,13 +66,10 @@ def as_function(
         def gradient(direction: HostArray) -> dict[str, HostArray]:
             free = {name: own[name] for name in chosen}
             with differentiating(chosen):
-                found = run_traced(
-                    _gradient, model, free, own, inputs, direction, with_gradient=True
-                )
+                found = backward()(free, own, inputs, direction)
             return {name: np.asarray(x, direction.dtype) for name, x in found.items()}
 
-        outputs = run_traced(evaluate, model, own, inputs, with_gradient=False)
-        return Evaluation(np.asarray(outputs), gradient, epsilon)
+        return Evaluation(np.asarray(forward(own, inputs)), gradient, epsilon)
 
     return function
 

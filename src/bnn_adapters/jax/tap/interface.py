@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from bnn_adapters.jax.compiling import evaluate, fingerprint, is_eager, run_traced, shared
+from bnn_adapters.jax.compiling import compiled, evaluate, fingerprint, is_eager, shared
 from bnn_adapters.jax.tap.checks import (
     CHECKED_ROWS,
     as_function,
@@ -250,7 +250,7 @@ class JaxTap(Tap):
         return jax.make_jaxpr(lambda *given: widened(self._call(*given)))(self._floats, inputs)
 
     def outputs(self, inputs: object) -> jax.Array:
-        return run_traced(evaluate, self._whole(inputs), self._floats, inputs, with_gradient=False)
+        return compiled(evaluate, self._whole(inputs), with_gradient=False)(self._floats, inputs)
 
     def _over_all(self) -> Tap:
         tap = JaxTap(self._apply, jax.tree.unflatten(self._tree, self._all.values()), "all")
@@ -291,6 +291,12 @@ class JaxTap(Tap):
             ):
                 raise LeftOutError.of(sorted(new), inputs)
             self._traced[key] = _Traced(graph, own)
+            try:
+                with jax.core.eval_context():  # the witness has values also under jit
+                    self._confirmed_now()
+            except BnnError:
+                del self._traced[key]
+                raise
         return self._traced[key]
 
     def _may_mix(self, traced: _Traced, inputs: object) -> bool:
@@ -309,7 +315,7 @@ class JaxTap(Tap):
         if slow not in traced.programs or traced.programs[slow].parts != self.parts:
             program = Program(traced.graph, self._floats, self.parts, slow)
             if traced.key is not None and not program.untrusted:
-                program = shared((traced.key, program.key), program)
+                program = shared((traced.key, program.key), lambda: program)
             traced.programs[slow] = program
         return traced.programs[slow]
 
@@ -435,8 +441,6 @@ class JaxTap(Tap):
         return jacobians
 
     def linearize(self, inputs: object, differentiable: bool) -> Linearization:
-        if _concrete(inputs):  # a new shape is traced anew, and so shows what apply has become
-            self._confirm(hash(tuple(x.shape for x in jax.tree.leaves(inputs))))
         traced = self._trace(inputs)
         program = self._program(traced)
         outputs, layer_inputs = program.forward(self._floats, inputs)
@@ -452,8 +456,12 @@ class JaxTap(Tap):
                 (outputs, layer_inputs),
             )
         run = _Pass(traced, program, inputs, layer_inputs, readable)
-        if readable:
-            self._require_independent(run, outputs)
+        try:
+            if readable:
+                self._require_independent(run, outputs)
+        except BnnError:  # a new batch size is traced anew, so it shows what apply has become
+            self._confirmed_now()
+            raise
         pullback = functools.partial(self._pullback, run)
         linear = Linearization(outputs, pullback, None, program.epsilon, program.squashed, inputs)
         if program.is_direct and program.untrusted:

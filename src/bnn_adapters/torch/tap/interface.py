@@ -101,6 +101,7 @@ class TorchTap(Choosing):
     """
 
     _row: _RowSize | None = None  # if batches may be joined
+    _confirmed: frozenset[int] = frozenset()  # the passes under which the witness has agreed
 
     def __init__(
         self,
@@ -346,7 +347,9 @@ class TorchTap(Choosing):
             # Some models draw numbers that they use only in training.
             require_repeatable(self, inputs, run.epsilon)
         if self._witness and not run.transformed:
-            self._confirm(hash((run.calls, run.trail.signature())))
+            signature = hash((run.calls, run.trail.signature()))
+            if signature not in self._confirmed and self._confirmed_now():
+                self._confirmed |= {signature}
         self._require_chosen(run)
         self._require_independent(run)
         given = [length for x in named_tensors(inputs).values() for length in x.shape]
