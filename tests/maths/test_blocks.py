@@ -106,3 +106,15 @@ def test_a_last_layer_turns_its_classes_once_for_all_rows(monkeypatch):
     monkeypatch.setattr(DirectJacobian, "_turned", lambda *x: turns.append(x) or turned(*x))
     posterior.predict(layer, logits)
     assert len(turns) == 1
+
+
+def test_a_certain_mean_passes_the_relu_with_its_slopes():
+    def total(mean, variance):
+        first, second = bnncore.relu_moments(mean, variance)
+        return (first + 2 * second).sum()
+
+    given = [torch.tensor(x, requires_grad=True) for x in ([-3.0, 0.0, 1e-30, 4.0], [0.0] * 4)]
+    wanted = torch.tensor([0.0, 0, 1, 1]), torch.tensor([0.0, 0, 2, 2])
+    assert torch.equal(bnncore.relu_moments(*given)[0], given[0].relu())
+    torch.testing.assert_close(torch.autograd.grad(total(*given), given), wanted)
+    torch.testing.assert_close(torch.func.grad(total, (0, 1))(*given), wanted)

@@ -320,7 +320,8 @@ class TorchPrimitives(Primitives[Tensor]):
     ) -> Sequence[Tensor]:
         if not self._is_at_hand(mask) or mask.numel() < least or _recorded(*values, *arrays):
             return super()._patched(values, mask, function, *arrays)
-        if len(index := mask.reshape(-1).nonzero()[:, 0]):
+        if mask.count_nonzero():
+            index = mask.reshape(-1).nonzero()[:, 0]
             for x, patch in zip(values, function(*(x.take(index) for x in arrays)), strict=True):
                 x.put_(index, patch)
         return values

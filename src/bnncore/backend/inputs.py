@@ -82,7 +82,9 @@ class Call(Generic[A]):
 
     def variance(self, name: str, x: A) -> A:
         """Refuse negative numbers, and let NaN pass through as any arithmetic would."""
-        return self.require(name, x, ~(x < 0), "non-negative") if self.check else x
+        if not self.check or (self.ops._is_at_hand(x) and not self.xp.any(x < 0)):
+            return x
+        return self.require(name, x, ~(x < 0), "non-negative")
 
 
 def copy(x: A) -> A:

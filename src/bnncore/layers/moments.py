@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
-from bnncore.backend import backend_of
 from bnncore.backend.inputs import accept, check_integer
 from bnncore.errors import BatchShapeError, ShapeError
 from bnncore.maths.linalg import with_ones
@@ -52,12 +51,6 @@ def initial_moments(inputs: int, outputs: int, like: A, rng: Rng) -> Moments[A]:
     return call.result(mean), call.result(call.xp.full_like(mean, PRIOR_VARIANCE))
 
 
-def with_bias(mean: A, variance: A) -> Moments[A]:
-    """Append an input of 1 that has no variance."""
-    xp = backend_of(mean).xp
-    return with_ones(mean), xp.concat([variance, xp.zeros_like(variance[:, :1])], axis=1)
-
-
 def layer_scale(weight: Array) -> float:
     """The factor ``1 / sqrt(d)`` on a layer's outputs, where ``d`` counts its inputs and bias."""
     return 1 / math.sqrt(weight.shape[1])
@@ -68,8 +61,8 @@ def propagate(layers: Sequence[Moments[A]], x: A) -> Moments[A]:
     (m, v), *later = layers
     mean, variance = propagate_linear(with_ones(x), None, m, v, layer_scale(m))
     for m, v in later:
-        mean, variance = with_bias(*propagate_relu(mean, variance))
-        mean, variance = propagate_linear(mean, variance, m, v, layer_scale(m))
+        mean, variance = propagate_relu(mean, variance)
+        mean, variance = propagate_linear(with_ones(mean), variance, m, v, layer_scale(m))
     return mean, variance
 
 

@@ -44,11 +44,11 @@ _TAILS = (
 def propagate_linear(
     mean: A, variance: A | None, weight_mean: A, weight_variance: A, scale: A | float
 ) -> tuple[A, A]:
-    """`linear_moments` without checks. A `variance` of None is zero."""
-    square = mean * mean
-    spread = project(square if variance is None else square + variance, transpose(weight_variance))
+    """`linear_moments` without checks. Last columns that `variance` lacks are 0, as is None."""
+    spread = project(mean * mean, transpose(weight_variance))
     if variance is not None:
-        spread = spread + project(variance, transpose(weight_mean * weight_mean))
+        squares = backend_of(mean).multiply_add(weight_mean, weight_mean, weight_variance)
+        spread = spread + project(variance, transpose(squares[:, : variance.shape[-1]]))
     return scale * project(mean, transpose(weight_mean)), (scale * scale) * spread
 
 
@@ -130,7 +130,7 @@ def unit_relu(z: A, clipped: A | None = None) -> tuple[A, A, A, A]:
 
 
 def _standardised(mean: A, variance: A, limit: float) -> tuple[A, A, A]:
-    """The mean in deviations up to a `limit`, those, and where there is no variance and it is 1."""
+    """``mean / deviation`` within a `limit`, the deviation, and where a 1 stands in for its 0."""
     xp, certain = backend_of(mean).xp, is_zero(variance)
     deviation = xp.sqrt(variance + xp.astype(certain, mean.dtype))
     far = limit * deviation
@@ -146,16 +146,17 @@ def _tail(mean: A, variance: A) -> tuple[A, A]:
     xp = backend_of(mean).xp
     start, end, denominators = _TAILS[mean.dtype == xp.float64]
     z, deviation, certain = _standardised(mean, variance, end)
-    t = xp.where(z < -start / 2, -z, xp.full_like(z, start))  # the others will not be used
+    t = xp.clip(-z, min=start)
     second = t * continued_fraction(1 / (t * t), denominators)
     first = 1 / (t + second)
     # The density alone underflows before its product with a large variance does, so it is applied
     # as two equal factors.
-    half = xp.exp(-0.25 * t * t) * xp.astype(~certain, t.dtype)
+    half = xp.exp(-0.25 * t * t) * (1 - xp.astype(certain, z.dtype))
     moment, scaled = _PDF_AT_ZERO * first / (t + first), deviation * half
-    lower = scaled * moment * half
-    sure = xp.where(certain & (mean > 0), mean, xp.zeros_like(mean))
-    return lower + sure, scaled * (moment * second) * scaled - lower * lower
+    lower, above = scaled * moment * half, xp.astype(mean > 0, z.dtype)
+    spread = scaled * (moment * second) * scaled - lower * lower
+    # A mean above 0 comes here only if it is certain, and then passes unchanged.
+    return lower + above * xp.clip(mean, min=-1.0), spread + above * variance
 
 
 def _relu(mean: A, variance: A) -> tuple[A, A]:
@@ -169,13 +170,11 @@ def _relu(mean: A, variance: A) -> tuple[A, A]:
 
 
 def _relu_slopes(mean: A, variance: A, first: A, _: A) -> Iterator[tuple[A, A]]:
-    ops = backend_of(mean)
-    end = _TAILS[mean.dtype == ops.xp.float64].end
+    xp = (ops := backend_of(mean)).xp
+    end = _TAILS[mean.dtype == xp.float64].end
     z, deviation, certain = _standardised(mean, variance, end)
-    (z,) = ops._patched(
-        [z], certain, lambda m: [(2 * ops.xp.astype(m > 0, m.dtype) - 1) * end], mean
-    )
-    positive, density = normal_cdf(z), _PDF_AT_ZERO * ops.xp.exp(-0.5 * z * z) / deviation
+    (z,) = ops._patched([z], certain, lambda m: [end * (2 * xp.astype(m > 0, m.dtype) - 1)], mean)
+    positive, density = normal_cdf(z), _PDF_AT_ZERO * xp.exp(-0.5 * z * z) / deviation
     yield positive, 2 * first * normal_cdf(-z)
     yield density / 2, positive - first * density
 

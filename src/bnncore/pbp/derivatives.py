@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
-from bnncore.layers.moments import Moments, layer_scale, with_bias
+from bnncore.layers.moments import Moments, layer_scale
 from bnncore.maths.linalg import transpose, with_ones
 from bnncore.maths.moments import propagate_linear, unit_relu
 from bnncore.typing import Array
@@ -50,7 +50,7 @@ def forward(layers: Sequence[Moments[Array]], x: Array) -> tuple[list[LayerTrace
         cdf, pdf, unit_mean, unit_variance = unit_relu(mean / deviation)
         mean, variance = deviation * unit_mean, variance * unit_variance
         slopes = Slopes(cdf, 0.5 * pdf / deviation, 2 * mean * (1 - cdf), cdf - unit_mean * pdf)
-        a, a_var = with_bias(mean, variance)
+        a, a_var = with_ones(mean), xp.concat([variance, xp.zeros_like(variance[:, :1])], axis=1)
         tape.append(LayerTrace(m, v, a, a_var, slopes))
         mean, variance = propagate_linear(a, a_var, m, v, layer_scale(m))
     return tape, mean, variance

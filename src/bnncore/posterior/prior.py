@@ -123,10 +123,13 @@ def scaled(
     return dict(zip(dict(layers), parts, strict=True))
 
 
+def _energy(precision: A, deviation: A) -> A:
+    return backend_of(deviation).xp.sum(precision * (deviation * deviation), axis=-1)
+
+
 def energies(prior: DiagonalPrior[A], layers: Layers, mean: A) -> list[A]:
     """``w' P w`` of each layer, for the weights less the prior's mean."""
-    xp, pairs = backend_of(mean).xp, zip(by_layer(prior, layers), _cut(mean, layers), strict=True)
-    return [xp.sum(own * (part * part)) for own, part in pairs]
+    return list(map(_energy, by_layer(prior, layers), _cut(mean, layers)))
 
 
 def deviance(
@@ -135,7 +138,7 @@ def deviance(
     """-2 times the log density at `deviation` ``(..., d)`` from the mean, but for the constant."""
     xp, terms = call.xp, []
     for own, part in zip(by_layer(prior, layers), _cut(deviation, layers), strict=True):
-        terms.append(xp.sum(own * (part * part), axis=-1))
+        terms.append(_energy(own, part))
         if normalized:
             own = call.require("prior_precision", own, proper := own > 0.0, _PROPER)
             logs = xp.log(own if call.check else nan_unless(proper, own))

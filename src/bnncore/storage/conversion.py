@@ -87,9 +87,10 @@ def _with_model(change: _Change, laplace: NetworkLaplace[A], path: str) -> Netwo
             f"{mean.dtype} on {devices[1]}. Cast or move the model first, and then give "
             "bnncore.convert the same dtype and device."
         )
-    if (tap := new._tap) is not laplace._tap and tap._witness is not None:
+    if (tap := new._tap) is not laplace._tap and (witness := tap._witness) is not None:
+        tap._witness = None  # or the tap would hold its first pass to the old device's rounding
         with tap.evaluating():
-            tap._witness = tap._witness.confirmed(tap, moved=True)
+            tap._witness = witness.confirmed(tap, moved=True)
     return new
 
 

@@ -106,9 +106,10 @@ class PBPNet(nn.Module):
         -------
         The mean and the variance of the outputs, each of shape ``(batch, out)``.
         """
-        like: Tensor = self.layers[0].m
+        layers: list[tuple[Tensor, Tensor]] = [(layer.m, layer.v) for layer in self.layers]
+        like = layers[0][0]
         inputs = x.to(like.device) if isinstance(x, Tensor) else move_like(x, like)
-        return forward_moments([(layer.m, layer.v) for layer in self.layers], inputs)
+        return forward_moments(layers, inputs)
 
     forward = forward_moments
 
