@@ -395,6 +395,7 @@ class JaxTap(Tap):
             inputs, alone = self.take(inputs, [0, 0]), jnp.concat([alone, alone])
         outputs, alone = self.outputs(inputs), widened(alone)
         if outputs.shape != alone.shape:
+            self._confirmed_now()
             raise ShapeError(
                 f"The model gave outputs of shape {alone.shape[1:]} for one row, but "
                 f"{outputs.shape} for {len(alone)} rows."
@@ -456,12 +457,8 @@ class JaxTap(Tap):
                 (outputs, layer_inputs),
             )
         run = _Pass(traced, program, inputs, layer_inputs, readable)
-        try:
-            if readable:
-                self._require_independent(run, outputs)
-        except BnnError:  # a new batch size is traced anew, so it shows what apply has become
-            self._confirmed_now()
-            raise
+        if readable:
+            self._require_independent(run, outputs)
         pullback = functools.partial(self._pullback, run)
         linear = Linearization(outputs, pullback, None, program.epsilon, program.squashed, inputs)
         if program.is_direct and program.untrusted:
