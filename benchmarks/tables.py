@@ -121,9 +121,7 @@ def outliers(jobs):
 
 def long_fit(rows):
     x, y = make_friedman1(rows + 2000, 12, noise=1.0, random_state=0)
-    # The training targets may all be positive by chance, and the default would then bound them.
-    model = BayesianRegressor(likelihood="heteroscedastic", random_state=0)
-    seconds = once(lambda: model.fit(x[:rows], y[:rows]))[0]
+    seconds, model = once(lambda: BayesianRegressor(random_state=0).fit(x[:rows], y[:rows]))
     score = model.predict_distribution(x[rows:]).log_prob(y[rows:]).mean()
     return seconds, peak_memory(), model.method_, score
 

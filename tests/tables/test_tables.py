@@ -82,6 +82,31 @@ def test_the_likelihood_follows_the_support(kind):
     assert {suitable(y.astype(float), np.ones(300)) for y in targets()[kind]} == {kind}
 
 
+@pytest.mark.parametrize("method", ["sampling", "auto"])
+def test_targets_that_are_positive_by_chance_get_no_bound(method, monkeypatch, tmp_path):
+    monkeypatch.setattr("bnn_adapters.sklearn.base._MOST_SAMPLED", 0)
+    x, y = simulated("heteroscedastic", 200)
+    y = y - y.min() + 0.1
+    assert suitable(y, np.ones(200)) == "bounded"
+    bnncore.save(tmp_path / "model", BayesianRegressor(**SMALL | {"method": method}).fit(x, y))
+    model = bnncore.load(tmp_path / "model")
+    named = BayesianRegressor(likelihood="heteroscedastic", **SMALL | {"method": method}).fit(x, y)
+    assert model.likelihood_ == "heteroscedastic"
+    scores = [own.predict_distribution(x).log_prob(y - 1) for own in (model, named)]
+    np.testing.assert_array_equal(*scores)
+    stated = BayesianRegressor(bounds=(0, None), **TINY).fit(x, y)
+    assert stated.sample_y(x, 200).min() == 0
+
+
+@pytest.mark.parametrize("top", [1, 7, 100])
+def test_a_bound_at_which_the_density_stops_is_kept(top):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 2))
+    model = BayesianRegressor(**SMALL).fit(x, rng.uniform(0, top, 300))
+    draws = model.sample_y(x, 20)
+    assert draws.min() == 0 and (draws.max() == top) == (top != 7)
+
+
 def test_counts_are_proportional_to_their_exposure(tmp_path):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"years": rng.uniform(0.1, 8, 400), "risk": rng.normal(size=400)})

@@ -1,7 +1,8 @@
 """The regressor."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 from sklearn.base import RegressorMixin
@@ -14,6 +15,7 @@ from bnncore.backend.inputs import accept, check_number, check_option
 from bnncore.backend.memory import chunks
 from bnncore.backend.transfer import to_backend
 from bnncore.errors import InvalidValueError
+from bnncore.likelihoods import Heteroscedastic
 from bnncore.pbp.trainer import ProbabilisticBackpropagation
 from bnncore.storage.conversion import convert
 from bnncore.tables.ensemble.fitted import Ensemble
@@ -23,6 +25,7 @@ from bnncore.tables.ensemble.support import (
     COUNTS,
     NAMES,
     Bounds,
+    is_inside_by_chance,
     link_for,
     suitable,
 )
@@ -165,7 +168,13 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         step = self.resolution
         step = None if step is None else step and check_number("resolution", step, above=0)
         link = link_for(name, y, weight, step, self.bounds, rows.exposure)
-        return self._fit_ensemble(rows, y, weight, name, link, seed)
+        fitted = self._fit_ensemble(rows, y, weight, name, link, seed)
+        if name == "bounded" and self.likelihood == "auto" and self.bounds is None:
+            ensemble = cast("Ensemble", fitted.model)
+            if is_inside_by_chance(ensemble, fitted.features.transform(rows.x), y, weight):
+                ensemble = replace(ensemble, head=replace(link, likelihood=Heteroscedastic()))
+                return fitted._replace(likelihood="heteroscedastic", model=ensemble)
+        return fitted
 
     def _fit_constant_noise(
         self, x: HostArray, y: HostArray, weight: HostArray, seed: int

@@ -4,9 +4,12 @@ import math
 from typing import NamedTuple
 
 from bnncore.backend.inputs import accept
+from bnncore.backend.memory import chunks
 from bnncore.backend.registry import numpy
 from bnncore.likelihoods import Bounded, Gamma, Heteroscedastic, NegativeBinomial, Poisson, TwoPart
 from bnncore.likelihoods.scalar import ScalarLikelihood
+from bnncore.maths.special import normal_cdf
+from bnncore.tables.ensemble.fitted import Ensemble
 from bnncore.tables.ensemble.link import Link, Positive
 from bnncore.tables.ensemble.student import ScaledStudentT
 from bnncore.tables.scaling import Scaling
@@ -26,7 +29,7 @@ Bounds = tuple[float | None, float | None]
 # In units of the targets' spread. Below it, data with no noise would make the steps too short.
 _LEAST_NOISE = 1e-3
 _LEAST_MEAN = 1e-12
-_SKEWED, _PILE = 1.0, 0.05
+_SKEWED, _PILE, _UNLIKELY = 1.0, 0.05, 0.05
 
 
 class Targets(NamedTuple):
@@ -109,6 +112,26 @@ def suitable(y: HostArray, weight: HostArray) -> str:
     if least >= 0 and high is None and skewness > _SKEWED:
         return "gamma" if least > 0 else "two_part"
     return "heteroscedastic" if low is None and high is None else "bounded"
+
+
+def is_inside_by_chance(model: Ensemble, x: HostArray, y: HostArray, weight: HostArray) -> bool:
+    """Whether a bounded `model` would well have given targets inside its bounds without them.
+
+    With no target on a bound, the fit is that of the unclipped Gaussian. The bounds are evident
+    only if that Gaussian is unlikely to keep every row inside: a posterior predictive check.
+    """
+    low, high = model.head._scalar._support
+    if y.min() <= low or y.max() >= high:
+        return False
+    chances = numpy().ones(model.count)  # under each draw
+    for rows in chunks(len(y), model.count):
+        outputs = model.head.restored(model.outputs(x[rows]), None)
+        mean, deviation = outputs[..., 0], numpy().exp(outputs[..., 1])
+        inside = normal_cdf((high - mean) / deviation) - normal_cdf((low - mean) / deviation)
+        chances *= (inside ** weight[rows]).prod(axis=1)
+        if chances.mean() < _UNLIKELY:
+            return False
+    return True
 
 
 def _real_link(name: str, own: ScalarLikelihood, y: HostArray, step: float) -> Link:
