@@ -52,11 +52,12 @@ def require_independent(
     """
     table, host = _table(outputs), numpy()
     if not host.isfinite(table).all():
-        return False  # the caller reports that, with its cause
+        tap._confirmed_now()  # a tap that replays a trace finds here that the model has changed
+        return False  # the caller reports any other cause
     largest, gaps = host.abs(table).max(axis=0), host.abs(_table(apart) - table[list(rows)])
     rounding = min(32 * epsilon, 0.03) * largest
     if not (gaps <= rounding).all():  # otherwise the medians need not be found
-        tap._confirmed_now()  # a tap that replays a trace finds here that the model has changed
+        tap._confirmed_now()
         # Measured against the spread, an offset that all outputs share cannot hide a difference.
         spread = host.ptp(table, axis=0) + host.median(host.abs(table - host.median(table)))
         rounding = rounding + math.sqrt(epsilon) * spread

@@ -540,7 +540,7 @@ class NetworkLaplace(Generic[A]):
         tap, witness = self._tap, None
         tap.require_unchanged(thorough=True)
         with tap.evaluating():
-            if tap._witness and tap._witness.confirmed(tap):
+            if tap._witness and tap._confirmed_now():
                 witness = tap._witness.for_file(tap)
         model = tuple(map(tuple, tap.parts)), fingerprint(tap), tap.readout, tap._is_causal
         heads_only = isinstance(tap._subset, str) and tap._subset == "last_layer"

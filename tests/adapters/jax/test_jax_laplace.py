@@ -123,14 +123,22 @@ def test_a_posterior_is_an_argument_of_a_jitted_function():
     assert len(traces) == 1
 
 
-@pytest.mark.parametrize(("new", "jit"), [(X[:3], False), (X[:5, :3], False), (X[:5, :3], True)])
-def test_a_changed_function_is_named_as_the_cause_when_it_is_traced_again(jax, new, jit):
+@pytest.mark.parametrize(
+    ("new", "jit", "other"),
+    [
+        (X[:3], False, "sin"),
+        (X[:3], False, "arccosh"),  # it gives NaN
+        (X[:5, :3], False, "sin"),
+        (X[:5, :3], True, "sin"),
+    ],
+)
+def test_a_changed_function_is_named_as_the_cause_when_it_is_traced_again(jax, new, jit, other):
     activation = [jax.numpy.tanh]
     laplace = fit_laplace(
         lambda p, x: activation[0](x.mean(1)) @ p, X[0].T, LOADER, likelihood="classification"
     )
     predict = (jax.jit if jit else lambda f: f)(lambda x: laplace.predict(x).mean)
-    activation[0] = jax.numpy.sin
+    activation[0] = getattr(jax.numpy, other)
     for _ in range(2):
         with pytest.raises(bnncore.InvalidValueError, match="has changed since the fit"):
             predict(new)
