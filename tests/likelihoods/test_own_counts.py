@@ -6,12 +6,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 from bnn_conformance.extensions import check_likelihood
 from bnn_conformance.extensions.predictions import check_predictions
-from bnncore import likelihoods
-from bnncore.extend import incomplete_beta, incomplete_gamma, log_gamma, record
+from bnncore import InvalidValueError, Prediction, likelihoods
+from bnncore.extend import (
+    AveragedLikelihood,
+    DiagonalRoot,
+    incomplete_beta,
+    incomplete_gamma,
+    log_gamma,
+    record,
+)
 
 MANUAL = (Path(__file__).parents[2] / "docs/extending.md").read_text()
 OUTPUTS = np.array([[1.2], [-0.5], [2.0]])
@@ -53,6 +60,57 @@ def test_wrong_tails_and_moments_fail_the_check(zero_inflated, method, change, w
 
     with pytest.raises(AssertionError, match=words):
         check_likelihood(own, OUTPUTS, draw(OUTPUTS, rng), draw=draw, saves=False)
+
+
+@pytest.mark.parametrize("y", [-1.0, 0.5])
+def test_a_discrete_likelihood_takes_only_counts(zero_inflated, y):
+    prediction = Prediction.from_draws(OUTPUTS[None], likelihood=zero_inflated())
+    with pytest.raises(InvalidValueError, match="counts"):
+        prediction.log_prob(np.full(3, y))
+
+
+@record
+class Power(AveragedLikelihood):
+    """Shares whose cdf is ``y^a``. These formulas give nonsense outside the support."""
+
+    support = 0.0, 1.0
+
+    def target_log_prob(self, mean, covariance, y):
+        return mean[..., 0] + special.xlogy(np.expm1(mean[..., 0]), y)
+
+    def target_tail(self, mean, covariance, y, side):
+        return (side > 0) - side * abs(y) ** np.exp(mean[..., 0])
+
+    def target_mean(self, mean, covariance):
+        return special.expit(mean[..., 0])
+
+    def target_variances(self, mean, covariance):
+        own = self.target_mean(mean, covariance)
+        return own * (1 - own) / (np.exp(mean[..., 0]) + 2), 0 * own
+
+    def fisher_root(self, outputs, targets):
+        return DiagonalRoot(np.ones_like(outputs))
+
+
+def test_a_declared_support_bounds_the_prediction():
+    check_predictions(Power(), OUTPUTS)
+    prediction = Prediction.from_draws(OUTPUTS[None], likelihood=Power())
+    law, y = stats.powerlaw(np.exp(OUTPUTS)), np.array([[-3.0], [0.3], [2.0]])
+    np.testing.assert_allclose(prediction.cdf(y), law.cdf(y))
+    np.testing.assert_allclose(prediction.interval(0.999), law.interval(0.999), 1e-6, 1e-12)
+    x = np.linspace(-3, 2, 500_001)
+    wanted = integrate.trapezoid((law.cdf(x) - (x >= y)) ** 2, x)
+    np.testing.assert_allclose(prediction.crps(y).ravel(), wanted, atol=2e-5)
+    with pytest.raises(InvalidValueError, match="from 0 to 1"):
+        prediction.log_prob(y)
+
+
+def test_the_check_asks_for_a_support_that_is_missing():
+    class Unlimited(Power):
+        support = 0.0, np.inf
+
+    with pytest.raises(AssertionError, match="declare it"):
+        check_predictions(Unlimited(), OUTPUTS)
 
 
 @pytest.mark.parametrize(

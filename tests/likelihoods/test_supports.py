@@ -19,7 +19,7 @@ class Law:
         self.discrete = isinstance(likelihood, NegativeBinomial)
         if isinstance(likelihood, Bounded):
             self.law = stats.norm(outputs[0], np.exp(outputs[1]))
-            self.low, self.high = likelihood._support
+            self.low, self.high = likelihood.support
             return
         mean, shape = np.exp(outputs[0]), np.exp(-outputs[1])
         self.law = stats.gamma(shape, scale=mean / shape)

@@ -45,6 +45,12 @@ def _check_tails(row: _Row, draws: Host, who: str) -> None:
         f"{who} cdf and sample_targets disagree. See that target_tail is P(Y <= y) where side is "
         "-1 and P(Y > y) where it is 1, and check any draw_targets.",
     )
+    beyond = row.at("cdf", np.array([draws.min(), draws.max()]) + np.ptp(draws) * np.array([-1, 1]))
+    require(
+        np.abs(beyond - [0, 1]).max() < 0.02,
+        f"{who} cdf is {beyond[0]:.4g} below all draws, and {beyond[1]:.4g} above them. If the "
+        "targets have a limit, declare it: support = low, high.",
+    )
     if row.copies(1).discrete:
         counts = np.arange(min(points[-1], 2000) + 1)
         masses, wanted = np.cumsum(np.exp(row.at("log_prob", counts))), row.at("cdf", counts)

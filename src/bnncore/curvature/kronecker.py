@@ -1,18 +1,20 @@
 """Kronecker-factored curvature, or KFAC (Martens and Grosse, 2015).
 
-A layer ``s = W a`` has the Jacobian ``g kron a``, for an output's gradient ``g`` in ``s``. Summed
-over ``N`` weighted rows and positions, with ``W`` taken row by row, its curvature is
+A layer ``s = W a`` has the Jacobian ``g kron a``, for the outputs' gradients ``g`` in ``s``. Let
+``R R'`` be the likelihood's curvature in the outputs. Summed over ``N`` weighted rows and
+positions, with ``W`` taken row by row, the layer's curvature is about ``G kron (A / N)``, where
 
-    sum (g g') kron (a a')  ~  G kron (A / N),    A = sum a a',    G = sum g g'.
+    A = sum a a'                                             `WeightJacobian.input_gram`
+    G = sum g' R R' g                                        `FactoredJacobian.output_gram`
 
 `Kronecker` gathers the sums. The eigenvalues of their product are the products of their own, so
 `KroneckerOperator` adds a prior exactly, with no damping of either factor. With the eigenpairs
-``Qa, la`` of ``A / N`` and ``Qg, lg`` of ``G``, the layer adds to an output's variance
+``Qa, la`` of ``A / N`` and ``Qg, lg`` of ``G``, the posterior's variances and an output's are
 
-    sum_ij (Qa' a)_i^2 (Qg' g)_j^2 / (la_i lg_j + prior).
+    v_ij = 1 / (lg_i la_j + prior)                           `kronecker_factor`
+    sum_ij (Qg' g)_i^2 (Qa' a)_j^2 v_ij                      `FactoredJacobian.weigh`
 
-``jacobians/weight.py`` and ``jacobians/factored.py`` take these sums, in the basis of
-``factors/kronecker.py``.
+Each form of a Jacobian takes these sums in its own way, since an embedding's ``a`` is an index.
 """
 
 import math

@@ -11,7 +11,7 @@ from bnncore.likelihoods.averaged import AveragedLikelihood
 from bnncore.likelihoods.base import Moments
 from bnncore.likelihoods.heteroscedastic import Heteroscedastic, unless_blurred
 from bnncore.likelihoods.scalar import ScalarLikelihood
-from bnncore.maths.gaussian import mixture_interval
+from bnncore.maths.mixtures import mixture_interval
 from bnncore.maths.special import LOG_2PI, is_zero, normal_cdf, safe_sqrt
 from bnncore.predictions.base import Prediction
 from bnncore.predictions.marginals import Marginals
@@ -67,29 +67,24 @@ class Bounded(AveragedLikelihood):
             given = getattr(self, name)
             own = None if given in (None, none) else check_number(name, given, -math.inf)
             object.__setattr__(self, name, own)
-        if self._support[0] >= self._support[1]:
-            raise InvalidValueError(f"low must be below high, but they are {self._support}.")
+        if self.support[0] >= self.support[1]:
+            raise InvalidValueError(f"low must be below high, but they are {self.support}.")
 
     @property
-    def _support(self) -> Any:
+    def support(self) -> Any:
         low, high = self.low, self.high
         return -math.inf if low is None else low, math.inf if high is None else high
 
     def _in_units(self, centre: float, unit: float, y: HostArray) -> ScalarLikelihood:
-        low, high = ((bound - centre) / unit for bound in self._support)
+        low, high = ((bound - centre) / unit for bound in self.support)
         return Bounded(low, high) if y.min() <= low or y.max() >= high else _LATENT
 
     def _clipped(self, x: Array) -> Array:
-        return backend_of(x).xp.clip(x, *self._support)
-
-    def check_values(self, call: Call[A], name: str, targets: A) -> A:
-        low, high = self._support
-        inside = (targets >= low) & (targets <= high)
-        return call.require(name, targets, inside, f"from {low:g} to {high:g}")
+        return backend_of(x).xp.clip(x, *self.support)
 
     def _residuals(self, outputs: Array, y: Array) -> tuple[Array, Array, Array]:
         """The standardised residual, 1 over the deviation, and -1 or 1 at a bound and else 0."""
-        xp, (low, high) = backend_of(y).xp, self._support
+        xp, (low, high) = backend_of(y).xp, self.support
         inverse = xp.exp(-outputs[..., 1])
         side = xp.astype(y >= high, y.dtype) - xp.astype(y <= low, y.dtype)
         return (y - outputs[..., 0]) * inverse, inverse, side

@@ -12,7 +12,7 @@ from bnncore.typing import Array
 class DispersedLikelihood(AveragedLikelihood):
     """The outputs are a log mean and, unless the `dispersion` is given, its logarithm."""
 
-    _support: ClassVar[tuple[float, float]] = 0.0, math.inf
+    support: ClassVar[tuple[float, float]] = 0.0, math.inf
     _has_kernel: ClassVar[bool] = True
     dispersion: float | None
 

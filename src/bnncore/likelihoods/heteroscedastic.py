@@ -13,9 +13,9 @@ from bnncore.backend.records import record
 from bnncore.likelihoods.base import Moments
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
-from bnncore.maths.gaussian import distance_on_grid, mean_distance
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
 from bnncore.maths.linalg import epsilon
+from bnncore.maths.mixtures import distance_on_grid, mean_distance
 from bnncore.maths.special import normal_cdf, safe_log, safe_sqrt
 from bnncore.predictions.base import Prediction
 from bnncore.predictions.mixture import MixturePrediction

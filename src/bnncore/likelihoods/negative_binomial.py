@@ -3,7 +3,6 @@
 from typing import ClassVar, final
 
 from bnncore.backend import backend_of
-from bnncore.backend.inputs import Call
 from bnncore.backend.records import record
 from bnncore.likelihoods.dispersed import DispersedLikelihood
 from bnncore.likelihoods.loggamma import (
@@ -99,9 +98,6 @@ class NegativeBinomial(DispersedLikelihood):
     name: ClassVar[str] = "negative_binomial"
     discrete: ClassVar[bool] = True
     dispersion: float | None = None
-
-    def check_values(self, call: Call[A], name: str, targets: A) -> A:
-        return Poisson().check_values(call, name, targets)
 
     def fisher_root(self, outputs: A, targets: A) -> DiagonalRoot:
         xp, (log_mean, shape) = backend_of(outputs).xp, self._read(self._by_target(outputs))

@@ -4,7 +4,6 @@ import math
 from typing import ClassVar, final
 
 from bnncore.backend import backend_of
-from bnncore.backend.inputs import Call
 from bnncore.backend.records import record
 from bnncore.likelihoods.loggamma import exp_remainder, gamma_tail, log_gamma_density, reach
 from bnncore.likelihoods.roots import DiagonalRoot
@@ -94,10 +93,6 @@ class Poisson(ScalarLikelihood):
 
     def gradient(self, outputs: Array, targets: Array) -> Array:
         return targets - backend_of(outputs).xp.exp(outputs)
-
-    def check_values(self, call: Call[A], name: str, targets: A) -> A:
-        whole = (targets >= 0) & (targets == call.xp.floor(targets))
-        return call.require(name, targets, whole, "counts (whole numbers from 0 up)")
 
     def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array:
         ops, unit = backend_of(mean), _at_least_one(y)

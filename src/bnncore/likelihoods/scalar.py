@@ -60,8 +60,8 @@ class ScalarLikelihood(Likelihood):
         return 1 + self.paired_outputs
 
     @property
-    def _support(self) -> tuple[float, float]:
-        """The least and the largest target. `target_tail` need be right only between them."""
+    def support(self) -> tuple[float, float]:
+        """The least and the largest target. The other methods need be right only between them."""
         return 0.0 if self.discrete else -math.inf, math.inf
 
     def _interval(self, marginals: Marginals, chance: float) -> Array:
@@ -84,7 +84,7 @@ class ScalarLikelihood(Likelihood):
         """
         xp, (centre, deviation) = backend_of(mean).xp, self._centre_and_spread(mean, covariance)
         span = deviation * xp.exp(nats / 2)
-        return xp.clip(centre - span, min=self._support[0]), centre + span
+        return xp.clip(centre - span, *self.support), xp.clip(centre + span, *self.support)
 
     def _centre_and_spread(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
         within, between = self.target_variances(mean, covariance)
@@ -141,7 +141,14 @@ class ScalarLikelihood(Likelihood):
         return math.inf
 
     def check_values(self, call: Call[A], name: str, targets: A) -> A:
-        """Return the finite `targets`, or refuse those that are impossible."""
+        """Return the finite `targets`. Refuse those outside the `support`, or that are no count."""
+        low, high = self.support
+        if self.discrete:
+            whole = (targets >= 0) & (targets == call.xp.floor(targets))
+            targets = call.require(name, targets, whole, "counts (whole numbers from 0 up)")
+        if low > (0 if self.discrete else -math.inf) or high < math.inf:
+            inside = (targets >= low) & (targets <= high)
+            targets = call.require(name, targets, inside, f"from {low:g} to {high:g}")
         return targets
 
     @property

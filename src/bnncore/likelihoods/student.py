@@ -14,8 +14,8 @@ from bnncore.backend.records import record
 from bnncore.likelihoods.loggamma import exp_remainder, log_gamma_density, reach
 from bnncore.likelihoods.roots import DiagonalRoot
 from bnncore.likelihoods.scalar import ScalarLikelihood
-from bnncore.maths.gaussian import mean_distance
 from bnncore.maths.integration import log_integral, negligible_nats, quadrature_rule
+from bnncore.maths.mixtures import mean_distance
 from bnncore.maths.special import normal_cdf, safe_log
 from bnncore.typing import A, Array, HostArray
 

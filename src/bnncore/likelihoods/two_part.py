@@ -39,7 +39,7 @@ class TwoPart(AveragedLikelihood):
     name: ClassVar[str] = "two_part"
     paired_outputs: ClassVar[bool] = True
     _width: ClassVar[int] = 3
-    _support: ClassVar[tuple[float, float]] = 0.0, math.inf
+    support: ClassVar[tuple[float, float]] = 0.0, math.inf
     _has_kernel: ClassVar[bool] = True
 
     def check_values(self, call: Call[A], name: str, targets: A) -> A:

@@ -8,18 +8,12 @@ from typing import Literal, TypeAlias, get_args
 from bnncore.backend import backend_of
 from bnncore.backend.entrywise import Formula
 from bnncore.backend.inputs import Call, accept, broadcastable, check_option, same_shape
-from bnncore.backend.memory import chunks
 from bnncore.errors import ShapeError
-from bnncore.maths.axes import mean_first
 from bnncore.maths.cholesky import factor_argument
-from bnncore.maths.linalg import add_up, concat, diagonal, epsilon, identity, transpose
+from bnncore.maths.linalg import diagonal, identity, transpose
 from bnncore.maths.special import (
     LOG_2PI,
     continued_fraction,
-    is_zero,
-    normal_cdf,
-    normal_quantile,
-    safe_sqrt,
 )
 from bnncore.typing import A, ArrayLike, Namespace
 
@@ -39,21 +33,17 @@ def scale_divergence(excess: A, log_ratio: A) -> A:
     return (excess - log_ratio) + 0.5 * excess * excess
 
 
-def _near_divergence(excess: A, squares: A) -> tuple[A]:
-    """``excess - log r + squares``, by a series that holds for ``r`` from 3/4 to 4/3.
-
-    For ``t = (r - 1) / (r + 1)``, ``log r`` is ``2 (t + t^3 / 3 + t^5 / 5 + ...)``, and ``excess``
-    less the first term is ``excess t``.
-    """
-    ops, t = backend_of(excess), excess / (excess + 2.0)
-    series = continued_fraction(t * t, _DENOMINATORS[: None if t.dtype == ops.xp.float64 else 3])
-    return (ops.multiply_add(t, excess - series, squares),)
+def _kl(mean: A, std: A, prior_mean: A, prior_std: A, summed: bool) -> tuple[A]:
+    """``z^2 / 2 + (r^2 - 1) / 2 - log r``, for the means' distance ``z`` and the ratio ``r``."""
+    xp, z = backend_of(mean).xp, (mean - prior_mean) / prior_std
+    excess, log_ratio = (std - prior_std) / prior_std, xp.log(std) - xp.log(prior_std)
+    return (_divergence(excess, log_ratio, z, summed),)
 
 
 def _divergence(excess: A, log_ratio: A, z: A, summed: bool = False) -> A:
-    """``KL(N(z, r^2) || N(0, 1))``, which keeps its relative accuracy where it is small.
+    """The same in ``excess = r - 1``, where ``(r^2 - 1) / 2 = excess + excess^2 / 2``.
 
-    A larger term hides the cancellation. So does a larger mean, if the terms are `summed`.
+    ``excess - log r`` cancels, unless the term is large, or the mean of terms that are `summed`.
     """
     ops = backend_of(z)
     if excess.shape != z.shape:
@@ -68,6 +58,29 @@ def _divergence(excess: A, log_ratio: A, z: A, summed: bool = False) -> A:
     return ops.xp.sum(terms) if summed else terms
 
 
+def _near_divergence(excess: A, squares: A) -> tuple[A]:
+    """``excess - log r + squares``, by a series that holds for ``r`` from 3/4 to 4/3.
+
+    For ``t = (r - 1) / (r + 1)``, ``log r`` is ``2 (t + t^3 / 3 + t^5 / 5 + ...)``, and ``excess``
+    less the first term is ``excess t``.
+    """
+    ops, t = backend_of(excess), excess / (excess + 2.0)
+    series = continued_fraction(t * t, _DENOMINATORS[: None if t.dtype == ops.xp.float64 else 3])
+    return (ops.multiply_add(t, excess - series, squares),)
+
+
+def _kl_slopes(mean: A, std: A, prior_mean: A, prior_std: A, _: A) -> Iterator[tuple[A]]:
+    z = (mean - prior_mean) / prior_std
+    yield (z / prior_std,)
+    excess = (std - prior_std) / prior_std
+    yield (excess * (1 / prior_std + 1 / std),)
+    yield (-z / prior_std,)
+    yield (-(z * z + excess * (excess + 2)) / prior_std,)
+
+
+_KL = {own: Formula(partial(_kl, summed=own), _kl_slopes) for own in (False, True)}
+
+
 def negative_log_kernel(residual: A, std: A, log_std: A) -> A:
     """The negative log density of each residual, without the constant ``log(2 pi) / 2``."""
     z = residual / std
@@ -78,99 +91,6 @@ def log_density(residual: A, variance: A) -> A:
     """``log N(residual; 0, variance)`` of each element, for arrays that broadcast together."""
     xp = backend_of(residual).xp
     return -0.5 * LOG_2PI - negative_log_kernel(residual, xp.sqrt(variance), 0.5 * xp.log(variance))
-
-
-def mean_distance(mean: A, deviation: A, *, added: bool = False) -> A:
-    """``E |X|`` for a Gaussian ``X``, for arrays that broadcast together. `deviation` may be 0.
-
-    With `added`, it is only what the mean adds, which stays small when the deviation is large.
-    """
-    xp, certain = backend_of(mean).xp, is_zero(deviation)
-    z = mean / xp.where(certain, xp.ones_like(deviation), deviation)
-    bump = deviation * math.sqrt(2 / math.pi) * (xp.expm1 if added else xp.exp)(-0.5 * z * z)
-    return xp.where(certain, xp.abs(mean), mean * (1 - 2 * normal_cdf(-z)) + bump)
-
-
-def distance_on_grid(means: A, deviations: A) -> A | None:
-    """``E |X - X'| = 2 int F (1 - F)``, if that takes fewer points than the mixtures have members.
-
-    The trapezoid rule has all its digits at a step of half the least deviation.
-    """
-    ops, count = backend_of(means), means.shape[0]
-    if count <= 36 or not (
-        ops.readable(means) and ops.readable(deviations) and 0 not in means.shape
-    ):
-        return None
-    xp, centred = ops.xp, means - ops.constant(mean_first(means))
-    low, high = (
-        ops.constant(x)
-        for x in (
-            xp.min(centred - 9 * deviations, axis=0),
-            xp.max(centred + 9 * deviations, axis=0),
-        )
-    )
-    least = ops.constant(xp.min(deviations, axis=0))
-    if not ops.all_true(2 * (high - low) < count * least):
-        return None
-    points = math.ceil(float(ops.to_host(xp.max(2 * (high - low) / least))))
-    step = (high - low) / points
-    shares = (
-        mean_first(normal_cdf((low + k * step - centred) / deviations)) for k in range(1, points)
-    )
-    return 2 * step * add_up(share * (1 - share) for share in shares)
-
-
-def mixture_crps(means: A, variances: A, y: A) -> A:
-    """The CRPS of `y` under equal mixtures of Gaussians, whose members are on the first axis.
-
-    It is ``E |X - y| - E |X - X'| / 2``, in closed form (Grimit and others, 2006).
-    """
-    xp, count = backend_of(y).xp, means.shape[0]
-    means, variances = xp.broadcast_arrays(means, variances)
-
-    def pairs(some: slice) -> A:
-        both = safe_sqrt(variances[some, None, ...] + variances)
-        return xp.sum(mean_distance(means[some, None, ...] - means, both), axis=(0, 1))
-
-    deviations = safe_sqrt(variances)
-    single = 2 / math.sqrt(math.pi) * deviations[0, ...]
-    if (spread := single if count == 1 else distance_on_grid(means, deviations)) is None:
-        spread = add_up(map(pairs, chunks(count, math.prod(means.shape)))) / count**2
-    return mean_first(mean_distance(y - means, deviations)) - spread / 2
-
-
-def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
-    """Newton's method on the log of the lower tail, kept between the members' own quantiles."""
-    ops, eps = backend_of(means), epsilon(means)
-    xp, own, rates = ops.xp, means + normal_quantile(chance) * deviations, 1 / deviations
-    low, high, x = xp.min(own, axis=0), xp.max(own, axis=0), xp.mean(own, axis=0)
-    for _ in range(round(-math.log2(eps))):
-        x = ops.constant(x)  # so the last step alone carries the gradient
-        z = (x - means) * rates
-        share = xp.clip(mean_first(normal_cdf(z)) / chance, min=eps**2)
-        slope = mean_first(xp.exp(-0.5 * z * z) * rates) / (math.sqrt(math.tau) * chance * share)
-        low, high = xp.where(share < 1, x, low), xp.where(share < 1, high, x)
-        rises = slope > 128 * float(xp.finfo(x.dtype).smallest_normal)  # or the step overflows
-        step = xp.log(share) / xp.where(rises, slope, xp.ones_like(slope))
-        is_close = xp.abs(share - 1) < math.sqrt(eps) / 4
-        inside = rises & (is_close | ((x - step > low) & (x - step < high)))
-        x = xp.where(inside, x - step, (low + high) / 2)
-        done = is_close | (high - low <= 4 * eps * xp.abs(x))
-        if ops.readable(done) and ops.all_true(done):
-            break
-    return x
-
-
-def mixture_interval(means: A, deviations: A, chance: float) -> tuple[A, A]:
-    """The points beyond which mixtures of Gaussians ``(members, n, ...)`` have this `chance`."""
-    ops, rows = backend_of(means), means.shape[1]
-    runs = list(chunks(rows, math.prod(means.shape) // max(rows, 1), ops._block(means) // 2))
-
-    def ends(sign: float) -> A:
-        parts = ((sign * means[:, k, ...], deviations[:, k, ...]) for k in runs)
-        return sign * concat([_mixture_quantile(*own, chance) for own in parts], axis=0)
-
-    return ends(1.0), ends(-1.0)
 
 
 def _fit_to_first(xp: Namespace[A], names: tuple[str, ...], arrays: list[A]) -> list[A]:
@@ -189,25 +109,6 @@ def _reduce(call: Call[A], terms: A, reduction: Reduction) -> A:
         return call.result(terms)
     # A sum of half-precision terms stays in float32, where it cannot overflow at 65504.
     return call.xp.sum(terms) if reduction == "sum" else call.xp.mean(terms)
-
-
-def _kl(mean: A, std: A, prior_mean: A, prior_std: A, summed: bool) -> tuple[A]:
-    """``z^2 / 2 + (r^2 - 1) / 2 - log r``, for the means' distance ``z`` and the ratio ``r``."""
-    xp, z = backend_of(mean).xp, (mean - prior_mean) / prior_std
-    excess, log_ratio = (std - prior_std) / prior_std, xp.log(std) - xp.log(prior_std)
-    return (_divergence(excess, log_ratio, z, summed),)
-
-
-def _kl_slopes(mean: A, std: A, prior_mean: A, prior_std: A, _: A) -> Iterator[tuple[A]]:
-    z = (mean - prior_mean) / prior_std
-    yield (z / prior_std,)
-    excess = (std - prior_std) / prior_std
-    yield (excess * (1 / prior_std + 1 / std),)
-    yield (-z / prior_std,)
-    yield (-(z * z + excess * (excess + 2)) / prior_std,)
-
-
-_KL = {own: Formula(partial(_kl, summed=own), _kl_slopes) for own in (False, True)}
 
 
 def gaussian_kl(
@@ -251,9 +152,11 @@ def gaussian_kl(
     xp, names = call.xp, ("mean", "std", "prior_mean", "prior_std")
     mean, std, prior_mean, prior_std = _fit_to_first(xp, names, arrays)
     std, prior_std = call.positive("std", std), call.positive("prior_std", prior_std)
-    summed = check_option("reduction", reduction, _REDUCTIONS) == "sum"
+    summed = check_option("reduction", reduction, _REDUCTIONS) != "none"
     (terms,) = call.ops._entrywise(_KL[summed], mean, std, prior_mean, prior_std)
-    return terms if summed else _reduce(call, terms, reduction)
+    if reduction == "mean":
+        return terms / math.prod(next((x.shape for x in arrays if x.ndim), ()))
+    return terms if summed else call.result(terms)
 
 
 def gaussian_kl_full(

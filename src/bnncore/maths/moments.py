@@ -120,7 +120,8 @@ def linear_moments(
 def unit_relu(z: A, clipped: A | None = None) -> tuple[A, A, A, A]:
     """The normal cdf and pdf at `z`, and the mean and variance of ``max(0, N(z, 1))``.
 
-    Only the absolute error is small, because far below zero both moments suffer cancellation.
+    The mean is ``z cdf + pdf``, and the variance ``cdf + mean (z - mean)``. The paper's ``alpha``
+    is `z`, and its ``gamma`` is ``pdf / cdf``. Far below zero both moments suffer cancellation.
     """
     ops = backend_of(z)
     clipped = ops.xp.clip(z, min=-_FLAT, max=_FLAT) if clipped is None else clipped
@@ -147,14 +148,14 @@ def _tail(mean: A, variance: A) -> tuple[A, A]:
     start, end, denominators = _TAILS[mean.dtype == xp.float64]
     z, deviation, certain = _standardised(mean, variance, end)
     t = xp.clip(-z, min=start)
-    second = t * continued_fraction(1 / (t * t), denominators)
-    first = 1 / (t + second)
+    r_2 = t * continued_fraction(1 / (t * t), denominators)
+    r_1 = 1 / (t + r_2)
     # The density alone underflows before its product with a large variance does, so it is applied
     # as two equal factors.
     half = xp.exp(-0.25 * t * t) * (1 - xp.astype(certain, z.dtype))
-    moment, scaled = _PDF_AT_ZERO * first / (t + first), deviation * half
+    moment, scaled = _PDF_AT_ZERO * r_1 / (t + r_1), deviation * half
     lower, above = scaled * moment * half, xp.astype(mean > 0, z.dtype)
-    spread = scaled * (moment * second) * scaled - lower * lower
+    spread = scaled * (moment * r_2) * scaled - lower * lower
     # A mean above 0 comes here only if it is certain, and then passes unchanged.
     return lower + above * xp.clip(mean, min=-1.0), spread + above * variance
 

@@ -20,8 +20,9 @@ from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.maths.axes import mean_first, move_axis, sum_by_row
 from bnncore.maths.decompositions import covariance_root
-from bnncore.maths.gaussian import log_density, mixture_crps
+from bnncore.maths.gaussian import log_density
 from bnncore.maths.linalg import transpose
+from bnncore.maths.mixtures import mixture_crps
 from bnncore.maths.special import is_zero, normal_cdf, normal_quantile, safe_sqrt
 from bnncore.typing import A, ArrayLike, Rng
 

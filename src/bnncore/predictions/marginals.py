@@ -39,7 +39,7 @@ class Family(Protocol):
     _has_kernel: ClassVar[bool]
 
     @property
-    def _support(self) -> tuple[float, float]: ...
+    def support(self) -> tuple[float, float]: ...
     def _interval(self, marginals: "Marginals", chance: float) -> Array: ...
     def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array: ...
     def target_tail(
@@ -188,7 +188,7 @@ def _with_gradient(marginals: Marginals, ends: Array, side: Array) -> Array:
     xp, fixed = ops.xp, marginals.changed(lambda x: ops.constant(x)[:, None, ...])
     found, density = _tail(marginals, ends, side), xp.exp(_log_prob(fixed, ends))
     move = side * (found - ops.constant(found)) / density
-    is_free = (density > 0) & (ends > marginals.family._support[0])
+    is_free = (density > 0) & (ends > marginals.family.support[0])
     return ends + xp.where(is_free, move, xp.zeros_like(move))
 
 
@@ -211,7 +211,7 @@ def _squared_error(
     ops = backend_of(y)
     xp, most = ops.xp, ops.xp.full_like(y, 40.0)
     first = xp.maximum(_compress((start - centre) / width), -most)
-    stop = marginals.family._support[1]
+    stop = marginals.family.support[1]
     last = xp.minimum(_compress((stop - centre) / width), most)
     target = _compress((ops.constant(y) - centre) / width)
     cuts = [xp.full_like(y, sign * cut) for cut in _CRPS_CUTS for sign in (-1, 1)]
@@ -232,11 +232,11 @@ def _squared_error(
 def _real_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
     ops, (family, means, _), low, high = backend_of(y), marginals, ends[0, ...], ends[1, ...]
     xp, width = ops.xp, (high - low) / 2
-    if family._support[0] == 0:  # both quartiles may be 0
+    if family.support[0] == 0:  # both quartiles may be 0
         size = mean_first(family.target_mean(means, marginals.dense_covariances()))
         width = xp.where(low > 0, width, xp.maximum(width, ops.constant(size)))
-    centre = xp.clip((low + high) / 2, *family._support)
-    return _squared_error(marginals, y, centre, width, xp.full_like(y, family._support[0]))
+    centre = xp.clip((low + high) / 2, *family.support)
+    return _squared_error(marginals, y, centre, width, xp.full_like(y, family.support[0]))
 
 
 def _count_crps(marginals: Marginals, y: Array, ends: Array) -> Array:

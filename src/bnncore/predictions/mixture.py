@@ -6,7 +6,8 @@ from typing import Self
 from bnncore.backend import backend_of
 from bnncore.backend.records import record
 from bnncore.maths.axes import mean_first, move_axis, sum_by_row
-from bnncore.maths.gaussian import log_density, mixture_interval
+from bnncore.maths.gaussian import log_density
+from bnncore.maths.mixtures import mixture_interval
 from bnncore.maths.special import log_mean_exp
 from bnncore.predictions.base import Prediction, read_targets, tail_chance
 from bnncore.typing import A, ArrayLike

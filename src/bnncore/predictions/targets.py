@@ -133,7 +133,7 @@ class TargetPrediction(Prediction[A]):
 
     def cdf(self, y: ArrayLike[A]) -> A:
         call, flat = self._flat(y, False)
-        xp, flat, (low, high) = call.xp, flat[None, :], self.likelihood._support
+        xp, flat, (low, high) = call.xp, flat[None, :], self.likelihood.support
         at = xp.floor(xp.abs(flat)) if self.discrete else flat
         found = self._marginals.in_runs(marginals.tail, at, -xp.ones_like(flat))
         outside = (flat < low) | (flat >= high)
@@ -148,7 +148,7 @@ class TargetPrediction(Prediction[A]):
         own, (call, flat) = self._marginals, self._flat(y, self.discrete)
         if own.covariances is None and self.likelihood.has_distances():
             return self._shaped(own.in_runs(marginals.known_crps, flat))
-        inside = call.xp.clip(flat, *self.likelihood._support)
+        inside = call.xp.clip(flat, *self.likelihood.support)
         scores = own.in_runs(marginals.crps, inside, cost=2) + call.xp.abs(flat - inside)
         scores = self._shaped(scores)
         rule = "within reach (the posterior is so wide that its far tails decide: use log_prob)"

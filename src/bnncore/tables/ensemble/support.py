@@ -120,7 +120,7 @@ def is_inside_by_chance(model: Ensemble, x: HostArray, y: HostArray, weight: Hos
     With no target on a bound, the fit is that of the unclipped Gaussian. The bounds are evident
     only if that Gaussian is unlikely to keep every row inside: a posterior predictive check.
     """
-    low, high = model.head._scalar._support
+    low, high = model.head._scalar.support
     if y.min() <= low or y.max() >= high:
         return False
     chances = numpy().ones(model.count)  # under each draw
