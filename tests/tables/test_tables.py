@@ -98,6 +98,13 @@ def test_targets_that_are_positive_by_chance_get_no_bound(method, monkeypatch, t
     assert stated.sample_y(x, 200).min() == 0
 
 
+def test_targets_that_were_scaled_to_the_unit_interval_get_no_bound():
+    x, y = simulated("heteroscedastic", 200)
+    y = (y - y.min()) / np.ptp(y)
+    assert suitable(y, np.ones(200)) == "bounded"
+    assert BayesianRegressor(**SMALL).fit(x, y).likelihood_ == "heteroscedastic"
+
+
 @pytest.mark.parametrize("top", [1, 7, 100])
 def test_a_bound_at_which_the_density_stops_is_kept(top):
     rng = np.random.default_rng(0)

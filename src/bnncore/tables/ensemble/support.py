@@ -117,11 +117,11 @@ def suitable(y: HostArray, weight: HostArray) -> str:
 def is_inside_by_chance(model: Ensemble, x: HostArray, y: HostArray, weight: HostArray) -> bool:
     """Whether a bounded `model` would well have given targets inside its bounds without them.
 
-    With no target on a bound, the fit is that of the unclipped Gaussian. The bounds are evident
-    only if that Gaussian is unlikely to keep every row inside: a posterior predictive check.
+    Without a pile at an end, the fit is all but that of the unclipped Gaussian. The bounds are then
+    evident only if that is unlikely to keep every row inside: a posterior predictive check.
     """
-    low, high = model.head._scalar.support
-    if y.min() <= low or y.max() >= high:
+    targets, (low, high) = Targets.of(y, weight), model.head._scalar.support
+    if targets.is_pile(0) or targets.is_pile(-1):
         return False
     chances = numpy().ones(model.count)  # under each draw
     for rows in chunks(len(y), model.count):
