@@ -101,7 +101,7 @@ def test_a_declared_support_bounds_the_prediction():
     x = np.linspace(-3, 2, 500_001)
     wanted = integrate.trapezoid((law.cdf(x) - (x >= y)) ** 2, x)
     np.testing.assert_allclose(prediction.crps(y).ravel(), wanted, atol=2e-5)
-    with pytest.raises(InvalidValueError, match="from 0 to 1"):
+    with pytest.raises(InvalidValueError, match='likelihood "Power", y must be from 0 to 1'):
         prediction.log_prob(y)
 
 

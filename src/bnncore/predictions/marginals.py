@@ -35,6 +35,7 @@ def run_entries(like: Array) -> int:
 class Family(Protocol):
     """What a prediction asks of a `ScalarLikelihood`, which documents these methods."""
 
+    name: ClassVar[str]
     discrete: ClassVar[bool]
     _has_kernel: ClassVar[bool]
 

@@ -87,7 +87,8 @@ class TargetPrediction(Prediction[A]):
 
     def _flat(self, y: ArrayLike[A], check_values: bool) -> tuple[Call[A], Array]:
         call, values = read_targets(self, "y", y)
-        own = self.likelihood.check_values(call, "y", values) if check_values else values
+        name = f'Under the likelihood "{self.likelihood.name}", y'
+        own = self.likelihood.check_values(call, name, values) if check_values else values
         return call, call.xp.reshape(own, (math.prod(self.target_shape),))
 
     @property
