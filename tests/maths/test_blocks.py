@@ -1,5 +1,7 @@
 """Large arrays go in blocks and by closed-form slopes, with the numbers of small ones."""
 
+import itertools
+
 import mpmath
 import numpy as np
 import pytest
@@ -38,6 +40,30 @@ def test_the_slopes_are_those_of_autodiff(rows):
     if rows == 2:
         assert torch.autograd.gradcheck(total, given, check_batched_grad=True)
         assert torch.autograd.gradgradcheck(total, given)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean", "none"])
+@pytest.mark.parametrize("rows", [2, 50_000])
+def test_the_divergence_has_torchs_gradient_however_its_arguments_broadcast(rows, reduction):
+    for shapes in itertools.product([(), (3,), (rows, 3)], repeat=4):
+        if next(filter(None, shapes), ()) != max(shapes, key=len):
+            continue
+        given = [torch.tensor(RNG.uniform(0.5, 2, own), requires_grad=True) for own in shapes]
+        laws = (torch.distributions.Normal(*given[k : k + 2]) for k in (0, 2))
+        wanted = torch.distributions.kl_divergence(*laws)
+        wanted = wanted.mean() if reduction == "mean" else wanted.sum()
+        prior = {"prior_mean": given[2], "prior_std": given[3]}
+        found = bnncore.gaussian_kl(*given[:2], **prior, reduction=reduction).sum()
+        torch.testing.assert_close(*((x, torch.autograd.grad(x, given)) for x in (found, wanted)))
+
+
+def test_a_result_may_be_changed_in_place_before_the_backward_pass():
+    x = torch.tensor([1.0, -2.0], requires_grad=True)
+    divergence, (mean, _) = bnncore.gaussian_kl(x, 1.0), bnncore.relu_moments(x, 0.0)
+    divergence /= 2
+    mean *= 3
+    (divergence + mean.sum()).backward()
+    assert x.grad.tolist() == [3.5, -1.0]
 
 
 @pytest.mark.parametrize("samples", [None, 4000])

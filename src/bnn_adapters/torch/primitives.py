@@ -140,6 +140,8 @@ class _BySlopes(torch.autograd.Function):
     def backward(context: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         saved, needed = context.saved_tensors, context.needs_input_grad[1:]
         wanted = [k for k, own in enumerate(needed) if own]
+        entries = torch.broadcast_tensors(*saved)[0].shape
+        given = tuple(x.expand(entries) for x in given)  # a sum's gradient is each entry's
 
         def pulled(*arrays: Tensor) -> list[Tensor]:
             slopes = list(itertools.islice(context.slopes(*arrays[: len(saved)]), wanted[-1] + 1))
@@ -307,7 +309,8 @@ class TorchPrimitives(Primitives[Tensor]):
         if not untransformed() or forward_ad._current_level >= 0 or torch._C._is_tracing():
             return formula.values(*arrays)
         if _recorded(*arrays):
-            return _BySlopes.apply(formula, *arrays)  # type: ignore[no-untyped-call]
+            saved = _BySlopes.apply(formula, *arrays)  # type: ignore[no-untyped-call]
+            return tuple(map(torch.clone, saved))  # the caller may write to these
         return _in_blocks(formula.values, *arrays)
 
     def _patched(
