@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnn_adapters.torch.inputs import run_model
+from bnn_adapters.torch.inputs import run_model, tensors_in
 from bnn_adapters.torch.private import PrivateCopy
 from bnn_adapters.torch.tap.interface import TorchTap
-from bnn_adapters.torch.tracing import traced
+from bnn_adapters.torch.tracing import FixedRowsError, traced
 from bnncore import (
     BnnError,
     ClassPrediction,
@@ -56,11 +56,14 @@ def _linearized(
 ) -> tuple[dict[str, LayerJacobian[Tensor]], Tensor]:
     """The parts' Jacobians, and the outputs."""
     seen: dict[Part, tuple[Tensor, Tensor]] = {}
+    rows = tensors_in(inputs)[0].shape[0]
 
-    def watch(part: Part, layer: nn.Module, given: tuple[Tensor], output: Tensor) -> Tensor:
+    def watch(part: Part, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         if part in seen:
             raise _refusal(f"the layer of {part.parameters[0]!r} is called twice")
-        x = _by_position(layer, given[0].detach())
+        x = _by_position(layer, tensors_in([args, kwargs])[0].detach())
+        if x.shape[0] != rows:
+            raise _refusal(f"the layer of {part.parameters[0]!r} does not take the rows first")
         is_first = not (is_direct or output.requires_grad)
         output = output.detach().requires_grad_() if is_first else output
         seen[part] = with_ones(x) if len(part.parameters) == 2 else x, output
@@ -69,12 +72,14 @@ def _linearized(
     with contextlib.ExitStack() as hooks:
         for part in parts:
             hooks.enter_context(
-                _owner(model, part).register_forward_hook(partial(watch, part), prepend=True)
+                _owner(model, part).register_forward_hook(
+                    partial(watch, part), prepend=True, with_kwargs=True
+                )
             )
         outputs = run_model(model, inputs)
     if unseen := [part.parameters[0] for part in parts if part not in seen]:
         raise _refusal(f"the layer of {unseen[0]!r} is never called as a module")
-    rows, flat = outputs.shape[0], outputs.reshape(outputs.shape[0], -1)
+    flat = outputs.reshape(rows, -1)
     if is_direct:
         return {parts[0].name: LayerJacobian(seen[parts[0]][0][:, 0])}, outputs.detach()
     ends, count = [seen[part][1] for part in parts], flat.shape[1]
@@ -100,7 +105,7 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
     """Make a module that predicts, for ``torch.compile``, ``torch.export`` and ONNX.
 
     It serves posteriors over ``nn.Linear`` and ``nn.Conv2d`` layers that are each called once, for
-    outputs ``(n,)`` or ``(n, c)``. It has its own copy of all weights, and checks no input.
+    outputs ``(n,)`` or ``(n, c)``. It has its own copy of all weights, and checks only shapes.
 
     Parameters
     ----------
@@ -172,6 +177,11 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
             module = traced(predict, some(count))
         except BnnError:
             raise
+        except FixedRowsError:
+            raise _refusal(
+                "its code depends on the number of rows. Write x.shape[0] for len(x), and take out "
+                "any loop over the rows or test of their number"
+            ) from None
         except Exception as error:  # the model's own code ran
             raise _refusal(f"torch cannot trace it ({error!r:.200})") from error
         slack = torch.finfo(wanted[1].dtype).eps ** 0.4

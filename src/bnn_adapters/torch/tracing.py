@@ -6,17 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from bnn_adapters.torch.exportable import rewrites
+
 _RESHAPES = {"view", "select", "unsqueeze", "squeeze", "transpose", "detach", "alias", "cat"}
 # These take their arguments as torch's own functions do, which cost less to call.
 _BOUND = {"add", "sub", "mul", "div", "pow", "sqrt", "exp", "log1p", "relu", "lt", "eq"}
 _BOUND |= {"sum", "amax", "mm", "addmm", "cat"}
-
-
-def _by_inverse(a: Tensor, b: Tensor, **options: Any) -> Any:
-    """A triangular solve as a product, which ONNX has. The inverse is then computed only once."""
-    if isinstance(b.shape[-1], int):
-        return NotImplemented
-    return torch.linalg.solve_triangular(a, torch.eye(len(a)).to(a), **options) @ b
 
 
 def _name(node: fx.Node) -> str:
@@ -30,31 +25,38 @@ def _sizes(node: fx.Node) -> list[str]:
 def _origin(node: fx.Node) -> fx.Node:
     """The earliest node that differs from this one only in axes of length 1."""
     operands = [own for own in node.all_input_nodes if isinstance(own.meta.get("val"), Tensor)]
-    if _name(node) not in _RESHAPES or len(operands) != 1 or _name(operands[0]) == "expand":
+    if _name(node) not in _RESHAPES or len(operands) != 1:
         return node
     own, theirs = ([size for size in _sizes(x) if size != "1"] for x in (node, operands[0]))
     swaps = _name(node) == "transpose" and "1" not in (_sizes(node)[k] for k in node.args[1:])  # type: ignore[index]
     return _origin(operands[0]) if own == theirs and not swaps else node
 
 
+class FixedRowsError(Exception):
+    """The trace holds only for some numbers of rows."""
+
+
+def _require_any_rows(x: Any) -> None:
+    """Test what the tracer has assumed of the rows of its input `x`, but to pick a convolution."""
+    rows, guards = x.shape[0].node._expr, x.fake_mode.shape_env.guards
+    for guard in (own for own in guards if getattr(own.sloc.framework_loc, "name", "") != "conv"):
+        if any(str(guard.expr.subs(rows, count)) == "False" for count in (2, 3, 2**20 + 1)):
+            raise FixedRowsError
+
+
 def traced(function: Callable[..., object], inputs: Mapping[str, Tensor]) -> fx.GraphModule:
     """The `function` of any number of rows, with all that depends on no input computed now."""
-    from torch._decomp import core_aten_decompositions  # these take a second to import
-    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.proxy_tensor import make_fx  # it takes a second to import
 
     def of_rows(*arrays: Tensor) -> object:
-        # Only the first axis may differ later, and these two refuse anything else.
-        shapes = [(arrays[0].shape[0], *x.shape[1:]) for x in inputs.values()]
-        return function(
-            *(x.expand(shape).reshape(shape) for x, shape in zip(arrays, shapes, strict=True))
-        )
+        # Only the first axis may differ later, and joining no rows to an array refuses all else.
+        pairs = zip(arrays, inputs.values(), strict=True)
+        return function(*(torch.cat([x, x.new_empty(0, *like.shape[1:])]) for x, like in pairs))
 
-    # Exporters know no operation of a backward pass.
-    table = {op: own for op, own in core_aten_decompositions().items() if "backward" in str(op)}
-    table[torch.ops.aten.linalg_solve_triangular.default] = _by_inverse
-    found: fx.GraphModule = make_fx(of_rows, table, "symbolic", _allow_non_fake_inputs=True)(
+    found: fx.GraphModule = make_fx(of_rows, rewrites(), "symbolic", _allow_non_fake_inputs=True)(
         *inputs.values()
     )
+    _require_any_rows(next(iter(found.graph.nodes)).meta["val"])
     graph, known, root = fx.Graph(), dict[fx.Node, Any](), nn.Module()
     nodes, names, run = dict[fx.Node, fx.Node](), iter(inputs), fx.Interpreter(found)
 

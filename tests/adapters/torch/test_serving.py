@@ -38,6 +38,27 @@ def convolutional():
     )
 
 
+def strided():
+    first, second = nn.Conv2d(1, 2, 2, padding=1), nn.Conv2d(2, 2, 2, stride=2)
+    return nn.Sequential(first, nn.Tanh(), second, nn.Flatten(), nn.Linear(8, 3))
+
+
+class Body(nn.Module):
+    """A head on ``function(self, x)``."""
+
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function, self.parts, self.head = function, nn.ModuleDict(modules), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(input=self.function(self, x[:, 0]))
+
+
+def recurrent():
+    lstm = nn.LSTM(4, 2, batch_first=True, bidirectional=True)
+    return Body(lambda own, x: own.parts.lstm(x)[0][:, 1], lstm=lstm)
+
+
 def pooled():
     return nn.Sequential(nn.Flatten(1, 2), nn.Linear(4, 3), Pool())
 
@@ -50,6 +71,8 @@ CASES = {
     "positions, full": (pooled, {}),
     "positions, ekfac": (pooled, {"structure": "ekfac"}),
     "a convolution": (convolutional, {}),
+    "strides": (strided, {"subset": "all"}),
+    "an LSTM": (recurrent, {}),
 }
 
 
@@ -106,8 +129,9 @@ def test_a_regression_is_saved_cast_and_independent_of_its_model(tmp_path):
     before = again(x := torch.randn(2, 1, 4, 4))
     model[1].weight.data.zero_()
     assert all(map(torch.equal, again(x), before))
-    with pytest.raises(RuntimeError):
-        again(torch.randn(2, 1, 2, 8))
+    for shape in (2, 1, 2, 8), (2, 1, 4, 1), (1, 4, 4):
+        with pytest.raises(RuntimeError):
+            again(torch.randn(shape))
 
 
 def test_named_inputs_and_a_vector_of_outputs():
@@ -131,6 +155,28 @@ def test_what_it_cannot_serve_is_named():
     twice = nn.Sequential(layer := nn.Linear(3, 3), nn.Tanh(), layer)
     with pytest.raises(bnncore.InvalidValueError, match="called twice"):
         to_module(fit_laplace(twice, [(torch.randn(9, 3), y)], likelihood="classification"))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda _, x: torch.cat([own[:, 0] for own in x.split(5000)]), "number of rows"),
+        (lambda _, x: x[:, 0].view(len(x), -1), "number of rows"),
+        (lambda _, x: x[:, 0] + torch.zeros(len(x), 4), "number of rows"),
+        (lambda _, x: x[None, :, 0], "does not take the rows first"),
+    ],
+)
+def test_a_trace_that_would_not_hold_for_other_rows_is_refused(function, words):
+    model = nn.Sequential(Body(function), nn.Flatten(0, -2))
+    batch = torch.randn(9, 1, 4, 4), torch.randint(3, (9,))
+    with pytest.raises(bnncore.InvalidValueError, match=words):
+        to_module(fit_laplace(model, [batch], likelihood="classification"))
+
+
+def test_the_module_does_not_write_to_its_input():
+    model, x = nn.Sequential(nn.ReLU(True), nn.Linear(2, 1)), -torch.ones(9, 2)
+    to_module(fit_laplace(model, [(torch.randn(9, 2), x[:, 0])], likelihood="regression"))(x)
+    assert (x == -1).all()
 
 
 def test_tracing_predict_names_the_module():
