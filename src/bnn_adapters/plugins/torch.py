@@ -13,9 +13,9 @@ def bnncore_adapter() -> Adapter:
 
 @hookimpl
 def bnncore_namespace() -> object:
-    import array_api_compat.torch
+    from bnn_adapters.torch import namespace
 
-    return array_api_compat.torch
+    return namespace
 
 
 @hookimpl

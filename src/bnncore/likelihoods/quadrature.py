@@ -1,8 +1,10 @@
 """The mean of any density over outputs that are independent Gaussians."""
 
 import math
+import operator
 from collections.abc import Callable
 from statistics import NormalDist
+from typing import Any
 
 from bnncore.backend import backend_of
 from bnncore.backend.memory import CHUNK, chunks
@@ -13,18 +15,26 @@ from bnncore.typing import Array
 POINTS, _LATTICE = 128, (1, 101, 39)
 
 
+def _hypercube(width: int) -> Any:
+    host = numpy()
+    strata = host.asarray([NormalDist().inv_cdf((k + 0.5) / POINTS) for k in range(POINTS)])
+    columns = host.tile((strata / strata.std())[:, None], (1, width))
+    shuffled = host.random.default_rng(0).permuted(columns, axis=0)
+    for k, step in enumerate(_LATTICE[:width]):
+        shuffled[:, k] = columns[(step * host.arange(POINTS) + step // 2) % POINTS, k]
+    return shuffled
+
+
+_hypercube._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as `normal_quantile` is
+
+
 def standard_points(like: Array) -> Array:
-    """A fixed Latin hypercube of standard normals, ``(POINTS, c)``, for outputs ``(..., c)``.
+    """A fixed Latin hypercube of standard normals ``(POINTS, c)``, for outputs ``(..., c)``.
 
     Its first three columns are a lattice, which is far more even than a shuffle.
     """
-    ops, host = backend_of(like), numpy()
-    strata = host.asarray([NormalDist().inv_cdf((k + 0.5) / POINTS) for k in range(POINTS)])
-    columns = host.tile((strata / strata.std())[:, None], (1, like.shape[-1]))
-    shuffled = host.random.default_rng(0).permuted(columns, axis=0)
-    for k, step in enumerate(_LATTICE[: like.shape[-1]]):
-        shuffled[:, k] = columns[(step * host.arange(POINTS) + step // 2) % POINTS, k]
-    return ops.from_host(shuffled, like.dtype, ops.device(like))
+    ops = backend_of(like)
+    return ops.from_host(_hypercube(operator.index(like.shape[-1])), like.dtype, ops.device(like))
 
 
 def log_expectation(

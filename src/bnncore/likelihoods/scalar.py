@@ -148,7 +148,8 @@ class ScalarLikelihood(Likelihood):
             targets = call.require(name, targets, whole, "counts (whole numbers from 0 up)")
         if low > (0 if self.discrete else -math.inf) or high < math.inf:
             inside = (targets >= low) & (targets <= high)
-            targets = call.require(name, targets, inside, f"from {low:g} to {high:g}")
+            rule = f"from {low:g} to {high:g}" if call.reads(inside) else ""  # else it is unseen
+            targets = call.require(name, targets, inside, rule)
         return targets
 
     @property

@@ -226,7 +226,8 @@ def read_batch(
                 f"{outputs_name} has shape {tuple(outputs.shape)}, but {label} has {n} rows and "
                 f"{c} output{'s' * (c > 1)}."
             )
-    if size not in (None, columns := sum(sizes.values())) and not (layers and is_mapping):
+    columns = sum(sizes.values())
+    if size is not None and size != columns and not (layers and is_mapping):
         raise ShapeError(f"jacobian has {columns} columns, but there are {size} weights.")
     if layers is not None:
         jacobians = _match(jacobians, layers, is_mapping)

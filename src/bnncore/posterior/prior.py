@@ -29,7 +29,7 @@ def read_prior(
     """Check a prior precision, and give it the dtype and device of the weights."""
     if isinstance(prior, LinearMap):
         return prior._as_prior(layers, mean)
-    if hasattr(prior, "precision"):
+    if not isinstance(prior, float) and hasattr(prior, "precision"):
         raise InvalidValueError(AS_PRIOR)
     if not isinstance(prior, Mapping):
         given = call.setting("prior_precision", prior, mean, zero=True)

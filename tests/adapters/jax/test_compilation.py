@@ -57,6 +57,36 @@ def test_torch_compiles_a_prediction_once_for_all_batch_sizes(dynamic, most, str
     assert len(graphs) == most
 
 
+def bounded_log_prob(j):
+    summary = bnncore.Summary.of(
+        j[:, None].expand(-1, 2, -1), j[:, :2], j[:, 0], likelihood="bounded"
+    )
+    posterior = bnncore.LaplaceApproximation.from_summary(j[0], summary)
+    return lambda x: posterior.predict(x[:, None].expand(-1, 2, -1), x[:, :2]).log_prob(x[:, 0])
+
+
+def variance(j):
+    posterior = bnncore.LaplaceApproximation.fit(j[0], j, j[:, 0])
+    return lambda x: posterior.predict(x, x[:, 0]).variance
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: lambda x: bnncore.relu_moments(x - 2, x),
+        lambda _: lambda x: bnncore.LaplaceApproximation.fit(x[0], x, x[:, 0]).covariance(),
+        variance,
+        bounded_log_prob,
+    ],
+)
+def test_torch_compiles_where_every_number_is_a_symbol(make):
+    x = torch.tensor(np.random.default_rng(0).random((7, 4)))
+    function = make(x)
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
+    torch.testing.assert_close(compiled(x), function(x))
+
+
 def test_torch_exports_predictions_for_any_batch_size():
     predict, expected = last_layers(torch.tensor, STRUCTURES)
     model = type("Model", (torch.nn.Module,), {"forward": lambda _, x, f: predict(x, f)})()
