@@ -81,8 +81,8 @@ class PrivateCopy:
     """A copy of a module tree in its own ``eval()`` mode, whose parameters share their memory.
 
     The modules have their own containers, configurations and buffers. Any other object is shared,
-    unless it is called and refers to the tree, as a hook or a closure may. `values` stand in for
-    the parameters of those names.
+    unless it refers to the tree, as a hook, a closure or a helper may. `values` stand in for the
+    parameters of those names.
     """
 
     def __init__(self, model: nn.Module, values: Mapping[str, Tensor] | None = None) -> None:
@@ -169,15 +169,13 @@ class PrivateCopy:
         """`x`, or a copy that refers to the new tree wherever `x` refers to the old one."""
         if id(x) in self._seen:
             return self._seen[id(x)][1]
-        if depth == 0 or not (callable(x) or isinstance(x, dict | list | tuple)):
+        if depth == 0 or type(x) in _ATOMS:
             return x
         new = self._note(x, x)  # a cycle ends here
         if isinstance(x, FunctionType):
             new = self._function(x, depth - 1)
         elif isinstance(x, MethodType):
-            if id(owner := x.__self__) not in self._seen:
-                self._note(owner, self._rebuilt(owner, 0))
-            new = MethodType(self._mapped(x.__func__, depth), self._mapped(owner))
+            new = MethodType(self._mapped(x.__func__, depth), self._mapped(x.__self__, depth))
             new = x if new == x else new
         elif isinstance(x, functools.partial):
             parts = x.func, x.args, x.keywords, vars(x)
@@ -208,9 +206,10 @@ class PrivateCopy:
             if cell != CellType():
                 own = self._mapped(cell.cell_contents, depth)
                 cells[index] = cell if own is cell.cell_contents else CellType(own)
-        if all(map(operator.is_, cells, function.__closure__ or ())):
+        defaults = function.__defaults__, function.__kwdefaults__
+        mapped = self._rebuilt(defaults, depth + 1)
+        if mapped is defaults and all(map(operator.is_, cells, function.__closure__ or ())):
             return function
-        code, defaults = function.__code__, function.__defaults__
-        new = FunctionType(code, function.__globals__, None, defaults, tuple(cells))
-        new.__kwdefaults__, new.__dict__ = function.__kwdefaults__, vars(function)
+        new = FunctionType(function.__code__, function.__globals__, None, mapped[0], tuple(cells))
+        new.__kwdefaults__, new.__dict__ = mapped[1], vars(function)
         return new

@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch_models import Custom
 
 import bnncore
-from bnn_adapters.torch import attach
+from bnn_adapters.torch import attach, make_bayesian, predict_monte_carlo
 
 X, Y = randn(12, 3), randn(12, 2, seed=1)
 
@@ -199,6 +199,50 @@ def test_what_a_forward_pass_stores_is_not_stored_in_the_users_model():
     before = state_of(model)
     fit(model, [(X, Y)], subset="all").predict(X)
     assert state_of(model) == before
+
+
+class Catcher:
+    def __init__(self, layer):
+        self.layer = layer
+        layer.register_forward_hook(self.catch)
+
+    def catch(self, layer, inputs, output):
+        self.output = output
+
+
+class Helped(nn.Module):
+    """It reaches its trunk, and the trunk's output, by a `way` that is no module."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.trunk = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout())
+        self.head, self.way = nn.Linear(4, 2), way
+        if way == "default argument":
+            self.trunk.register_forward_hook(lambda *x, own=self: vars(own).update(output=x[2]))
+        else:
+            self.catcher = Catcher(self.trunk)
+
+    def forward(self, x):
+        found = (self.catcher.layer if self.way == "helper" else self.trunk)(x)
+        holder = getattr(self, "catcher", self)
+        return self.head(found if self.way == "helper" else holder.output)
+
+
+@pytest.mark.parametrize("way", ["helper", "bound hook", "default argument"])
+def test_what_refers_to_the_model_is_copied_with_it(way):
+    model = seeded(lambda: Helped(way))
+    before = state_of(model)
+    found = fit(model, [(X, Y)], subset="all").predict(X[:5])
+    assert state_of(model) == before
+    close(found.mean, model.eval()(X[:5]))
+
+
+def test_a_monte_carlo_prediction_reads_no_output_that_a_hook_caught_earlier():
+    model = make_bayesian(seeded(lambda: Helped("bound hook")), ["head"]).eval()
+    wanted = predict_monte_carlo(model, X[:4], rng=0).mean
+    model(X[4:8])
+    close(predict_monte_carlo(model, X[:4], rng=0).mean, wanted)
+    assert (wanted - model(X[:4])).abs().max() < 0.2
 
 
 def flags():
