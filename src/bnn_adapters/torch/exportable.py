@@ -24,8 +24,10 @@ def _by_transposed_convolution(gradient: Tensor, x: Tensor, weight: Tensor, *opt
         settings = stride, padding, dilation, not transposed, extra, groups
         return _ATEN.convolution(gradient, weight, None, *settings)
 
-    reached = convolved(*[0] * (x.ndim - 2)).shape  # a stride may leave the last entries out
-    return convolved(*(a - b for a, b in zip(x.shape[2:], reached[2:], strict=True))), None, None
+    # A stride may leave the last entries out, and the padding of an output may add some.
+    gaps = [a - b for a, b in zip(x.shape[2:], convolved(0).shape[2:], strict=True)]
+    found = convolved(*(max(gap, 0) for gap in gaps))
+    return found[(..., *map(slice, x.shape[2:]))], None, None
 
 
 def _by_steps(x: Tensor, *arguments: Any) -> Any:

@@ -105,7 +105,8 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
     """Make a module that predicts, for ``torch.compile``, ``torch.export`` and ONNX.
 
     It serves posteriors over ``nn.Linear`` and ``nn.Conv2d`` layers that are each called once, for
-    outputs ``(n,)`` or ``(n, c)``. It has its own copy of all weights, and checks only shapes.
+    outputs ``(n,)`` or ``(n, c)``. It has its own copy of all weights, checks only shapes, and
+    passes no gradient.
 
     Parameters
     ----------
@@ -163,15 +164,19 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
     if wanted[0].ndim > 2:
         raise _refusal(f"its outputs have {wanted[0].ndim} axes")
     with tap.evaluating():
-        is_direct = tap.linearize(given, False).direct is not None
+        linear = tap.linearize(given, False)
         model, posterior = (
             PrivateCopy(tap._model).model.requires_grad_(False),
             stop_gradient(laplace.posterior),
         )
 
+        for encoder in (x for x in model.modules() if isinstance(x, nn.TransformerEncoder)):
+            encoder.use_nested_tensor = False  # that shortcut reads the mask's values
+
         def predict(*own: Tensor) -> object:
-            linear = _linearized(model, tap.parts, is_direct, as_given(*own))
-            return _served(posterior.predict(*linear, check=False))
+            both = _linearized(model, tap.parts, linear.direct is not None, as_given(*own))
+            found = zip(_served(posterior.predict(*both, check=False)), wanted, strict=True)
+            return [x.reshape(x.shape[0], *y.shape[1:]) for x, y in found]
 
         try:
             module = traced(predict, some(count))
@@ -184,9 +189,11 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
             ) from None
         except Exception as error:  # the model's own code ran
             raise _refusal(f"torch cannot trace it ({error!r:.200})") from error
+        if linear.saved.elsewhere or len(linear.saved.layers.every) != len(tap.parts):
+            raise _refusal("its layers' weights are used in other ways too")
         slack = torch.finfo(wanted[1].dtype).eps ** 0.4
         for rows in 1, count:
             for x, y in zip(module(*some(rows).values()), wanted, strict=True):
                 if not torch.allclose(x, y[:rows], slack, slack * y.abs().max().item()):
-                    raise _refusal("its layers' weights are used in other ways too")
+                    raise _refusal("its trace gives other results than the model")
     return module

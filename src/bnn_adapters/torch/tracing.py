@@ -44,21 +44,29 @@ def _require_any_rows(x: Any) -> None:
             raise FixedRowsError
 
 
+def _like(x: Tensor, like: Tensor) -> Tensor:
+    """A copy of `x`, by an operation that fails unless its rows have the shape of `like`'s."""
+    x = x if like.ndim > 1 else x.expand(x.shape[0])  # cat overlooks an empty vector
+    return torch.cat([x, x.new_empty(0, *like.shape[1:])])
+
+
 def traced(function: Callable[..., object], inputs: Mapping[str, Tensor]) -> fx.GraphModule:
     """The `function` of any number of rows, with all that depends on no input computed now."""
     from torch.fx.experimental.proxy_tensor import make_fx  # it takes a second to import
 
     def of_rows(*arrays: Tensor) -> object:
-        # Only the first axis may differ later, and joining no rows to an array refuses all else.
-        pairs = zip(arrays, inputs.values(), strict=True)
-        return function(*(torch.cat([x, x.new_empty(0, *like.shape[1:])]) for x, like in pairs))
+        return function(*map(_like, arrays, inputs.values()))
 
     found: fx.GraphModule = make_fx(of_rows, rewrites(), "symbolic", _allow_non_fake_inputs=True)(
         *inputs.values()
     )
     _require_any_rows(next(iter(found.graph.nodes)).meta["val"])
     graph, known, root = fx.Graph(), dict[fx.Node, Any](), nn.Module()
-    nodes, names, run = dict[fx.Node, fx.Node](), iter(inputs), fx.Interpreter(found)
+    run, given = fx.Interpreter(found), [graph.placeholder(name) for name in inputs]
+    # The trace has lost what a gradient would need, such as where the model stops one.
+    nodes = {
+        k: graph.call_method("detach", (x,)) for k, x in zip(found.graph.nodes, given, strict=False)
+    }
 
     def argument(node: fx.Node) -> Any:
         if node not in nodes and isinstance(value := known[node], Tensor):
@@ -67,11 +75,9 @@ def traced(function: Callable[..., object], inputs: Mapping[str, Tensor]) -> fx.
         return nodes[node] if node in nodes else known[node]
 
     found.graph.eliminate_dead_code()
-    for node in found.graph.nodes:
+    for node in list(found.graph.nodes)[len(inputs) :]:
         is_fixed = all(own in known for own in node.all_input_nodes)
-        if node.op == "placeholder":
-            nodes[node] = graph.placeholder(next(names))
-        elif node.op == "output":
+        if node.op == "output":
             graph.output(tuple(map(argument, node.all_input_nodes)))
         elif is_fixed:
             run.env = known
@@ -83,8 +89,8 @@ def traced(function: Callable[..., object], inputs: Mapping[str, Tensor]) -> fx.
             nodes[node] = graph.call_method("view", (nodes[origin], shape))
         else:
             target = getattr(torch, _name(node)) if _name(node) in _BOUND else node.target
-            given = fx.map_arg((node.args, node.kwargs), argument)
-            nodes[node] = graph.create_node(node.op, target, *given)
+            operands = fx.map_arg((node.args, node.kwargs), argument)
+            nodes[node] = graph.create_node(node.op, target, *operands)
     (module := fx.GraphModule(root, graph)).graph.eliminate_dead_code()
     module.recompile()
     return module.eval()

@@ -173,6 +173,54 @@ def test_a_trace_that_would_not_hold_for_other_rows_is_refused(function, words):
         to_module(fit_laplace(model, [batch], likelihood="classification"))
 
 
+@pytest.mark.parametrize("likelihood", ["regression", "binary"])
+def test_vectors_go_in_and_come_out(likelihood):
+    layers = nn.Unflatten(0, (-1, 1)), nn.Linear(1, 3), nn.Tanh(), nn.Linear(3, 1), nn.Flatten(0)
+    x, y = torch.randn(9), torch.ones(9)
+    laplace = fit_laplace(nn.Sequential(*layers), [(x, y)], likelihood=likelihood, subset="all")
+    module = to_module(laplace)
+    variance = module(x.clone().requires_grad_())[1]
+    torch.testing.assert_close(variance, laplace.predict(x).variance)
+    assert not variance.requires_grad
+    with pytest.raises(RuntimeError):
+        module(x.view(3, 3))
+
+
+def test_a_weight_that_only_some_rows_use_again_is_refused():
+    class Again(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(2, 2, bias=False)
+
+        def forward(self, x):
+            return self.head(x) + (x > 9) * nn.functional.linear(x.flip(1), self.head.weight)
+
+    laplace = fit_laplace(Again(), [torch.randn(2, 9, 2).unbind()], likelihood="regression")
+    with pytest.raises(bnncore.InvalidValueError, match="other ways"):
+        to_module(laplace)
+
+
+def masked():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+
+    def function(own, x):
+        return own.parts.encoder(x, src_key_padding_mask=x[..., 0].cumsum(1) > 2.5)[:, 0]
+
+    return Body(lambda own, x: function(own, x.sigmoid()), encoder=encoder), "last_layer"
+
+
+def transposed():
+    widening = nn.ConvTranspose2d(2, 1, 2, output_padding=1, dilation=2)
+    return nn.Sequential(nn.Conv2d(1, 2, 2), widening, nn.Flatten(), nn.Linear(36, 3)), ["0"]
+
+
+@pytest.mark.parametrize("make", [masked, transposed])
+def test_other_bodies_are_served(make):
+    (model, subset), batch = make(), (torch.randn(9, 1, 4, 4), torch.randint(3, (9,)))
+    laplace = fit_laplace(model, [batch], likelihood="classification", subset=subset)
+    assert_serves(to_module(laplace), laplace)
+
+
 def test_the_module_does_not_write_to_its_input():
     model, x = nn.Sequential(nn.ReLU(True), nn.Linear(2, 1)), -torch.ones(9, 2)
     to_module(fit_laplace(model, [(torch.randn(9, 2), x[:, 0])], likelihood="regression"))(x)
