@@ -57,6 +57,22 @@ def test_the_divergence_has_torchs_gradient_however_its_arguments_broadcast(rows
         torch.testing.assert_close(*((x, torch.autograd.grad(x, given)) for x in (found, wanted)))
 
 
+def test_the_relu_has_no_kink_where_its_formula_is_clipped():
+    means = 9 + torch.arange(-3, 4, dtype=torch.float64) * 2e-15
+    slopes = torch.func.grad(lambda *x: bnncore.relu_moments(*x)[0].sum(), (0, 1))(means, means**0)
+    torch.testing.assert_close(slopes, (means**0, 0 * means))
+
+
+def test_torch_may_be_told_to_be_deterministic():
+    x = torch.linspace(-9, 1, 5000).view(100, 50).T
+    wanted = bnncore.relu_moments(x.numpy(), 1.0)
+    torch.use_deterministic_algorithms(True)
+    try:
+        np.testing.assert_allclose(bnncore.relu_moments(x, 1.0), wanted, 1e-4)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_a_result_may_be_changed_in_place_before_the_backward_pass():
     x = torch.tensor([1.0, -2.0], requires_grad=True)
     divergence, (mean, _) = bnncore.gaussian_kl(x, 1.0), bnncore.relu_moments(x, 0.0)

@@ -118,14 +118,18 @@ def _key(rng: Rng) -> jax.Array:
 def _with_slopes(formula: Formula) -> Callable[..., tuple[jax.Array, ...]]:
     ruled = jax.custom_jvp(formula.values)
 
-    @ruled.defjvp
-    def _(arrays: tuple[jax.Array, ...], changes: tuple[jax.Array, ...]) -> Any:
-        values = ruled(*arrays)
-        by_value = zip(*formula.slopes(*arrays, *values), strict=True)
-        totals = (sum(map(jnp.multiply, own, changes)) for own in by_value)
+    def rule(arrays: tuple[jax.Array, ...], changes: tuple[Any, ...]) -> Any:
+        values, shape = ruled(*arrays), jnp.broadcast_shapes(*(x.shape for x in arrays))
+        terms = [  # a slope that nothing needs may have overflowed
+            [own * change for own in slopes]
+            for slopes, change in zip(formula.slopes(*arrays, *values), changes, strict=True)
+            if not isinstance(change, jax.custom_derivatives.SymbolicZero)
+        ]
+        totals = (jnp.broadcast_to(sum(own), shape) for own in zip(*terms, strict=True))
         pairs = zip(values, totals, strict=True)
         return values, tuple(total if x.ndim else jnp.sum(total) for x, total in pairs)
 
+    ruled.defjvp(rule, symbolic_zeros=True)
     return ruled
 
 

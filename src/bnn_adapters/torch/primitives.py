@@ -323,11 +323,12 @@ class TorchPrimitives(Primitives[Tensor]):
     ) -> Sequence[Tensor]:
         if not self._is_at_hand(mask) or mask.numel() < least or _recorded(*values, *arrays):
             return super()._patched(values, mask, function, *arrays)
-        if mask.count_nonzero():
-            index = mask.reshape(-1).nonzero()[:, 0]
-            for x, patch in zip(values, function(*(x.take(index) for x in arrays)), strict=True):
-                x.put_(index, patch)
-        return values
+        if not mask.count_nonzero():
+            return values
+        index = mask.reshape(-1).nonzero()[:, 0]
+        pairs = zip(values, function(*(x.take(index) for x in arrays)), strict=True)
+        # torch refuses put_ if it is told to be deterministic.
+        return [x.reshape(-1).index_copy_(0, index, own).view(x.shape) for x, own in pairs]
 
     def _kernel(self, name: str, *arrays: Tensor) -> Callable[..., Tensor] | None:
         # SciPy's have no derivatives, and torch has no incomplete beta function.

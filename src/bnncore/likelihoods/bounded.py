@@ -25,6 +25,11 @@ def _log_density(z: Array) -> Array:
     return -0.5 * (z * z + LOG_2PI)
 
 
+def _size(room: Array) -> Array:
+    """``|room|``, with the slope at 0 that it has inside the bounds."""
+    return backend_of(room).xp.where(room < 0, -room, room)
+
+
 def _beyond(z: Array) -> tuple[Array, Array]:
     """``log P(Z > z)`` for a standard normal, and the density at `z` over that probability."""
     xp = backend_of(z).xp
@@ -80,7 +85,9 @@ class Bounded(AveragedLikelihood):
         return Bounded(low, high) if y.min() <= low or y.max() >= high else _LATENT
 
     def _clipped(self, x: Array) -> Array:
-        return backend_of(x).xp.clip(x, *self.support)
+        """A value on a bound counts as inside. `clip`'s gradient there differs by library."""
+        xp, (low, high) = backend_of(x).xp, self.support
+        return xp.where(x < low, xp.full_like(x, low), xp.where(x > high, xp.full_like(x, high), x))
 
     def _residuals(self, outputs: Array, y: Array) -> tuple[Array, Array, Array]:
         """The standardised residual, 1 over the deviation, and -1 or 1 at a bound and else 0."""
@@ -154,7 +161,7 @@ class Bounded(AveragedLikelihood):
         """
         xp, found = backend_of(outputs).xp, []
         for side, z in self._ends(outputs):
-            t = xp.where(z < 0, -z, z)
+            t = _size(side * z)
             tail = normal_cdf(-t)
             found.append((side * z, tail, xp.exp(_log_density(t)) - t * tail, -side))
         return found
@@ -167,10 +174,10 @@ class Bounded(AveragedLikelihood):
     def target_variances(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
         xp, parts = backend_of(mean).xp, self._overshoots(mean)
         zero = xp.zeros_like(mean[..., 0])
-        outside = sum((xp.clip(-room, min=0.0) for room, *_ in parts), zero)
+        outside = sum((xp.where(room < 0, -room, zero) for room, *_ in parts), zero)
         square, shift = xp.astype(outside == 0, zero.dtype), zero
         for room, tail, beyond, direction in parts:  # the second moment about the clipped mean
-            own = tail - xp.abs(room) * beyond
+            own = tail - _size(room) * beyond
             square = square + xp.where(room < 0, own, -own - 2 * (room - outside) * beyond)
             shift = shift + direction * beyond
         return xp.exp(2 * mean[..., 1]) * xp.abs(square - shift * shift), zero

@@ -3,7 +3,7 @@
 import numbers
 from typing import Any
 
-from bnncore.backend.inputs import accept
+from bnncore.backend.inputs import accept, copy
 from bnncore.errors import ShapeError
 from bnncore.likelihoods.choice import LikelihoodLike, likelihood_beside
 from bnncore.maths.axes import mean_first, move_axis, sum_first
@@ -43,6 +43,7 @@ def from_draws(
     draws = move_axis(draws, 1 + axis, -1) if draws.ndim > 3 else draws
     if own.takes_logits and check:
         require_logits(draws[0, ...], epsilon(draws), False)
+    draws = draws if own.takes_logits else copy(draws)  # it keeps them, and a buffer may be reused
     return in_layout(
         lambda moved: own.predict_from_draws(call, draws, moved), noise, draws.ndim - 1, axis
     )

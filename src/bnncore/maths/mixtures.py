@@ -5,6 +5,7 @@ import math
 from bnncore.backend import backend_of
 from bnncore.backend.memory import chunks
 from bnncore.maths.axes import mean_first
+from bnncore.maths.decompositions import is_tracked
 from bnncore.maths.linalg import add_up, concat, epsilon
 from bnncore.maths.special import (
     is_zero,
@@ -79,20 +80,28 @@ def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
     ops, eps = backend_of(means), epsilon(means)
     xp, own, rates = ops.xp, means + normal_quantile(chance) * deviations, 1 / deviations
     low, high, x = xp.min(own, axis=0), xp.max(own, axis=0), xp.mean(own, axis=0)
-    for _ in range(round(-math.log2(eps))):
-        x = ops.constant(x)  # so the last step alone carries the gradient
+
+    def newton(x: A) -> tuple[A, A, A]:
+        """The tail over the `chance`, whether it rises enough for a step, and that step."""
         z = (x - means) * rates
         share = xp.clip(mean_first(normal_cdf(z)) / chance, min=eps**2)
         slope = mean_first(xp.exp(-0.5 * z * z) * rates) / (math.sqrt(math.tau) * chance * share)
-        low, high = xp.where(share < 1, x, low), xp.where(share < 1, high, x)
         rises = slope > 128 * float(xp.finfo(x.dtype).smallest_normal)  # or the step overflows
-        step = xp.log(share) / xp.where(rises, slope, xp.ones_like(slope))
+        return share, rises, xp.log(share) / xp.where(rises, slope, xp.ones_like(slope))
+
+    for _ in range(round(-math.log2(eps))):
+        x = ops.constant(x)  # so the last step alone carries the gradient
+        share, rises, step = newton(x)
+        low, high = xp.where(share < 1, x, low), xp.where(share < 1, high, x)
         is_close = xp.abs(share - 1) < math.sqrt(eps) / 4
         inside = rises & (is_close | ((x - step > low) & (x - step < high)))
         x = xp.where(inside, x - step, (low + high) / 2)
         done = is_close | (high - low <= 4 * eps * xp.abs(x))
         if ops.readable(done) and ops.all_true(done):
             break
+    if is_tracked(x):  # one more step makes the second derivatives right
+        step = newton(x)[2]
+        x = xp.where(inside, x - (step - ops.constant(step)), x)
     return x
 
 

@@ -162,9 +162,10 @@ def _tail(mean: A, variance: A) -> tuple[A, A]:
 
 def _relu(mean: A, variance: A) -> tuple[A, A]:
     ops, (z, deviation, certain) = backend_of(mean), _standardised(mean, variance, _FLAT)
-    xp, (_, _, first, second) = ops.xp, unit_relu(z, clipped=z)
-    # Beyond _FLAT the mean is that of x itself, and nearer only rounding could cross these bounds.
-    values = xp.maximum(deviation * first, mean), variance * xp.clip(second, max=1.0)
+    xp, (cdf, pdf, _, spread) = ops.xp, unit_relu(z, clipped=z)
+    first = ops.multiply_add(mean, cdf, deviation * pdf)
+    # Only rounding could cross these bounds.
+    values = xp.maximum(first, mean), variance * xp.clip(spread, max=1.0)
     is_tail = (z < -_TAILS[z.dtype == xp.float64].start) | certain
     first, second = ops._patched(values, is_tail, _tail, mean, variance)
     return first, second

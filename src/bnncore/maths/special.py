@@ -55,8 +55,8 @@ def log_softmax(x: A) -> A:
 
 def log_mean_exp(x: A) -> A:
     """``log(mean(exp(x)))`` over the first axis, with no overflow: ``(s, ...)`` to ``(...)``."""
-    xp = backend_of(x).xp
-    top = xp.max(x, axis=0)
+    xp = (ops := backend_of(x)).xp
+    top = xp.max(ops.constant(x), axis=0)
     top = xp.where(xp.isfinite(top), top, xp.zeros_like(top))  # inf - inf would be NaN
     return top + xp.log(mean_first(xp.exp(x - top)))
 

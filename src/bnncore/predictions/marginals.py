@@ -10,6 +10,7 @@ from bnncore.backend.inputs import Call
 from bnncore.backend.memory import CHUNK, chunks
 from bnncore.backend.registry import numpy
 from bnncore.maths.axes import mean_first
+from bnncore.maths.decompositions import is_tracked
 from bnncore.maths.integration import quadrature_rule
 from bnncore.maths.inversion import find_zero
 from bnncore.maths.linalg import add_up, concat, epsilon, nan_unless
@@ -184,13 +185,16 @@ def _ends(marginals: Marginals, chance: Array) -> tuple[Array, Array]:
 
 
 def _with_gradient(marginals: Marginals, ends: Array, side: Array) -> Array:
-    """The same `ends`, with the derivatives that keep their tails constant."""
+    """The same `ends`, with the derivatives that keep their tails constant, to the second order."""
     ops = backend_of(ends)
     xp, fixed = ops.xp, marginals.changed(lambda x: ops.constant(x)[:, None, ...])
-    found, density = _tail(marginals, ends, side), xp.exp(_log_prob(fixed, ends))
-    move = side * (found - ops.constant(found)) / density
+    density = xp.exp(_log_prob(fixed, ends))
     is_free = (density > 0) & (ends > marginals.family.support[0])
-    return ends + xp.where(is_free, move, xp.zeros_like(move))
+    for _ in range(2):  # each of Newton's steps adds an order
+        found = _tail(marginals, ends, side)
+        move = side * (found - ops.constant(found)) / density
+        ends = ends + xp.where(is_free, move, xp.zeros_like(move))
+    return ends
 
 
 def interval(marginals: Marginals, chance: Array) -> Array:
@@ -198,7 +202,8 @@ def interval(marginals: Marginals, chance: Array) -> Array:
     ops, (ends, side) = backend_of(chance), _ends(marginals, chance)
     if marginals.family.discrete:  # the tails are smooth in a count that is taken as real
         return 0 - ops.xp.floor(-ends)
-    return ops.fused(_with_gradient, marginals, ends, side)
+    has_gradient = any(x is not None and is_tracked(x) for x in marginals[1:])
+    return ops.fused(_with_gradient, marginals, ends, side) if has_gradient else ends
 
 
 def _squared_error(
@@ -237,7 +242,11 @@ def _real_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
         size = mean_first(family.target_mean(means, marginals.dense_covariances()))
         width = xp.where(low > 0, width, xp.maximum(width, ops.constant(size)))
     centre = xp.clip((low + high) / 2, *family.support)
-    return _squared_error(marginals, y, centre, width, xp.full_like(y, family.support[0]))
+    score = _squared_error(marginals, y, centre, width, xp.full_like(y, family.support[0]))
+    # The integral takes `y` as fixed. The slope in it is 2 F - 1.
+    fixed = ops.constant(y)
+    below = _tail(marginals, (y + fixed)[None, :] / 2, -xp.ones_like(y)[None, :])[0, :]
+    return score + (y - fixed) * (2 * below - 1)
 
 
 def _count_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
