@@ -3,6 +3,7 @@
 import copy
 import importlib
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -203,7 +204,8 @@ def test_a_prediction_uses_the_models_own_eval_mode_and_never_changes_the_model(
         flags = all(m.training for m in model.modules()), model[3].sampling, model.scale
         return *flags, hooks, type(model[0].weight), type(model[3].w_mu)
 
-    model[1].register_forward_hook(lambda *_, look=look: seen.append(look()))
+    original = weakref.ref(look)  # a closure would get the copy
+    model[1].register_forward_hook(lambda *_: seen.append(original()()))
     found = bnn.predict_monte_carlo(model, x, rng=0, samples=100)
     assert set(seen) == {(True, False, 5.0, 0, nn.Parameter, nn.Parameter)}
     assert_close(model.state_dict(), state, atol=0, rtol=0)

@@ -169,7 +169,6 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
             PrivateCopy(tap._model).model.requires_grad_(False),
             stop_gradient(laplace.posterior),
         )
-
         for encoder in (x for x in model.modules() if isinstance(x, nn.TransformerEncoder)):
             encoder.use_nested_tensor = False  # that shortcut reads the mask's values
 

@@ -11,10 +11,7 @@ from bnncore.backend.inputs import Call, accept, broadcastable, check_option, sa
 from bnncore.errors import ShapeError
 from bnncore.maths.cholesky import factor_argument
 from bnncore.maths.linalg import diagonal, identity, transpose
-from bnncore.maths.special import (
-    LOG_2PI,
-    continued_fraction,
-)
+from bnncore.maths.special import LOG_2PI, continued_fraction
 from bnncore.typing import A, ArrayLike, Namespace
 
 Reduction: TypeAlias = Literal["sum", "mean", "none"]

@@ -7,12 +7,7 @@ from bnncore.backend.memory import chunks
 from bnncore.maths.axes import mean_first
 from bnncore.maths.decompositions import is_tracked
 from bnncore.maths.linalg import add_up, concat, epsilon
-from bnncore.maths.special import (
-    is_zero,
-    normal_cdf,
-    normal_quantile,
-    safe_sqrt,
-)
+from bnncore.maths.special import is_zero, normal_cdf, normal_quantile, safe_sqrt
 from bnncore.typing import A
 
 

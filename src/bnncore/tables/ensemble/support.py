@@ -115,7 +115,7 @@ def suitable(y: HostArray, weight: HostArray) -> str:
 
 
 def is_inside_by_chance(model: Ensemble, x: HostArray, y: HostArray, weight: HostArray) -> bool:
-    """Whether a bounded `model` would well have given targets inside its bounds without them.
+    """Whether the targets could well lie inside a bounded `model`'s bounds if it had none.
 
     Without a pile at an end, the fit is all but that of the unclipped Gaussian. The bounds are then
     evident only if that is unlikely to keep every row inside: a posterior predictive check.
