@@ -124,7 +124,7 @@ def is_inside_by_chance(model: Ensemble, x: HostArray, y: HostArray, weight: Hos
     if targets.is_pile(0) or targets.is_pile(-1):
         return False
     chances = numpy().ones(model.count)  # under each draw
-    for rows in chunks(len(y), model.count):
+    for rows in chunks(len(y), model.count, 2**17):
         outputs = model.head.restored(model.outputs(x[rows]), None)
         mean, deviation = outputs[..., 0], numpy().exp(outputs[..., 1])
         inside = normal_cdf((high - mean) / deviation) - normal_cdf((low - mean) / deviation)
