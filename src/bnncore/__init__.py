@@ -30,7 +30,7 @@ from bnncore.maths.cholesky import (
     cholesky_solve,
 )
 from bnncore.maths.gaussian import gaussian_kl, gaussian_kl_full, gaussian_nll
-from bnncore.maths.linalg import kfac_factors
+from bnncore.maths.kfac import kfac_factors
 from bnncore.maths.moments import linear_moments, relu_moments
 from bnncore.maths.variational import Elbo, negative_elbo
 from bnncore.networks.laplace import DetachedLaplace, NetworkLaplace

@@ -32,6 +32,20 @@ def test_a_quantile_has_two_derivatives(name):
     assert gradgradcheck(quantile, draws_for(name), eps=1e-4, atol=1e-4, fast_mode=True)
 
 
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda x: mixture("gamma", x * draws_for("gamma")).quantile(0.6),
+        lambda x: mixture("gamma", draws_for("gamma")).crps(x),
+    ],
+)
+def test_a_third_derivative_is_marked_as_unknown(result):
+    found = [result(x := leaf([0.7]))]
+    for _ in range(3):
+        found += torch.autograd.grad(found[-1], x, create_graph=True)
+    assert [bool(own.isnan()) for own in found] == [False, False, False, True]
+
+
 @pytest.mark.parametrize("name", ["gamma", "two_part", "bounded"])
 def test_the_slope_of_the_crps_in_its_target_is_twice_the_cdf_less_one(name):
     prediction, y = mixture(name, draws_for(name)), leaf([0.7])

@@ -1,7 +1,6 @@
 """The regressor."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
@@ -15,7 +14,6 @@ from bnncore.backend.inputs import accept, check_number, check_option
 from bnncore.backend.memory import chunks
 from bnncore.backend.transfer import to_backend
 from bnncore.errors import InvalidValueError
-from bnncore.likelihoods import Heteroscedastic
 from bnncore.pbp.trainer import ProbabilisticBackpropagation
 from bnncore.storage.conversion import convert
 from bnncore.tables.ensemble.fitted import Ensemble
@@ -25,9 +23,9 @@ from bnncore.tables.ensemble.support import (
     COUNTS,
     NAMES,
     Bounds,
-    is_inside_by_chance,
     link_for,
     suitable,
+    without_chance_bounds,
 )
 from bnncore.tables.model import FittedState
 from bnncore.tables.regressor.estimator import LaplaceRegressor
@@ -170,10 +168,9 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
         link = link_for(name, y, weight, step, self.bounds, rows.exposure)
         fitted = self._fit_ensemble(rows, y, weight, name, link, seed)
         if name == "bounded" and self.likelihood == "auto" and self.bounds is None:
-            ensemble = cast("Ensemble", fitted.model)
-            if is_inside_by_chance(ensemble, fitted.features.transform(rows.x), y, weight):
-                ensemble = replace(ensemble, head=replace(link, likelihood=Heteroscedastic()))
-                return fitted._replace(likelihood="heteroscedastic", model=ensemble)
+            x = fitted.features.transform(rows.x)
+            ensemble = without_chance_bounds(cast("Ensemble", fitted.model), x, y, weight)
+            return fitted._replace(likelihood=ensemble.head.likelihood.name, model=ensemble)
         return fitted
 
     def _fit_constant_noise(

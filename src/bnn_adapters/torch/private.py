@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bnn_adapters.torch.inputs import tensors_in, unwrapped
+from bnncore.errors import InvalidValueError
 
 T = TypeVar("T")
 _ATOMS, _PLAIN = {type(None), bool, int, float, str}, {dict, OrderedDict, list, set}
@@ -44,6 +45,35 @@ class _Unsharing(TorchFunctionMode):
             for x in (x for x in tensors_in([args, kwargs]) if id(x) in self._shared):
                 self._shared.remove(id(x))
                 x.data = x.data.clone()
+        return func(*args, **(kwargs or {}))
+
+
+class OnlyTheCopy(TorchFunctionMode):
+    """Refuses a pass that reaches a `drawing` or training module of the user's own `model`."""
+
+    def __init__(self, model: nn.Module, drawing: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self._owners = {
+            id(x): name
+            for name, module in model.named_modules()
+            if module.training or module in drawing
+            for x in (*module.parameters(False), *module.buffers(False))
+        }
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        for x in tensors_in([args, kwargs]):
+            if id(x) in self._owners:
+                raise InvalidValueError(
+                    f"The model reaches its module {self._owners[id(x)]!r} from outside, as "
+                    "through a global variable, so a copy cannot stand in for it. Reach it as an "
+                    "attribute of self."
+                )
         return func(*args, **(kwargs or {}))
 
 

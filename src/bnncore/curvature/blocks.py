@@ -5,8 +5,9 @@ from bnncore.backend.inputs import Call
 from bnncore.backend.records import record
 from bnncore.curvature.operator import Operator
 from bnncore.errors import NotPositiveDefiniteError
-from bnncore.factors.base import Factor, Spectrum, singular
+from bnncore.factors.base import Factor, Spectrum
 from bnncore.factors.blocks import BlockBasis, BlockFactor, cut
+from bnncore.maths.laplace import singular
 from bnncore.maths.layout import spans_of
 from bnncore.maths.linalg import concat
 from bnncore.typing import Array

@@ -11,13 +11,14 @@ from bnncore.backend.transfer import move_like
 from bnncore.curvature.base import Curvature, Structure
 from bnncore.curvature.operator import USE_DIAGONAL, DenseOperator, Operator
 from bnncore.errors import NotPositiveDefiniteError, TooLargeError
-from bnncore.factors.base import Factor, Spectrum, require_pivots, singular
+from bnncore.factors.base import Factor, Spectrum, require_pivots
 from bnncore.factors.spectral import Rotation
 from bnncore.factors.triangular import RowFactor
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.root import Root
 from bnncore.maths import cholesky, linalg
 from bnncore.maths.decompositions import is_graded, root_eigh, widened
+from bnncore.maths.laplace import gauss_newton, singular
 from bnncore.maths.linalg import transpose
 from bnncore.typing import Array
 
@@ -35,7 +36,7 @@ class Full(Structure):
     def accumulate(
         self, total: Curvature | None, jacobian: Jacobian, root: Root, earlier: Curvature | None
     ) -> Curvature:
-        (n, c, d), ops = jacobian.shape, backend_of(jacobian.like)
+        n, c, d = jacobian.shape
         held = total.rows.shape[0] if isinstance(total, RowCurvature) else 0
         if not isinstance(total, FullCurvature) and held + n * c < d:
             reserve("The Jacobian's rows", (held + n * c, d), jacobian.like, USE_DIAGONAL, 0)
@@ -45,9 +46,9 @@ class Full(Structure):
         self.require_room(d, jacobian.like)
         gram = None if total is None else total.matrix()
         if isinstance(jacobian, DenseJacobian) and root.is_identity:
-            return FullCurvature(ops.gram(jacobian.matrix(), gram))
+            return FullCurvature(gauss_newton(jacobian.matrix(), gram))
         for rows in jacobian.scaled_rows(root, max(2**20, d * d // 2)):
-            gram = ops.gram(rows, gram)
+            gram = gauss_newton(rows, gram)
         assert gram is not None
         return FullCurvature(gram)
 
@@ -75,7 +76,7 @@ class FullCurvature(Curvature):
 
     def __add__(self, other: Curvature) -> Curvature:
         if isinstance(other, RowCurvature) and other.size == self.size:
-            return FullCurvature(backend_of(self.gram).gram(other.rows, self.gram))
+            return FullCurvature(gauss_newton(other.rows, self.gram))
         return super().__add__(other)
 
 
@@ -101,7 +102,7 @@ class RowOperator(Operator):
 
     def matrix(self) -> Array:
         self.reserve_matrix(self.rows)
-        return backend_of(self.rows).gram(self.rows)
+        return gauss_newton(self.rows)
 
     def probe(self) -> Array:
         return backend_of(self.rows).sum_squares(self.rows)

@@ -25,8 +25,8 @@ from bnncore.curvature.kernel_factor import (
 )
 from bnncore.curvature.operator import Operator
 from bnncore.errors import InvalidValueError
-from bnncore.factors.base import Factor, require_pivots, singular
-from bnncore.factors.sides import side_matrix, side_transpose, turn
+from bnncore.factors.base import Factor, require_pivots
+from bnncore.factors.sides import side_matrix, side_transpose
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.kernel import (
     Layers,
@@ -41,6 +41,8 @@ from bnncore.jacobians.kernel import (
 from bnncore.jacobians.root import Root
 from bnncore.maths import cholesky
 from bnncore.maths.decompositions import gram_eigh
+from bnncore.maths.kfac import turn
+from bnncore.maths.laplace import singular
 from bnncore.maths.layout import spans_of
 from bnncore.maths.linalg import (
     as_matrix,

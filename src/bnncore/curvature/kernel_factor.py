@@ -12,7 +12,7 @@ from bnncore.backend.memory import chunks
 from bnncore.backend.records import record
 from bnncore.backend.transfer import float64_beside, map_arrays
 from bnncore.errors import ShapeError
-from bnncore.factors.sides import side_matrix, side_transpose, turn
+from bnncore.factors.sides import side_matrix, side_transpose
 from bnncore.factors.triangular import RowFactor
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre
@@ -27,6 +27,7 @@ from bnncore.jacobians.kernel import (
     times,
 )
 from bnncore.maths.decompositions import covariance_root, widened
+from bnncore.maths.kfac import turn
 from bnncore.maths.layout import spans_of
 from bnncore.maths.linalg import (
     add_up,

@@ -1,20 +1,6 @@
-"""Kronecker-factored curvature, or KFAC (Martens and Grosse, 2015).
+"""Kronecker-factored curvature: gathering the sums of `maths.kfac`, and factoring them.
 
-A layer ``s = W a`` has the Jacobian ``g kron a``, for the outputs' gradients ``g`` in ``s``. Let
-``R R'`` be the likelihood's curvature in the outputs. Summed over ``N`` weighted rows and
-positions, with ``W`` taken row by row, the layer's curvature is about ``G kron (A / N)``, where
-
-    A = sum a a'                                             `WeightJacobian.input_gram`
-    G = sum g' R R' g                                        `FactoredJacobian.output_gram`
-
-`Kronecker` gathers the sums. The eigenvalues of their product are the products of their own, so
-`KroneckerOperator` adds a prior exactly, with no damping of either factor. With the eigenpairs
-``Qa, la`` of ``A / N`` and ``Qg, lg`` of ``G``, the posterior's variances and an output's are
-
-    v_ij = 1 / (lg_i la_j + prior)                           `kronecker_factor`
-    sum_ij (Qg' g)_i^2 (Qa' a)_j^2 v_ij                      `FactoredJacobian.weigh`
-
-Each form of a Jacobian takes these sums in its own way, since an embedding's ``a`` is an index.
+Each form of a Jacobian takes the sums in its own way, since an embedding's input is an index.
 """
 
 import math
@@ -47,7 +33,8 @@ from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.root import Root
 from bnncore.jacobians.tied import TiedJacobian
 from bnncore.jacobians.weight import WeightJacobian
-from bnncore.maths.decompositions import gram_eigh, is_tracked, stretched_vectors
+from bnncore.maths import kfac
+from bnncore.maths.decompositions import is_tracked, stretched_vectors
 from bnncore.maths.linalg import transpose
 from bnncore.typing import Array
 
@@ -175,9 +162,7 @@ class KroneckerOperator(Operator):
         return int(self.inputs.shape[0] * self.outputs.shape[0])
 
     def _mean_inputs(self) -> Array:
-        xp = backend_of(self.count).xp
-        # With no rows the sum is 0, and so is the curvature.
-        return self.inputs / xp.where(self.count == 0, xp.ones_like(self.count), self.count)
+        return kfac.mean_inputs(self.inputs, self.count)
 
     def matrix(self) -> Array:
         self.reserve_matrix(self.inputs)
@@ -193,7 +178,7 @@ class KroneckerOperator(Operator):
         return xp.concat([side_diagonal(self.inputs), side_diagonal(self.outputs)])
 
     def _basis(self) -> KroneckerBasis:
-        return KroneckerBasis(*gram_eigh(self._mean_inputs()), *gram_eigh(self.outputs))
+        return KroneckerBasis(*kfac.eigenpairs(self.inputs, self.count, self.outputs))
 
     def factorize(self, call: Call, prior: Array, noise: Array, previous: Factor | None) -> Factor:
         # The steps between the tests of values are programs of their own, since real networks in

@@ -9,11 +9,12 @@ from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call, accept, broadcastable
 from bnncore.backend.memory import CHUNK, chunks, reserve
 from bnncore.backend.records import record
-from bnncore.factors.base import Factor, Spectrum, singular
+from bnncore.factors.base import Factor, Spectrum
 from bnncore.factors.spectral import Rotation
 from bnncore.factors.triangular import TriangularFactor
-from bnncore.maths import cholesky, linalg
+from bnncore.maths import linalg
 from bnncore.maths.decompositions import is_graded, precise_eigh, precise_eigvalsh
+from bnncore.maths.laplace import precision_factor
 from bnncore.maths.linalg import concat, identity, semidefinite
 from bnncore.typing import Array, ArrayLike
 
@@ -104,9 +105,7 @@ class Operator(ABC):
         -------
         The factor. A singular matrix raises a `NotPositiveDefiniteError`.
         """
-        return TriangularFactor(
-            cholesky.factor(call, self.matrix(), singular, noise * prior), noise
-        )
+        return TriangularFactor(precision_factor(call, self.matrix(), prior, noise), noise)
 
     def _relative(self, prior: Array) -> Array:
         if prior.ndim == 0:

@@ -7,6 +7,7 @@ from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call, first_false
 from bnncore.backend.memory import CHUNK
 from bnncore.errors import NotPositiveDefiniteError
+from bnncore.maths.laplace import singular
 from bnncore.maths.linalg import add_up, identity, nan_unless, transpose
 from bnncore.typing import Array
 
@@ -161,14 +162,6 @@ class Factor(ABC):
     def piece_entries(self) -> int:
         """Return the number of entries that `whiten` should be given at a time."""
         return CHUNK
-
-
-def singular(place: str) -> str:
-    """The message for a failed pivot of a posterior precision. Its caller adds the advice."""
-    return (
-        f"The posterior precision is singular to working precision at {place}: in some direction, "
-        "curvature and prior together are lost in rounding."
-    )
 
 
 def require_pivots(call: Call, sound: Array, x: Array) -> Array:

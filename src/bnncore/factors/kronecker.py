@@ -11,6 +11,7 @@ from bnncore.errors import ShapeError
 from bnncore.factors.base import Basis, Factor, require_pivots
 from bnncore.factors.sides import side_transpose, transform
 from bnncore.factors.spectral import SpectralFactor
+from bnncore.maths import kfac
 from bnncore.maths.decompositions import are_null, change, gram_eigh
 from bnncore.maths.linalg import diagonal, epsilon
 from bnncore.typing import Array
@@ -57,8 +58,7 @@ class KroneckerBasis(ProductBasis):
     output_vectors: Array
 
     def eigenvalues(self) -> Array:
-        xp = backend_of(self.input_values).xp
-        return xp.reshape(self.output_values[:, None] * self.input_values, (-1,))
+        return kfac.eigenvalues(self.input_values, self.output_values)
 
 
 @record(input_vectors="i i?", output_vectors="o o?", values="o i")
@@ -164,9 +164,12 @@ def kronecker_factor(
     call: Call, basis: KroneckerBasis, errors: Array | None, prior: Array, noise: Array
 ) -> Factor:
     """Without `errors`, an eigenvalue as small as the rounding of the largest needs a prior."""
-    values = basis.eigenvalues() / noise
-    rounding, precisions = epsilon(values) * call.xp.max(values), values + prior
-    sound = (values > 16 * rounding) | (prior > rounding / 16)
+    values = basis.eigenvalues()
+    rounding, precisions = (
+        epsilon(values) * call.xp.max(values),
+        kfac.precisions(values, prior, noise),
+    )
+    sound = (values > 16 * rounding) | (prior > rounding / noise / 16)
     if errors is not None:
         sound = sound | (precisions > 16 * errors / noise)
     return SpectralFactor(basis, 1 / require_pivots(call, sound, precisions))

@@ -5,7 +5,8 @@ the identity, and so are held as ones.
 """
 
 from bnncore.backend import backend_of
-from bnncore.maths.linalg import diagonal, identity, project, transpose
+from bnncore.maths.kfac import turn
+from bnncore.maths.linalg import diagonal, identity, transpose
 from bnncore.typing import Array
 
 
@@ -22,11 +23,6 @@ def side_matrix(side: Array) -> Array:
 def side_transpose(side: Array) -> Array:
     """Its transpose, in the same form."""
     return side if side.ndim == 1 else transpose(side)
-
-
-def turn(x: Array, vectors: Array) -> Array:
-    """The last axis of `x` in the coordinates of a side's eigenvectors."""
-    return x if vectors.ndim == 1 else project(x, vectors)
 
 
 def transform(x: Array, right: Array, left: Array) -> Array:

@@ -6,6 +6,7 @@ from bnncore.backend.memory import CHUNK
 from bnncore.backend.records import record
 from bnncore.factors.base import Factor, require_pivots
 from bnncore.maths.cholesky import inverse_from_factor, log_det_from_factor, solve_from_factor
+from bnncore.maths.laplace import log_det_precision, whitened
 from bnncore.maths.linalg import diagonal, epsilon, identity, rounding_level, transpose
 from bnncore.typing import Array
 
@@ -26,12 +27,10 @@ class TriangularFactor(Factor):
         return int(self.lower.shape[0])
 
     def log_det(self) -> Array:
-        xp = backend_of(self.lower).xp
-        return log_det_from_factor(self.lower) - self.lower.shape[-1] * xp.log(self.noise)
+        return log_det_precision(self.lower, self.noise)
 
     def whiten(self, rows: Array) -> tuple[Array, list[Array]]:
-        columns = backend_of(rows).solve_triangular(self.lower, transpose(rows))
-        return self.noise, [transpose(columns)]
+        return self.noise, [whitened(self.lower, rows)]
 
     def color(self, draws: Array) -> Array:
         ops = backend_of(draws)

@@ -9,6 +9,7 @@ from bnncore.backend.memory import CHUNK, capacity, chunks, short_runs
 from bnncore.factors.base import Basis, Factor
 from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.root import Root
+from bnncore.maths.laplace import predictive_variances
 from bnncore.maths.linalg import add_up, as_matrix, concat, project, reshape, transpose
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import Array
@@ -196,9 +197,8 @@ class Jacobian(ABC):
 
 
 def _whitened_squares(factor: Factor, rows: Array) -> Array:
-    """``j' H^-1 j`` for each row ``j``. With ``H = L L' / noise``, it is ``noise |L^-1 j|^2``."""
     scale, parts = factor.whiten(rows)
-    return scale * add_up([backend_of(rows).sum_squares(part) for part in parts])
+    return predictive_variances(scale, *parts)
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from bnncore.backend import backend_of
 from bnncore.backend.memory import CHUNK, chunks, reserve
 from bnncore.backend.registry import is_symbolic
 from bnncore.factors.base import Factor
-from bnncore.factors.sides import turn
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.padding import kept_positions
 from bnncore.jacobians.root import Root
 from bnncore.jacobians.weight import BandedJacobian, WeightJacobian
 from bnncore.maths.axes import sum_first
+from bnncore.maths.kfac import layer_variances, outer_sum, output_roots, turn
 from bnncore.maths.linalg import add_up, as_matrix, concat, identity, project, transpose
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import Array
@@ -90,8 +90,7 @@ class FactoredJacobian(BandedJacobian):
         return map(self.rows, runs) if runs[1:] else [self]
 
     def output_gram(self, root: Root) -> Array:
-        ops = backend_of(self.a)
-        return ops.gram(ops.pool_rows(self.scaled(root).g))
+        return outer_sum(self.scaled(root).g)
 
     def output_squares(self, root: Root) -> Array:
         ops = backend_of(self.a)
@@ -110,13 +109,13 @@ class FactoredJacobian(BandedJacobian):
         if variances.shape[0] == 1:  # a norm needs no array of squares
             (roots,) = self.diagonal_roots(variances[0, :], joint=False)
             return ops.xp.stack([ops.sum_squares(x) for x in with_centred(roots, centre)], axis=-1)
-        g, spread = self.g[:, :, 0, :], _spread(self.a, variances)
+        g, spread = self.g[:, :, 0, :], layer_variances(self.a, variances)
         return concat([ops.matmul(x**2, transpose(spread)) for x in with_centred(g, centre)], -1)
 
     def diagonal_roots(self, variances: Array, joint: bool) -> Iterator[Array]:
         if self.a.shape[1] != 1 or joint:
             return super().diagonal_roots(variances, joint)
-        return iter([self.g[:, :, 0, :] * safe_sqrt(_spread(self.a, variances[None, :]))])
+        return iter([output_roots(self.a, self.g, variances)])
 
     def times(self, vectors: Array) -> Array:
         ops, (n, c, t, out) = backend_of(self.a), self.g.shape
@@ -199,7 +198,7 @@ class DirectJacobian(WeightJacobian):
         return _outer_squares(self.a, root.diagonal(self.shape[:2], self.a))
 
     def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
-        spread = _spread(self.a, variances)
+        spread = layer_variances(self.a, variances)
         forms = [self, self.centred(centre)] if centre else [self]
         return concat([form._mixed(spread) for form in forms], axis=-1)
 
@@ -271,7 +270,7 @@ class DirectJacobian(WeightJacobian):
 
     def _draw(self, variances: Array, noise: Array) -> Array:
         """Each row's outputs for weights of these `variances`, from normals ``(count, n, c)``."""
-        own = noise * safe_sqrt(_spread(self.a, variances[None, :])[:, 0, :])
+        own = noise * safe_sqrt(layer_variances(self.a, variances[None, :])[:, 0, :])
         return own if self.mixing is None else project(own, transpose(self.mixing))
 
     def diagonal_roots(self, variances: Array, joint: bool) -> Iterator[Array]:
@@ -288,10 +287,3 @@ def scaled_gradients(g: Array, root: Root) -> Array:
 def _outer_squares(a: Array, g_squared: Array) -> Array:
     ops = backend_of(a)
     return ops.xp.reshape(ops.matmul(transpose(g_squared), a[:, 0, :] ** 2), (-1,))
-
-
-def _spread(a: Array, variances: Array) -> Array:
-    """The variance of each of a layer's outputs, ``(n, k, out)``, for variances ``(k, out in)``."""
-    ops, (n, _, width), (k, size) = backend_of(a), a.shape, variances.shape
-    table = ops.xp.reshape(variances, (k * size // width, width))
-    return ops.xp.reshape(ops.matmul(a[:, 0, :] ** 2, transpose(table)), (n, k, size // width))

@@ -7,13 +7,14 @@ from typing import ClassVar
 from bnncore.backend import backend_of
 from bnncore.backend.memory import CHUNK, capacity, chunks, reserve
 from bnncore.factors.base import Basis
-from bnncore.factors.sides import side_matrix, turn
+from bnncore.factors.sides import side_matrix
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.factored import FactoredJacobian, scaled_gradients
 from bnncore.jacobians.padding import kept_positions
 from bnncore.jacobians.root import Root
 from bnncore.jacobians.weight import WeightJacobian
+from bnncore.maths.kfac import outer_sum, turn
 from bnncore.maths.linalg import as_matrix, concat, transpose
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import Array
@@ -136,8 +137,7 @@ class IndexedJacobian(WeightJacobian):
         return side_matrix(squares) if plus is None else side_matrix(squares) + plus, count
 
     def output_gram(self, root: Root) -> Array:
-        ops = backend_of(self.g)
-        return ops.gram(ops.pool_rows(self.scaled(root).g))
+        return outer_sum(self.scaled(root).g)
 
     def output_squares(self, root: Root) -> Array:
         ops = backend_of(self.g)

@@ -11,6 +11,7 @@ from bnncore.factors.base import Basis
 from bnncore.jacobians.base import DenseJacobian, Jacobian
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.root import Root
+from bnncore.maths.kfac import outer_sum
 from bnncore.maths.linalg import add_up, as_matrix, concat, diagonal, transpose
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import Array
@@ -57,7 +58,7 @@ class WeightJacobian(Jacobian):
         """
         ops, width = backend_of(self.a), self.a.shape[2]
         if not root.continued:
-            plus = ops.gram(as_matrix(root.weighted(self.a)), plus)
+            plus = outer_sum(root.weighted(self.a), plus)
         elif plus is None:
             plus = ops.xp.zeros((width, width), dtype=self.a.dtype, device=ops.device(self.a))
         return plus, self._count(root)

@@ -148,7 +148,8 @@ class ScalarLikelihood(Likelihood):
             targets = call.require(name, targets, whole, "counts (whole numbers from 0 up)")
         if low > (0 if self.discrete else -math.inf) or high < math.inf:
             inside = (targets >= low) & (targets <= high)
-            rule = f"from {low:g} to {high:g}" if call.reads(inside) else ""  # else it is unseen
+            rule = "at least {0:g}" if high == math.inf else "from {0:g} to {1:g}"
+            rule = rule.format(low, high) if call.reads(inside) else ""  # else it is unseen
             targets = call.require(name, targets, inside, rule)
         return targets
 

@@ -4,7 +4,6 @@ import math
 from typing import ClassVar, final
 
 from bnncore.backend import backend_of
-from bnncore.backend.inputs import Call
 from bnncore.backend.records import record
 from bnncore.likelihoods.averaged import AveragedLikelihood
 from bnncore.likelihoods.gamma import Gamma
@@ -41,9 +40,6 @@ class TwoPart(AveragedLikelihood):
     _width: ClassVar[int] = 3
     support: ClassVar[tuple[float, float]] = 0.0, math.inf
     _has_kernel: ClassVar[bool] = True
-
-    def check_values(self, call: Call[A], name: str, targets: A) -> A:
-        return call.non_negative(name, targets)
 
     def fisher_root(self, outputs: A, targets: A) -> DiagonalRoot:
         xp, logit = backend_of(outputs).xp, outputs[..., 2:]

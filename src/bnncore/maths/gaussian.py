@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias, get_args
 
 from bnncore.backend import backend_of
 from bnncore.backend.entrywise import Formula
-from bnncore.backend.inputs import Call, accept, broadcastable, check_option, same_shape
+from bnncore.backend.inputs import accept, broadcastable, check_option, same_shape
 from bnncore.errors import ShapeError
 from bnncore.maths.cholesky import factor_argument
 from bnncore.maths.linalg import diagonal, identity, transpose
@@ -99,13 +99,6 @@ def _fit_to_first(xp: Namespace[A], names: tuple[str, ...], arrays: list[A]) -> 
         elif x.ndim and first is not None:
             arrays[index] = broadcastable(xp, names[index], x, *first)
     return arrays
-
-
-def _reduce(call: Call[A], terms: A, reduction: Reduction) -> A:
-    if check_option("reduction", reduction, _REDUCTIONS) == "none":
-        return call.result(terms)
-    # A sum of half-precision terms stays in float32, where it cannot overflow at 65504.
-    return call.xp.sum(terms) if reduction == "sum" else call.xp.mean(terms)
 
 
 def gaussian_kl(
@@ -273,4 +266,8 @@ def gaussian_nll(
     if residual.ndim:
         std = broadcastable(xp, "std", std, "mean", residual.shape)
     std = call.positive("std", std)
-    return _reduce(call, negative_log_kernel(residual, std, xp.log(std)) + 0.5 * LOG_2PI, reduction)
+    terms = negative_log_kernel(residual, std, xp.log(std)) + 0.5 * LOG_2PI
+    if check_option("reduction", reduction, _REDUCTIONS) == "none":
+        return call.result(terms)
+    # A sum of half-precision terms stays in float32, where it cannot overflow at 65504.
+    return xp.sum(terms) if reduction == "sum" else xp.mean(terms)

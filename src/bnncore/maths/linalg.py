@@ -6,10 +6,8 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from bnncore.backend import backend_of
-from bnncore.backend.inputs import accept, check_axes
-from bnncore.backend.memory import entries, short_runs
-from bnncore.errors import ShapeError
-from bnncore.typing import A, Array, ArrayLike
+from bnncore.backend.memory import entries
+from bnncore.typing import A, Array
 
 
 def epsilon(x: Array) -> float:
@@ -129,47 +127,3 @@ def semidefinite(values: A) -> A:
     underflow = 2.0**-970 if values.dtype == xp.float64 else 2.0**-103  # least normal / epsilon
     floor = -math.sqrt(epsilon(values)) * xp.max(values, axis=-1, keepdims=True) - underflow
     return nan_unless(values >= floor, xp.where(values < 0, xp.zeros_like(values), values))
-
-
-def kfac_factors(
-    activations: ArrayLike[A], gradients: ArrayLike[A], *, check: bool = True
-) -> tuple[A, A]:
-    """Compute the two Kronecker factors of a linear layer's curvature.
-
-    Both are means over the rows, so their Kronecker product is ``n`` times smaller than the summed
-    curvature.
-
-    Parameters
-    ----------
-    activations
-        The layer's inputs ``a``, of shape ``(n, in)``.
-    gradients
-        The gradients ``g`` in the layer's outputs, of shape ``(n, out)``.
-    check
-        Whether to refuse NaN and infinity.
-
-    Returns
-    -------
-    ``a'a / n`` of shape ``(in, in)``, and ``g'g / n`` of shape ``(out, out)``.
-
-    Examples
-    --------
-    >>> inputs, outputs = kfac_factors([[1, 0], [1, 2]], [[1], [3]])
-    >>> inputs.tolist(), outputs.tolist()
-    ([[1.0, 1.0], [1.0, 2.0]], [[5.0]])
-    """
-    call, (a, g) = accept(activations=activations, gradients=gradients, check=check)
-    check_axes("activations", a, "rows", "inputs")
-    check_axes("gradients", g, "rows", "outputs")
-    rows = a.shape[0]
-    if rows != g.shape[0] or 0 in (*a.shape, *g.shape):
-        raise ShapeError(
-            f"activations {tuple(a.shape)} and gradients {tuple(g.shape)} need the same number "
-            "of rows, and at least one row and column."
-        )
-    a, g = call.finite("activations", a), call.finite("gradients", g)
-    if len(runs := short_runs(rows, a)) == 1:
-        a, g = call.ops.gram(a), call.ops.gram(g)
-    else:
-        a, g = (add_up(call.ops.gram(x[some, :]) for some in runs) for x in (a, g))
-    return call.result(a / rows), call.result(g / rows)

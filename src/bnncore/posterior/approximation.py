@@ -18,14 +18,15 @@ from bnncore.factors.base import Factor
 from bnncore.factors.blocks import BlockFactor
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.temperature import tempered
+from bnncore.maths.laplace import log_evidence
 from bnncore.maths.linalg import average
 from bnncore.posterior import predictive, regression, streaming, tuning
 from bnncore.posterior import prior as priors
 from bnncore.posterior.batch import Batch, JacobianLike, iterate, read_batch, unpack
 from bnncore.posterior.linear_map import LinearMap
-from bnncore.posterior.matrices import BlockMatrix, Precision, Prior, PriorLike, with_prior_blocks
+from bnncore.posterior.matrices import BlockMatrix, Precision, Prior, PriorLike
 from bnncore.posterior.mode import step_to_mode, with_sound_totals
-from bnncore.posterior.prior import WeightsLike
+from bnncore.posterior.prior import WeightsLike, with_prior_blocks
 from bnncore.posterior.regression import Solver, summarize_first, summarize_next
 from bnncore.posterior.run import Labelled
 from bnncore.posterior.stack import LaplaceStack
@@ -613,4 +614,4 @@ def _evidence(posterior: LaplaceApproximation[A], normalized: bool, check: bool)
         penalty = priors.deviance(call, prior, summary.layers, deviation, normalized)
     fit = summary.likelihood.log_likelihood(summary.totals, normalized)
     log_det = BlockFactor(posterior.factors).log_det()
-    return cast("A", priors.log_evidence(fit, penalty, log_det, deviation.shape[0], normalized))
+    return cast("A", log_evidence(fit, penalty, log_det, deviation.shape[0], normalized))

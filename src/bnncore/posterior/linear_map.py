@@ -8,6 +8,7 @@ from bnncore.backend.inputs import accept
 from bnncore.backend.pickles import stored
 from bnncore.backend.registry import numpy
 from bnncore.backend.transfer import move_like
+from bnncore.curvature.base import Curvature
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.maths.layout import Layers
 from bnncore.typing import A, ArrayLike, DType, HostArray
@@ -43,6 +44,12 @@ class LinearMap(ABC, Generic[A]):
 
     def _as_prior(self, layers: Layers, mean: A) -> Self:
         """The matrix, if it can be the prior precision of these weights."""
+        raise InvalidValueError(AS_PRIOR)
+
+    def _joined_to(
+        self, blocks: tuple[Curvature, ...], noise: A
+    ) -> tuple[tuple[Curvature, ...], A | dict[str, A]]:
+        """As a fit's prior: the fit's `blocks` with its own, and the diagonal that is left."""
         raise InvalidValueError(AS_PRIOR)
 
     def _columns(self, given: ArrayLike[A]) -> tuple[A, bool]:

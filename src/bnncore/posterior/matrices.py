@@ -4,15 +4,13 @@ from dataclasses import field, replace
 from typing import Protocol, Self, TypeAlias, cast
 
 from bnncore.backend import backend_of
-from bnncore.backend.inputs import Call, accept, check_axes, refuse_stack
+from bnncore.backend.inputs import accept, check_axes, refuse_stack
 from bnncore.backend.records import record
 from bnncore.curvature.base import Curvature
 from bnncore.curvature.blocks import BlockOperator
-from bnncore.curvature.operator import remedies
 from bnncore.errors import (
     BnnError,
     InvalidValueError,
-    NotPositiveDefiniteError,
     ShapeError,
     located,
 )
@@ -22,7 +20,7 @@ from bnncore.maths.layout import Layers, Layout
 from bnncore.maths.linalg import average, transpose
 from bnncore.posterior import prior as priors
 from bnncore.posterior.linear_map import LinearMap
-from bnncore.posterior.prior import DiagonalPrior, WeightsLike
+from bnncore.posterior.prior import DiagonalPrior, WeightsLike, factor_precision
 from bnncore.typing import A, ArrayLike
 
 
@@ -140,6 +138,25 @@ class Precision(BlockMatrix[A]):
             )
         return self
 
+    def _joined_to(
+        self, blocks: tuple[Curvature, ...], noise: A
+    ) -> tuple[tuple[Curvature, ...], DiagonalPrior[A]]:
+        advice = "Fit with the structure of the posterior that is the prior."
+        if len(self.blocks) != len(blocks):
+            raise ShapeError(
+                f"The prior has {len(self.blocks)} blocks, but the fit {len(blocks)}. {advice}"
+            )
+        assert self.shift is not None
+        try:
+            olds = [old.scaled(noise / self.scale) for old in self.blocks]
+            return tuple(
+                own.stacked(old) for own, old in zip(blocks, olds, strict=True)
+            ), self.shift
+        except BnnError as error:
+            if [type(own) for own in blocks] == [type(own) for own in self.blocks]:
+                raise located(error, "the earlier posterior that is the prior") from None
+            raise ShapeError(f"{error} {advice}") from None
+
     def _smooth_factors(self) -> list[tuple[Factor, ...]]:
         """Sets of factors whose mean covariance is ``H^-1``, with the right derivatives."""
         assert self.shift is not None
@@ -219,50 +236,3 @@ class Covariance(LinearMap[A]):
 Prior: TypeAlias = DiagonalPrior[A] | Precision[A]
 PriorLike: TypeAlias = WeightsLike[A] | Precision[A]
 """One number, one per parameter, a mapping with one per layer, or a posterior's ``precision``."""
-
-
-def with_prior_blocks(
-    blocks: tuple[Curvature, ...], noise: A, prior: Prior[A]
-) -> tuple[tuple[Curvature, ...], DiagonalPrior[A]]:
-    """The `blocks` with those of an earlier posterior that is the `prior`, and what is diagonal."""
-    if not isinstance(prior, Precision):
-        return blocks, prior
-    advice = "Fit with the structure of the posterior that is the prior."
-    if len(prior.blocks) != len(blocks):
-        raise ShapeError(
-            f"The prior has {len(prior.blocks)} blocks, but the fit {len(blocks)}. {advice}"
-        )
-    assert prior.shift is not None
-    try:
-        pairs = zip(blocks, prior.blocks, strict=True)
-        return tuple(
-            own.stacked(old.scaled(noise / prior.scale)) for own, old in pairs
-        ), prior.shift
-    except BnnError as error:
-        if [type(own) for own in blocks] == [type(own) for own in prior.blocks]:
-            raise located(error, "the earlier posterior that is the prior") from None
-        raise ShapeError(f"{error} {advice}") from None
-
-
-def factor_precision(
-    call: Call[A],
-    layers: Layers,
-    curvature: tuple[Curvature, ...],
-    noise: A,
-    prior: Prior[A],
-    previous: tuple[Factor, ...] | None = None,
-) -> tuple[Factor, ...]:
-    """The factors of ``H = curvature / noise + prior``, block by block.
-
-    `previous` are the factors of the same blocks under another prior, whose work may be reused.
-    """
-    blocks, diagonal = with_prior_blocks(curvature, noise, prior)
-    shifts, factors = priors.by_block(diagonal, layers, blocks), []
-    for block, shift, earlier in zip(blocks, shifts, previous or [None] * len(blocks), strict=True):
-        operator = block.operator()
-        try:
-            factors.append(operator.factorize(call, shift, noise, earlier))
-        except NotPositiveDefiniteError as error:
-            advice = remedies(call, operator, shift)
-            raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
-    return tuple(factors)

@@ -8,10 +8,11 @@ from typing import Any, TypeAlias, TypeVar, cast
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call, accept, check_axes, copy, same_shape
 from bnncore.curvature.base import Curvature
-from bnncore.errors import InvalidValueError, ShapeError
+from bnncore.curvature.operator import remedies
+from bnncore.errors import InvalidValueError, NotPositiveDefiniteError, ShapeError
+from bnncore.factors.base import Factor
 from bnncore.maths.layout import Layers, Layout, layer_spans, spans_of
 from bnncore.maths.linalg import add_up, nan_unless
-from bnncore.maths.special import LOG_2PI
 from bnncore.posterior.linear_map import AS_PRIOR, LinearMap
 from bnncore.typing import A, Array, ArrayLike
 
@@ -109,6 +110,37 @@ def by_block(prior: DiagonalPrior[A], layers: Layers, blocks: Sequence[Curvature
     return [prior[span] for span in spans_of(sizes)]
 
 
+def with_prior_blocks(
+    blocks: tuple[Curvature, ...], noise: A, prior: DiagonalPrior[A] | LinearMap[A]
+) -> tuple[tuple[Curvature, ...], DiagonalPrior[A]]:
+    """The `blocks` with those of an earlier posterior that is the `prior`, and what is diagonal."""
+    return prior._joined_to(blocks, noise) if isinstance(prior, LinearMap) else (blocks, prior)
+
+
+def factor_precision(
+    call: Call[A],
+    layers: Layers,
+    curvature: tuple[Curvature, ...],
+    noise: A,
+    prior: DiagonalPrior[A] | LinearMap[A],
+    previous: tuple[Factor, ...] | None = None,
+) -> tuple[Factor, ...]:
+    """The factors of ``H = curvature / noise + prior``, block by block.
+
+    `previous` are the factors of the same blocks under another prior, whose work may be reused.
+    """
+    blocks, diagonal = with_prior_blocks(curvature, noise, prior)
+    shifts, factors = by_block(diagonal, layers, blocks), []
+    for block, shift, earlier in zip(blocks, shifts, previous or [None] * len(blocks), strict=True):
+        operator = block.operator()
+        try:
+            factors.append(operator.factorize(call, shift, noise, earlier))
+        except NotPositiveDefiniteError as error:
+            advice = remedies(call, operator, shift)
+            raise NotPositiveDefiniteError(f"{error} {advice}", error.index) from None
+    return tuple(factors)
+
+
 def scaled(
     prior: DiagonalPrior[A], layers: Layers, multipliers: Sequence[float | A]
 ) -> DiagonalPrior[A]:
@@ -144,12 +176,3 @@ def deviance(
             logs = xp.log(own if call.check else nan_unless(proper, own))
             terms[-1] = terms[-1] - (xp.sum(logs, axis=-1) if logs.ndim else part.shape[-1] * logs)
     return add_up(terms)
-
-
-def log_evidence(fit: A, deviance: A, log_det: A, size: int, normalized: bool) -> A:
-    """``log p(data | w) + log prior(w) + (d/2) log 2 pi - (1/2) log det H``.
-
-    A `normalized` prior has the same constant with the other sign.
-    """
-    value = fit - 0.5 * (deviance + log_det)
-    return value if normalized else value + 0.5 * size * LOG_2PI

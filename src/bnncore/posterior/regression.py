@@ -14,8 +14,8 @@ from bnncore.jacobians.joined import JoinedJacobian
 from bnncore.likelihoods.gaussian import Gaussian
 from bnncore.posterior import streaming
 from bnncore.posterior.batch import Batch, JacobianLike, LayerJacobian, read_batch
-from bnncore.posterior.matrices import Prior, PriorLike, factor_precision
-from bnncore.posterior.prior import read_prior
+from bnncore.posterior.matrices import Prior, PriorLike
+from bnncore.posterior.prior import factor_precision, read_prior
 from bnncore.posterior.summary import Summary, continued
 from bnncore.typing import Array, ArrayLike
 
@@ -43,10 +43,7 @@ def fit(
     check: bool,
     data: Data,
 ) -> tuple[Array, Prior[Array], Summary, tuple[Factor, ...]]:
-    """The mean, the prior, the summary, and the factor of ``H = J'J / noise + prior``.
-
-    That is the Cholesky factor ``L L' = J'J + noise prior``, so that ``H = L L' / noise``.
-    """
+    """The mean, the prior, the summary, and the factor of ``H = J'J / noise + prior``."""
     rows = _read(weight, noise_variance, solver, check, data)
     call, mean, summary = rows.batch.call, rows.mean, _summarize(rows)
     curvature, noise = summary.curvature, rows.likelihood.curvature_scale(mean)

@@ -13,15 +13,15 @@ from bnncore.backend.records import TAGS, record
 from bnncore.backend.transfer import map_arrays
 from bnncore.curvature.full import Full, FullCurvature
 from bnncore.errors import InvalidValueError, NotPositiveDefiniteError, ShapeError
-from bnncore.factors.base import singular
 from bnncore.factors.triangular import TriangularFactor
 from bnncore.likelihoods.gaussian import Gaussian, log_likelihood, weighted_totals
 from bnncore.maths import cholesky
 from bnncore.maths.axes import move_axis
+from bnncore.maths.laplace import log_det_precision, log_evidence, singular
 from bnncore.maths.linalg import add_up, diagonal, identity, nan_unless, transpose
 from bnncore.posterior import mode
 from bnncore.posterior.batch import ONLY_LAYER
-from bnncore.posterior.prior import deviance, log_evidence
+from bnncore.posterior.prior import deviance
 from bnncore.posterior.summary import Summary
 from bnncore.predictions.base import Prediction
 from bnncore.predictions.stack import StackPrediction
@@ -262,7 +262,7 @@ class LaplaceStack(Generic[A]):
             self.prior_precision, self.mean - self.prior_mean
         )
         penalty = deviance(call, prior, ((ONLY_LAYER, size),), deviation, normalized)
-        log_det: Any = TriangularFactor(self.lower, scale).log_det()
+        log_det = log_det_precision(self.lower, scale)
         return log_evidence(fit, penalty, log_det, size, normalized)
 
     def sample(self, count: int, *, rng: Rng) -> A:

@@ -7,7 +7,8 @@ from bnncore.backend.inputs import Call, refuse_stack
 from bnncore.backend.memory import capacity
 from bnncore.errors import NotPositiveDefiniteError
 from bnncore.factors.base import Factor
-from bnncore.posterior.matrices import Prior, factor_precision
+from bnncore.posterior.matrices import Prior
+from bnncore.posterior.prior import factor_precision
 from bnncore.posterior.summary import Summary
 from bnncore.typing import A, Array
 

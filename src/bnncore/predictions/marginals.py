@@ -10,7 +10,7 @@ from bnncore.backend.inputs import Call
 from bnncore.backend.memory import CHUNK, chunks
 from bnncore.backend.registry import numpy
 from bnncore.maths.axes import mean_first
-from bnncore.maths.decompositions import is_tracked
+from bnncore.maths.decompositions import is_tracked, undefined
 from bnncore.maths.integration import quadrature_rule
 from bnncore.maths.inversion import find_zero
 from bnncore.maths.linalg import add_up, concat, epsilon, nan_unless
@@ -194,7 +194,7 @@ def _with_gradient(marginals: Marginals, ends: Array, side: Array) -> Array:
         found = _tail(marginals, ends, side)
         move = side * (found - ops.constant(found)) / density
         ends = ends + xp.where(is_free, move, xp.zeros_like(move))
-    return ends
+    return ends + undefined(3, is_free, move)
 
 
 def interval(marginals: Marginals, chance: Array) -> Array:
@@ -243,10 +243,12 @@ def _real_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
         width = xp.where(low > 0, width, xp.maximum(width, ops.constant(size)))
     centre = xp.clip((low + high) / 2, *family.support)
     score = _squared_error(marginals, y, centre, width, xp.full_like(y, family.support[0]))
+    if not is_tracked(y):
+        return score
     # The integral takes `y` as fixed. The slope in it is 2 F - 1.
     fixed = ops.constant(y)
     below = _tail(marginals, (y + fixed)[None, :] / 2, -xp.ones_like(y)[None, :])[0, :]
-    return score + (y - fixed) * (2 * below - 1)
+    return score + (y - fixed) * (2 * below - 1) + undefined(3, xp.isfinite(y), y - fixed)
 
 
 def _count_crps(marginals: Marginals, y: Array, ends: Array) -> Array:

@@ -23,7 +23,7 @@ laplace.curvature.lowrank laplace.curvature.qr regressor.estimator regressor.mem
 _FORMAT_2 = """
 arrays.memory arrays.transfer conversion jacobians.convolution jacobians.elementwise
 jacobians.embedding jacobians.linear jacobians.rulebook likelihoods.class_prediction
-likelihoods.drawn likelihoods.mixture likelihoods.prediction likelihoods.targets
+likelihoods.drawn likelihoods.mixture likelihoods.prediction likelihoods.targets maths.linalg
 models.convolution models.ensemble.fitted models.ensemble.heads models.ensemble.prior
 models.ensemble.student models.layers models.layers.pbp models.layers.variational models.mlp
 models.pbp.prior models.pbp.step models.pbp.trainer models.regressor.estimator

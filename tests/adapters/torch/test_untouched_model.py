@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch_models import Custom
 
 import bnncore
-from bnn_adapters.torch import attach, make_bayesian, predict_monte_carlo
+from bnn_adapters.torch import BayesianLinear, attach, make_bayesian, predict_monte_carlo
 
 X, Y = randn(12, 3), randn(12, 2, seed=1)
 
@@ -343,3 +343,19 @@ def test_eight_threads_get_the_results_of_one_and_leave_the_process_as_it_was():
             close(result, wanted, 1e-10)
     assert after == before
     assert still_compiles
+
+
+@pytest.mark.parametrize(
+    "outside", [nn.BatchNorm1d, lambda size: BayesianLinear(size, size).eval()]
+)
+def test_a_module_from_a_global_variable_is_refused_and_left_alone(monkeypatch, outside):
+    monkeypatch.setitem(globals(), "OUTSIDE", outside(3))
+    model = Custom(
+        lambda m, x: m.head(globals()["OUTSIDE"](x)),
+        inner=globals()["OUTSIDE"],
+        head=BayesianLinear(3, 1),
+    )
+    before = state_of(model)
+    with pytest.raises(bnncore.InvalidValueError, match="'inner' from outside"):
+        predict_monte_carlo(model, torch.randn(5, 3), rng=0)
+    assert state_of(model) == before

@@ -19,7 +19,7 @@ from bnn_adapters.torch.layers.parameters import (
 from bnn_adapters.torch.layers.variational import BayesianModule, gaussian_kl
 from bnn_adapters.torch.precision import exact_passes
 from bnn_adapters.torch.primitives import widened
-from bnn_adapters.torch.private import PrivateCopy, _Unsharing
+from bnn_adapters.torch.private import OnlyTheCopy, PrivateCopy, _Unsharing
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import check_integer
 from bnncore.errors import InvalidValueError
@@ -202,13 +202,17 @@ def predict_monte_carlo(
     >>> predict_monte_carlo(model, torch.ones(5, 3), rng=0).variance.shape
     torch.Size([5, 2])
     """
-    require_no_pass(_bayesian_parts(model)[1], "predict_monte_carlo")
+    layers, parts = _bayesian_parts(model)
+    require_no_pass(parts, "predict_monte_carlo")
     if rng is None:
         state = torch.default_generator.clone_state()
         rng = int(torch.randint(2**31, (), generator=state, device="cpu"))
     networks = _networks(model, rng, check_integer("samples", samples, 2))
     with torch.no_grad(), exact_passes(model.parameters()):
-        draws = [widened(run_model(network, x)) for network in networks]
+        first = next(networks)
+        with OnlyTheCopy(model, [*layers, *(part.module for part in parts)]):
+            draws = [widened(run_model(first, x))]
+        draws += [widened(run_model(network, x)) for network in networks]
     own = None if likelihood is None else LogDensity.wrap(likelihood)
     return Prediction.from_draws(
         torch.stack(draws), noise_variance, likelihood=own, class_axis=class_axis

@@ -1,6 +1,7 @@
 """The likelihood that suits a regression's targets, and its link."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from bnncore.backend.inputs import accept
@@ -114,7 +115,7 @@ def suitable(y: HostArray, weight: HostArray) -> str:
     return "heteroscedastic" if low is None and high is None else "bounded"
 
 
-def is_inside_by_chance(model: Ensemble, x: HostArray, y: HostArray, weight: HostArray) -> bool:
+def _is_inside_by_chance(model: Ensemble, x: HostArray, y: HostArray, weight: HostArray) -> bool:
     """Whether the targets could well lie inside a bounded `model`'s bounds if it had none.
 
     Without a pile at an end, the fit is all but that of the unclipped Gaussian. The bounds are then
@@ -132,6 +133,15 @@ def is_inside_by_chance(model: Ensemble, x: HostArray, y: HostArray, weight: Hos
         if chances.mean() < _UNLIKELY:
             return False
     return True
+
+
+def without_chance_bounds(
+    model: Ensemble, x: HostArray, y: HostArray, weight: HostArray
+) -> Ensemble:
+    """A bounded `model`, which loses its bounds unless the rows make them evident."""
+    if not _is_inside_by_chance(model, x, y, weight):
+        return model
+    return replace(model, head=replace(model.head, likelihood=Heteroscedastic()))
 
 
 def _real_link(name: str, own: ScalarLikelihood, y: HostArray, step: float) -> Link:

@@ -1,0 +1,102 @@
+"""KFAC (Martens and Grosse, 2015): a layer's curvature is about ``G kron (A / N)``.
+
+A layer ``s = W a`` has the Jacobian ``g kron a`` in ``W``, row by row, where ``g`` is an output's
+gradient in ``s``. In ``G``, each ``g`` is scaled by the square root of the likelihood's curvature.
+"""
+
+from bnncore.backend import backend_of
+from bnncore.backend.inputs import accept, check_axes
+from bnncore.backend.memory import short_runs
+from bnncore.errors import ShapeError
+from bnncore.maths.decompositions import gram_eigh
+from bnncore.maths.linalg import add_up, project, transpose
+from bnncore.maths.special import safe_sqrt
+from bnncore.typing import A, Array, ArrayLike
+
+
+def outer_sum(x: A, earlier: A | None = None) -> A:
+    """``A = sum a a'`` or ``G = sum g g'``, over all axes but the last, plus an `earlier` sum."""
+    ops = backend_of(x)
+    return ops.gram(ops.pool_rows(x), plus=earlier)
+
+
+def mean_inputs(inputs: Array, count: Array) -> Array:
+    """``A / N``, for ``N`` rows and positions. With none it is 0."""
+    xp = backend_of(count).xp
+    return inputs / xp.where(count == 0, xp.ones_like(count), count)
+
+
+def eigenpairs(inputs: Array, count: Array, outputs: Array) -> tuple[Array, Array, Array, Array]:
+    """The eigenvalues and vectors ``la, Qa`` of ``A / N``, and ``lg, Qg`` of ``G``."""
+    return *gram_eigh(mean_inputs(inputs, count)), *gram_eigh(outputs)
+
+
+def eigenvalues(la: A, lg: A) -> A:
+    """``lg_i la_j``, ``(out in,)``: the curvature along the columns of ``Qg kron Qa``."""
+    return backend_of(la).xp.reshape(lg[:, None] * la, (-1,))
+
+
+def precisions(eigenvalues: A, prior: A, noise: A) -> A:
+    """``1 / v_ij``, for the posterior's variances there. The prior adds exactly, undamped."""
+    return eigenvalues / noise + prior
+
+
+def turn(x: A, vectors: A) -> A:
+    """``Qa' a`` or ``Qg' g``, on the last axis. A vector of ones stands for the identity."""
+    return x if vectors.ndim == 1 else project(x, vectors)
+
+
+def layer_variances(a: A, v: A) -> A:
+    """``sum_j a_j^2 v_ij``, ``(n, k, out)``, for turned `a` ``(n, 1, in)``, and `v` ``(k, d)``."""
+    ops, (n, _, width), (k, size) = backend_of(a), a.shape, v.shape
+    table = ops.xp.reshape(v, (k * size // width, width))
+    return ops.xp.reshape(ops.matmul(a[:, 0, :] ** 2, transpose(table)), (n, k, size // width))
+
+
+def output_roots(a: A, g: A, v: A) -> A:
+    """``(n, c, out)``, whose squares add up to the prediction ``sum_ij g_i^2 a_j^2 v_ij``."""
+    return g[:, :, 0, :] * safe_sqrt(layer_variances(a, v[None, :]))
+
+
+def kfac_factors(
+    activations: ArrayLike[A], gradients: ArrayLike[A], *, check: bool = True
+) -> tuple[A, A]:
+    """Compute the two Kronecker factors of a linear layer's curvature.
+
+    Both are means over the rows, so their Kronecker product is ``n`` times smaller than the summed
+    curvature.
+
+    Parameters
+    ----------
+    activations
+        The layer's inputs ``a``, of shape ``(n, in)``.
+    gradients
+        The gradients ``g`` in the layer's outputs, of shape ``(n, out)``.
+    check
+        Whether to refuse NaN and infinity.
+
+    Returns
+    -------
+    ``a'a / n`` of shape ``(in, in)``, and ``g'g / n`` of shape ``(out, out)``.
+
+    Examples
+    --------
+    >>> inputs, outputs = kfac_factors([[1, 0], [1, 2]], [[1], [3]])
+    >>> inputs.tolist(), outputs.tolist()
+    ([[1.0, 1.0], [1.0, 2.0]], [[5.0]])
+    """
+    call, (a, g) = accept(activations=activations, gradients=gradients, check=check)
+    check_axes("activations", a, "rows", "inputs")
+    check_axes("gradients", g, "rows", "outputs")
+    rows = a.shape[0]
+    if rows != g.shape[0] or 0 in (*a.shape, *g.shape):
+        raise ShapeError(
+            f"activations {tuple(a.shape)} and gradients {tuple(g.shape)} need the same number "
+            "of rows, and at least one row and column."
+        )
+    a, g = call.finite("activations", a), call.finite("gradients", g)
+    if len(runs := short_runs(rows, a)) == 1:
+        a, g = outer_sum(a), outer_sum(g)
+    else:
+        a, g = (add_up(outer_sum(x[some, :]) for some in runs) for x in (a, g))
+    return call.result(a / rows), call.result(g / rows)
