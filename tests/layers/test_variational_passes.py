@@ -1,9 +1,11 @@
 """A pass of variational layers is one network, and predicting leaves the model alone."""
 
 import copy
+import dataclasses
 import importlib
 import threading
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -238,3 +240,87 @@ def test_a_prediction_does_not_wait_for_another_threads_pass_or_take_its_draw():
         thread.join(20)
         assert_close(found, [wanted])
         assert torch.equal(model(x), held)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_a_model_may_write_to_its_inputs_and_reuse_a_buffer(backend):
+    own, ones = (
+        importlib.import_module(f"bnn_adapters.{backend}"),
+        bnncore.to_backend(np.ones((1, 2)), backend),
+    )
+    layer, buffer = own.BayesianLinear(2, 2, rng=0, dtype=ones.dtype), 0 * ones
+
+    def in_place(layer, x):
+        x += layer(x)
+        buffer[...] = x
+        return buffer
+
+    def predict(function):
+        model = Calling(layer, function) if backend == "torch" else lambda x, _: function(layer, x)
+        found = own.predict_monte_carlo(model, ones, rng=0, samples=5)
+        return found.mean.tolist(), found.variance.tolist()
+
+    assert predict(in_place) == predict(lambda layer, x: x + layer(x))
+    assert ones.tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+def test_tokens_stay_integers(backend):
+    own, (table, tokens) = (
+        importlib.import_module(f"bnn_adapters.{backend}"),
+        map(
+            importlib.import_module(f"{backend}.numpy".removeprefix("numpy.")).asarray,
+            (np.eye(3), [2, 0]),
+        ),
+    )
+    layer = own.BayesianLinear(3, 1, rng=0)
+    found = own.predict_monte_carlo(
+        lambda x, rng: layer(table[x], rng=rng), tokens, rng=0, samples=20
+    )
+    np.testing.assert_allclose(found.mean[:, 0], layer.w_mu[0, tokens] + layer.b_mu, atol=0.06)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    layer: object
+
+
+def test_every_layer_is_found_whatever_holds_it(jax):
+    from flax.core import freeze
+
+    from bnn_adapters import jax as own
+
+    layers = [own.BayesianLinear(2, 2, rng=seed) for seed in range(9)]
+    frozen = freeze({str(k): {"dense": layer} for k, layer in enumerate(layers[:6])})
+    model = frozen, Slotted(layers[6]), deque([layers[7]]), jax.tree_util.Partial(print, layers[8])
+    assert own.total_kl(model) == pytest.approx(sum(x.kl_divergence() for x in layers))
+    switched = own.set_sampling(model, False)
+    assert not any(x["dense"].sampling for x in switched[0].values())
+    assert not switched[1].layer.sampling and all(layer.sampling for layer in layers)
+
+
+@pytest.mark.parametrize("outer", ["jit", "grad", "vmap", "jit of grad"])
+def test_a_jax_prediction_is_the_same_inside_a_transformation(jax, outer):
+    from bnn_adapters import jax as own
+
+    def variance(layer, scale):
+        def forward(x, _):  # by the row, as in Equinox; the last two terms share the draw
+            return jax.vmap(layer)(scale * x) + layer(x) - layer(x)
+
+        x = jax.numpy.ones((1, 3))
+        return own.predict_monte_carlo(forward, x, rng=0, samples=3).variance.sum()
+
+    def beside_its_gradient(*arguments):
+        return jax.value_and_grad(variance)(*arguments)[0]
+
+    layer, one = own.set_sampling(own.BayesianLinear(3, 1, rng=0), False), jax.numpy.ones(())
+    transformed = {
+        "jit": jax.jit(variance),
+        "grad": beside_its_gradient,
+        "vmap": lambda layer, scale: jax.vmap(variance, (None, 0))(layer, scale[None])[0],
+        "jit of grad": jax.jit(beside_its_gradient),
+    }[outer]
+    assert transformed(layer, one) == pytest.approx(float(variance(layer, one)))
+    assert variance(layer, one) > 1e-4
+    with pytest.raises(bnncore.InvalidValueError, match="called with rng="):
+        own.predict_monte_carlo(jax.checkpoint(lambda x, _: layer(x)), one * np.ones((1, 3)), rng=0)

@@ -234,3 +234,18 @@ def test_the_advice_for_a_stream_holds():
     np.testing.assert_allclose(example["gaussian"].mean, example["features"](grid) @ ridge, 1e-7)
     one_pass = PBP([1, 50, 1]).partial_fit(x, y).predict(grid).mean
     assert np.sqrt(np.mean((one_pass - curve(grid)) ** 2)) == pytest.approx(0.65, abs=0.03)
+
+
+@pytest.mark.parametrize("kind", ["reordered", "timestamps"])
+def test_drawn_networks_read_their_inputs_as_predict_does(kind, tmp_path):
+    pd, rng = pytest.importorskip("pandas"), np.random.default_rng(0)
+    x = rng.standard_normal((200, 2))
+    y = np.float32(3 * x[:, 0] + 0.1 * rng.standard_normal(200))
+    x = pd.DataFrame(x, columns=["a", "b"]) if kind == "reordered" else np.int64(1.7e9 + 100 * x)
+    model, new = PBP([2, 10, 1]).fit(x, y, 6), x[["b", "a"]] if kind == "reordered" else x
+    networks, prediction = model.sample(300, rng=0), model.predict(new)
+    draws = np.stack([network(new)[:, 0] for network in networks])
+    np.testing.assert_allclose(draws.mean(0), prediction.mean, atol=0.1)
+    assert draws.var(0).mean() == pytest.approx(prediction.variance.mean(), rel=0.3)
+    bnncore.save(tmp_path / "file", networks[0].with_weights(networks[0].weights))
+    np.testing.assert_array_equal(bnncore.load(tmp_path / "file")(new)[:, 0], draws[0])

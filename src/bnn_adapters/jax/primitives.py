@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import take_current_trace
 
 from bnn_adapters.jax.speculation import assumptions, speculate
 from bnncore.backend import Primitives
@@ -183,6 +184,13 @@ class JaxPrimitives(Primitives[jax.Array]):
 
     def readable(self, x: jax.Array) -> bool:
         return not isinstance(x, jax.core.Tracer) or assumptions() is not None
+
+    def _lasting(self) -> Callable[[jax.Array], bool]:
+        with take_current_trace() as trace:
+            traces = [trace]
+        while parent := getattr(traces[-1], "parent_trace", None):
+            traces.append(parent)
+        return lambda x: not isinstance(x, jax.core.Tracer) or x._trace in traces
 
     def is_symbolic(self, size: int) -> bool:
         return type(size) is not int and jax.export.is_symbolic_dim(size)

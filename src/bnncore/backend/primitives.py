@@ -328,6 +328,10 @@ class Primitives(Generic[A]):
         host = self._host()
         return nullcontext() if host is self else host.one_thread()
 
+    def _lasting(self) -> Callable[[A], bool]:
+        """A test of whether an array is outside every trace that begins after this call."""
+        return self.readable
+
     def _is_at_hand(self, x: A) -> bool:
         """Whether the values of `x` can be read with no wait, and without changing a trace."""
         return False

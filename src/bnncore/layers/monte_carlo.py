@@ -1,9 +1,13 @@
 """Functions of whole models that are built from the portable Bayesian layers."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, TypeVar, cast
 
-from bnncore.backend.inputs import accept, check_integer
+from array_api_compat import is_array_api_obj
+
+from bnncore.backend.inputs import accept, check_integer, copy
 from bnncore.errors import InvalidValueError
 from bnncore.layers import VariationalLayer
 from bnncore.layers.variational import Pass
@@ -15,17 +19,27 @@ from bnncore.typing import A, ArrayLike, Rng
 T = TypeVar("T")
 
 
-def _find_layers(model: object, seen: set[int]) -> Iterator[VariationalLayer]:
-    if id(model) in seen or isinstance(model, type):
-        return
-    seen.add(id(model))
-    if isinstance(model, VariationalLayer):
-        yield model
-    elif isinstance(model, Mapping | list | tuple):
-        for item in model.values() if isinstance(model, Mapping) else model:
-            yield from _find_layers(item, seen)
-    elif hasattr(model, "__dict__") and not hasattr(model, "__name__"):  # not a module or function
-        yield from _find_layers(vars(model), seen)
+def _members(x: Any) -> Iterable[object]:
+    """What a container or an object holds."""
+    if isinstance(x, Mapping):
+        return x.values()
+    if isinstance(x, list | tuple | deque | set | frozenset):
+        return x
+    if isinstance(x, partial):
+        return x.func, x.args, x.keywords
+    if hasattr(x, "__array_namespace__") or hasattr(x, "__name__"):  # or a module or a function
+        return ()
+    return [object.__getstate__(x)]  # its attributes and its slots
+
+
+def find_layers(model: object) -> list[VariationalLayer]:
+    """Each Bayesian layer in a model, once."""
+    seen, pending = dict[int, object](), deque([model])  # `seen` keeps the identities taken
+    while pending:
+        if id(x := pending.popleft()) not in seen:
+            seen[id(x)] = x
+            pending.extend(_members(x))
+    return [x for x in seen.values() if isinstance(x, VariationalLayer)]
 
 
 def require_layers(layers: list[T]) -> list[T]:
@@ -54,9 +68,7 @@ def total_kl(model: object) -> Any:
     >>> bool(total_kl([layer, layer]) == layer.kl_divergence())
     True
     """
-    return add_up(
-        layer.kl_divergence() for layer in require_layers(list(_find_layers(model, set())))
-    )
+    return add_up(layer.kl_divergence() for layer in require_layers(find_layers(model)))
 
 
 def set_sampling(model: T, sampling: bool) -> T:
@@ -73,7 +85,7 @@ def set_sampling(model: T, sampling: bool) -> T:
     -------
     The same model.
     """
-    for layer in require_layers(list(_find_layers(model, set()))):
+    for layer in require_layers(find_layers(model)):
         layer.sampling = bool(sampling)
     return model
 
@@ -98,7 +110,7 @@ def predict_monte_carlo(
     forward
         The model, which is called as ``forward(x, rng)`` with an independent stream each time.
     x
-        The inputs, of shape ``(n, ...)``.
+        The inputs, of shape ``(n, ...)``. Each pass gets a copy.
     rng
         An integer seed, or the backend's own generator or key.
     samples
@@ -124,10 +136,16 @@ def predict_monte_carlo(
     >>> predict_monte_carlo(lambda x, rng: layer(x, rng=rng), [[1, 2, 3]], rng=0).variance.shape
     (1, 2)
     """
-    call, (x,) = accept(x=x)
-    streams = call.ops.streams(rng, 2 * check_integer("samples", samples, 2), x)
-    pairs = zip(streams[::2], streams[1::2], strict=True)
-    draws = stack([Pass(own).run(forward, x, given) for own, given in pairs])
+    call, (like,) = accept(x=x)
+    ops, inputs = call.ops, cast("A", x) if is_array_api_obj(x) else like  # tokens stay integers
+    streams = ops.streams(rng, 2 * check_integer("samples", samples, 2), like)
+    # A model may write to its inputs, and return the same buffer each time.
+    draws = stack(
+        [
+            copy(Pass(own, ops._lasting()).run(forward, ops.xp.astype(inputs, inputs.dtype), given))
+            for own, given in zip(streams[::2], streams[1::2], strict=True)
+        ]
+    )
     return Prediction.from_draws(
         draws, noise_variance, likelihood=likelihood, class_axis=class_axis
     )

@@ -17,10 +17,13 @@ T = TypeVar("T")
 
 
 class Pass:
-    """One run of a model, in which each layer keeps the weights that it drew first."""
+    """One run of a model, in which each layer keeps the weights that it drew first.
 
-    def __init__(self, rng: Rng) -> None:
-        self.rng = rng
+    An array `lasts` unless it belongs to a trace that the model itself began.
+    """
+
+    def __init__(self, rng: Rng, lasts: Callable[[Any], bool]) -> None:
+        self.rng, self.lasts = rng, lasts
         self.weights: dict[tuple[int, ...], tuple[Any, Any]] = {}
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
@@ -60,8 +63,12 @@ class VariationalLayer(Layer[A]):
     ) -> A:
         """The outputs of the map `apply`. `arrays` are the inputs and the four parameters."""
         (x, w_mu, w_rho, b_mu, b_rho), ops, held = arrays, backend_of(arrays[0]), _PASS.get()
-        is_eager = held is not None and ops.readable(-w_mu)
-        held = held if is_eager or rng is not None else None
+        lasts = held is not None and held.lasts(-w_mu)
+        if held and not lasts and rng is None:
+            raise InvalidValueError(
+                "Inside a trace of the model's own, such as jax.checkpoint, predict_monte_carlo "
+                "needs the layer to be called with rng=."
+            )
         if held is None and not self.sampling:
             return apply(x, w_mu, b_mu)
         if held is None and (noise is not None or not variational.has_positions(x, w_mu)):
@@ -69,9 +76,9 @@ class VariationalLayer(Layer[A]):
             return variational.reparameterised_draw(apply(x, w_mu, b_mu), deviation, rng, noise)
         # A trace is reused in later passes, so it must draw from its own key, and keep to itself.
         own = list(self.parameters().values())
-        kept = held.weights if held and (is_eager or not ops.readable(own[0])) else {}
+        kept = held.weights if held and (lasts or not held.lasts(own[0])) else {}
         if (key := tuple(map(id, own))) not in kept:
-            if held and is_eager:
+            if held and lasts:
                 held.rng, rng = ops.streams(held.rng, 2, w_mu)
             first, second = ops.streams(rng, 2, w_mu)
             weight = variational.weight_draw(w_mu, w_rho, first)

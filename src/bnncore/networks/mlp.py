@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Generic, Literal, Protocol, TypeAlias, cast
 
 from bnncore.backend import backend_of
@@ -65,6 +66,10 @@ ACTIVATIONS: dict[str, _ValueAndSlope] = {
 """Each function gives the activation's value, and a function that computes its slope."""
 
 
+class _Standardisation(Protocol[A]):
+    def inputs(self, x: ArrayLike[A]) -> A: ...
+
+
 @record(static=("activation",))
 class MLP(Generic[A]):
     """An immutable network of dense layers, with an activation between them. Make one with `of`.
@@ -75,6 +80,9 @@ class MLP(Generic[A]):
         One array of shape ``(out, in + 1)`` per layer, with the bias as its last column.
     activation
         ``"relu"``, ``"tanh"``, ``"gelu"`` or ``"squareplus"``.
+    scaling
+        In an estimator's draw, the estimator's own, which standardises the inputs for the first
+        layer. Otherwise None.
 
     Examples
     --------
@@ -87,6 +95,7 @@ class MLP(Generic[A]):
 
     layers: tuple[A, ...]
     activation: Activation = "relu"
+    scaling: _Standardisation[A] | None = None
 
     @classmethod
     def of(
@@ -151,7 +160,7 @@ class MLP(Generic[A]):
         weights = same_shape(call.xp, "weights", weights, "the network", (spans[-1].stop,))
         pairs = zip(spans, self.layers, strict=True)
         layers = tuple(call.xp.reshape(weights[span], layer.shape) for span, layer in pairs)
-        return MLP(layers, self.activation)
+        return replace(self, layers=layers)
 
     def _run(self, x: ArrayLike[A]) -> tuple[A, list[A], list[Callable[[], A]]]:
         """The outputs, each layer's inputs with their column of ones, and the slopes."""
@@ -220,6 +229,8 @@ class MLP(Generic[A]):
 
 def read_rows(network: MLP[A], given: ArrayLike[A]) -> A:
     """Inputs ``(n, in)`` in the network's dtype."""
+    if network.scaling is not None:
+        return network.scaling.inputs(given)
     x: A = accept(x=given, like=network.layers[0])[1][0]
     width = network.layers[0].shape[1] - 1
     x = x[:, None] if x.ndim == 1 and width == 1 else x

@@ -253,12 +253,9 @@ class ProbabilisticBackpropagation(TableModel[PBPState]):
             drawn.append(
                 (m + xp.sqrt(v) * ops.normal(stream, (count, *m.shape), m)) * network.layer_scale(m)
             )
-        weight = drawn[0][..., :-1] / scaling.x_scale
-        bias = drawn[0][..., -1:] - xp.sum(weight * scaling.x_mean, axis=-1, keepdims=True)
-        drawn[0] = xp.concat([weight, bias], axis=-1)
         last = drawn[-1] * scaling.y_scale[:, None]
         drawn[-1] = xp.concat([last[..., :-1], last[..., -1:] + scaling.y_mean[:, None]], axis=-1)
-        return [MLP(tuple(layer[k, ...] for layer in drawn)) for k in range(count)]
+        return [MLP(tuple(layer[k, ...] for layer in drawn), scaling=scaling) for k in range(count)]
 
     def to_net(
         self, backend: str | None = None, *, dtype: DType = None, device: Device = None

@@ -65,5 +65,6 @@ def check_fit(belief: Belief, x: Array, y: Array, baseline: Array) -> None:
             "Training diverged, and the model is left as it was: on its own training rows, the "
             f"RMSE of output {ratios.argmax()} is at least {ratios.max():.3g} times that of "
             "predicting the mean. Look for outliers and long tails in x and y, and remove or "
-            "transform them, or try another seed."
+            "transform them, or try another seed. A stream must start with enough rows to show "
+            "the scale of x and y."
         )

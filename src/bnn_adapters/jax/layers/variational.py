@@ -1,12 +1,14 @@
 """The portable layers, registered as pytrees whose leaves are their parameters."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from typing import TypeAlias, TypeVar
 
 import jax
 
 from bnncore import layers
 from bnncore.errors import InvalidValueError
+from bnncore.layers.monte_carlo import find_layers
 from bnncore.layers.monte_carlo import predict_monte_carlo as predict_portably
 from bnncore.layers.monte_carlo import set_sampling as set_portable_sampling
 from bnncore.typing import ArrayLike, Rng
@@ -171,5 +173,6 @@ def set_sampling(model: T, sampling: bool) -> T:
     -------
     The copy, which shares the model's arrays.
     """
-    copy: T = jax.tree.map(lambda leaf: leaf, model)
+    # An object that JAX does not know is one leaf, with any layers that it holds.
+    copy: T = jax.tree.map(lambda leaf: deepcopy(leaf) if find_layers(leaf) else leaf, model)
     return set_portable_sampling(copy, sampling)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bnn_adapters.torch.density import Density, LogDensity
-from bnn_adapters.torch.inputs import require_module, run_model
+from bnn_adapters.torch.inputs import map_tensors, require_module, run_model
 from bnn_adapters.torch.layers.parameters import (
     DrawnParameters,
     begin_pass,
@@ -154,6 +154,11 @@ def _networks(model: nn.Module, rng: Rng, count: int) -> Iterator[nn.Module]:
         yield private.model
 
 
+def _outputs(network: nn.Module, x: object) -> Tensor:
+    """A pass on a copy of `x`, to which it may write, as a later pass may to its outputs."""
+    return widened(run_model(network, map_tensors(torch.clone, x))).clone()
+
+
 def predict_monte_carlo(
     model: nn.Module,
     x: object,
@@ -211,8 +216,8 @@ def predict_monte_carlo(
     with torch.no_grad(), exact_passes(model.parameters()):
         first = next(networks)
         with OnlyTheCopy(model, [*layers, *(part.module for part in parts)]):
-            draws = [widened(run_model(first, x))]
-        draws += [widened(run_model(network, x)) for network in networks]
+            draws = [_outputs(first, x)]
+        draws += [_outputs(network, x) for network in networks]
     own = None if likelihood is None else LogDensity.wrap(likelihood)
     return Prediction.from_draws(
         torch.stack(draws), noise_variance, likelihood=own, class_axis=class_axis
