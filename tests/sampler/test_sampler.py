@@ -301,3 +301,22 @@ def test_a_networks_density_is_that_of_autograd(likelihood, rows):
         total = torch.tensor(weight) @ logs - torch.tensor(prior) @ w**2 / 2
         assert value == pytest.approx(total.item(), rel=1e-7)
         np.testing.assert_allclose(gradient, torch.autograd.grad(total, w)[0], rtol=1e-9, atol=1e-9)
+
+
+def test_a_density_that_turns_autograd_on_leaves_no_graph():
+    def density(x):
+        value = -0.5 * (x.requires_grad_() ** 2).sum(1)
+        return value, torch.autograd.grad(value.sum(), x)[0]
+
+    start = torch.zeros(4, 2)
+    draws = MCLMC(density).sample(start, 5, rng=0, warm_up=5, check=False).draws
+    assert not draws.requires_grad and not start.requires_grad
+
+
+def test_a_density_outlives_the_buffers_of_its_data():
+    x, y, weight = np.ones((3, 1)), np.ones(3), np.ones(3)
+    density = NetworkDensity.of(MLP.of([[[0.0]]], [[0.0]]), x, y, sample_weight=weight)
+    before = density(np.ones((1, 2)))
+    for buffer in x, y, weight:
+        buffer += 1
+    np.testing.assert_equal(density(np.ones((1, 2))), before)

@@ -17,6 +17,7 @@ from test_estimators import SMALL, TINY, rms
 
 import bnncore
 from bnn_adapters.sklearn import BayesianClassifier, BayesianRegressor, neg_crps, neg_log_loss
+from bnn_adapters.sklearn.columns import Columns
 from bnncore import metrics
 from bnncore.tables.ensemble.support import suitable
 
@@ -360,3 +361,56 @@ def test_a_signal_in_small_differences_between_columns_is_found(tmp_path):
     np.testing.assert_array_equal(bnncore.load(tmp_path / "file").predict(x), model.predict(x))
     wild = x[:1] + np.eye(20)[:1]  # a thousand deviations away along the faint components
     assert abs(model.predict(wild)) < 50
+
+
+def read_column(texts):
+    table = [np.array(texts, dtype=object)]
+    return Columns.of(table, np.ones(len(texts)), ["'x'"], [False]).read(table)[0][:, 0]
+
+
+@pytest.mark.parametrize(
+    "form", ["%a %d/%m/%Y", "%H:%M %d.%m.%Y", "%m/%d/%y", "%d-%b-%y", "%Y-%m-%dT%H:%M:%S.%f+00:00"]
+)
+def test_a_date_is_read_in_one_order_wherever_it_stands(form):
+    days = np.arange(18628, 18993, 5)
+    np.testing.assert_array_equal(read_column(pd.to_datetime(days, unit="D").strftime(form)), days)
+
+
+@pytest.mark.parametrize(
+    ("texts", "cause"),
+    [(["21-03-25", "21-11-02"], "first or last"), (["03/25/55", "03/25/80"], "no century")],
+)
+def test_a_year_of_two_digits_with_two_readings_is_refused(texts, cause):
+    with pytest.raises(bnncore.InvalidValueError, match=cause):
+        read_column(texts)
+
+
+def test_durations_as_text_become_days():
+    found = read_column(["2 days", "1 day, 12:00:00", "-1 days +06:00:00", "06:00:00", "NaT"])
+    np.testing.assert_array_equal(found, [2, 1.5, -0.75, 0.25, np.nan])
+
+
+@pytest.mark.parametrize("count", [2, 40])
+def test_a_new_gap_among_categories_mixes_whole_categories(count):
+    rng, codes = np.random.default_rng(0), np.arange(400) % count
+    y = 10 * rng.permutation(np.linspace(-1, 1, count))[codes] + 0.5 * rng.normal(size=400)
+    table = pd.DataFrame({"x": rng.normal(size=400), "town": [f"town {k}" for k in codes]})
+    model = BayesianRegressor(likelihood="heteroscedastic", **SMALL).fit(table, y)
+    deviation = model.predict(table[:5].assign(town=None), return_std=True)[1]
+    np.testing.assert_allclose(deviation, y.std(), rtol=0.25)
+
+
+def test_an_exposure_that_is_a_label_and_another_number_is_refused():
+    table = pd.DataFrame(np.ones((9, 2)), columns=[1, 2])
+    with pytest.raises(bnncore.InvalidValueError, match="the label of one column"):
+        BayesianRegressor(exposure=1, **TINY).fit(table, np.arange(9))
+    assert BayesianRegressor(exposure=2, **TINY).fit(table, np.arange(9)).state.exposure == 1
+
+
+def test_timestamps_keep_an_estimator_from_float32():
+    seconds = np.linspace(0, 600, 30)[:, None]
+    small, large = (BayesianRegressor(**TINY).fit(k + seconds, seconds[:, 0]) for k in (0, 1.7e9))
+    narrowed = bnncore.convert(small, dtype="float32")
+    np.testing.assert_allclose(narrowed.predict(seconds), small.predict(seconds), atol=0.01)
+    with pytest.raises(bnncore.InvalidValueError, match="timestamps"):
+        bnncore.convert(large, dtype="float32")

@@ -193,7 +193,8 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
         dtypes = X.dtypes if hasattr(X, "dtypes") else [None] * len(names)
         declared = [str(dtype).lower().startswith(_CATEGORICAL) for dtype in dtypes]
         columns = Columns.of(table, weight, list(map(repr, names)), declared)
-        rows = Rows.of(columns, table, exposure := self._exposure_column(names))
+        exposure = self._exposure_column(list(getattr(X, "columns", names)))
+        rows = Rows.of(columns, table, exposure)
         both = rows.x if rows.exposure is None else np.column_stack([rows.x, rows.exposure])
         both, y, weight = distinct_rows(both, y, weight)
         rows = Rows(both, None) if rows.exposure is None else Rows(both[:, :-1], both[:, -1])
@@ -260,12 +261,15 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
         table = _table(self, X, reset=False, by_column=columns.dates is not None)
         return Rows.of(columns, table, self.state.exposure)
 
+    def _fills(self, x: HostArray) -> HostArray:
+        return self.state.features.fills(x, self.state.columns.indicator_spans())
+
     def _outputs(self, rows: Rows) -> HostArray:
         """The likelihood's outputs ``(draws, n, c)``. Each draw fills a new gap in its own way."""
         features, model = self.state.features, cast("Ensemble", self.state.model)
         outputs: HostArray = model.outputs(features.transform(rows.x))
         if (lacking := features.new_gaps(rows.x).any(axis=1)).any():
-            for k, inputs in enumerate(features.fills(rows.x[lacking])):
+            for k, inputs in enumerate(self._fills(rows.x[lacking])):
                 outputs[k::FILLS, lacking] = model.outputs(inputs)[k::FILLS]
         return model.head.restored(
             outputs, None if rows.exposure is None else np.log(rows.exposure)
@@ -279,7 +283,7 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
         predict = cast("LaplaceRegressor", model.estimator()).predict  # or PBP, which is alike
         if not features.new_gaps(rows.x).any():
             return predict(features.transform(rows.x))
-        parts = [predict(inputs) for inputs in features.fills(rows.x)]
+        parts = [predict(inputs) for inputs in self._fills(rows.x)]
         means, totals = map(np.concatenate, zip(*(own._members() for own in parts), strict=True))
         noise = np.broadcast_to(parts[0].noise_variance, means.shape)
         return MixturePrediction.of(means, totals - noise, noise)

@@ -12,6 +12,7 @@ import pandas as pd
 
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, warn
+from bnncore.maths.layout import spans_of
 from bnncore.typing import HostArray
 
 _MOST_CATEGORIES, _FEW_CATEGORIES = 64, 8
@@ -19,7 +20,11 @@ _MISSING = ""
 _GAPS = _MISSING, "?", "-", ".", "na", "n/a", "#n/a", "nan", "nat", "none", "null"
 _NUMERAL = r"\W{0,3}\d[\d.,' ]*\D{0,3}"  # such as 1,234 or $5 or 12% or 3 kg
 _DATE = r"\d+[-/.]\d+[-/.]\d+|\b\d{4}[-/]\d\d?$|\d{4}-?Q\d|[A-Za-z]{3}\W.*\d{4}|\d\W[A-Za-z]{3}\W\d"
-_DAY_AND_MONTH = r"^(\d\d?)([-/.])(\d\d?)(?=\2\d\d)"
+_DURATION = r"-?\d+ days?\b.*|-?\d+:\d\d:\d\d(?:\.\d+)?"
+_DAY_AND_MONTH = r"(?<![-/.:\d])(\d\d?)([-/.])(\d\d?)(?=\2\d\d)"
+_YEAR_FIRST_TOO = r"(?<![-/.:\d])\d\d([-/.])(?:0?\d|1[0-2])\1(?:[0-2]\d|3[01])\b"  # as 21-03-25
+_FAR_FUTURE = 25567  # the days to 2040, from which two digits more likely mean the century before
+_USE_ISO = "Write them as 2020-03-31."
 _DAY_FIRST, _MONTH_FIRST, _ANY_ORDER = "day", "month", ""
 
 
@@ -58,10 +63,10 @@ def _order(texts: pd.Index, name: str, known: str = _ANY_ORDER) -> str:
     first, second = texts.str.extract(_DAY_AND_MONTH)[[0, 2]].dropna().astype(int).to_numpy().T
     shown = {_DAY_FIRST: (first > 12).any(), _MONTH_FIRST: (second > 12).any()}
     found = [order for order, is_shown in shown.items() if is_shown or order == known]
+    if not known and len(texts) and all(re.search(_YEAR_FIRST_TOO, x) for x in texts):
+        _refuse(name, f"has dates whose year may stand first or last. {_USE_ISO}")
     if len(found) > 1 or (not found and (first != second).any()):
-        _refuse(
-            name, "has dates whose day and month cannot be told apart. Write them as 2020-03-31."
-        )
+        _refuse(name, f"has dates whose day and month cannot be told apart. {_USE_ISO}")
     return found[0] if found else _ANY_ORDER
 
 
@@ -80,6 +85,13 @@ def _days(times: HostArray) -> HostArray:
     return spans / np.timedelta64(1, "D")
 
 
+def _amounts(texts: pd.Index) -> HostArray:
+    """Numbers, durations in days, and NaN for other text."""
+    spans = pd.to_timedelta(texts.where(texts.str.fullmatch(_DURATION)), errors="coerce")
+    plain = pd.to_numeric(texts, errors="coerce").to_numpy(float)
+    return np.where(spans.isna(), plain, _days(spans.to_numpy()))
+
+
 def _numbers(column: HostArray, name: str, order: str | None) -> HostArray:
     """Numbers or, with an `order`, dates, in float64 and with NaN where a value is missing."""
     if column.dtype.kind in ("biufm" if order is None else "M"):
@@ -88,9 +100,11 @@ def _numbers(column: HostArray, name: str, order: str | None) -> HostArray:
         places, keys = _keys(column.astype(str) if column.dtype.kind in "Mm" else column)
         texts = _present(keys)
         if order is None:
-            found = pd.to_numeric(texts, errors="coerce").to_numpy(float)
+            found = _amounts(texts)
         else:
             found = _dates(texts, _order(texts, name, order))
+            if len(far := texts[(found >= _FAR_FUTURE) & ~texts.str.contains(r"\d{4}")]):
+                _refuse(name, f"has dates such as {far[0]!r:.60} with no century. {_USE_ISO}")
         if np.isnan(found).any():
             kind = "real numbers" if order is None else "dates"
             _refuse(name, f"must hold {kind}, but has {texts[np.isnan(found)][0]!r:.60}.")
@@ -137,7 +151,7 @@ def _kind(column: HostArray, name: str) -> tuple[bool, str | None]:
     if column.dtype.kind not in "OUST":
         return False, _ANY_ORDER if column.dtype.kind == "M" else None
     texts = _present(_keys(column)[1])
-    is_number = pd.to_numeric(texts, errors="coerce").notna()
+    is_number = ~np.isnan(_amounts(texts))
     if is_number.all():
         return False, None
     is_date = texts.str.contains(_DATE) & ~np.isnan(_dates(texts, _ANY_ORDER))
@@ -189,6 +203,11 @@ class Columns:
             else self._indicators(column, name, known)
             for column, name, known, order in described
         ]
+
+    def indicator_spans(self) -> list[slice]:
+        """Where each column of categories lies, once those from `read` are side by side."""
+        spans = spans_of(1 if known is None else len(known) for known in self.categories)
+        return [span for span, known in zip(spans, self.categories, strict=True) if known]
 
     def _indicators(self, column: HostArray, name: str, known: tuple[str, ...]) -> HostArray:
         (places, keys), index = _keys(column), {key: k for k, key in enumerate(known)}

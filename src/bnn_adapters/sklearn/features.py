@@ -1,6 +1,7 @@
 """A network's inputs: the values with their gaps filled, flags for the gaps, and the ranks."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -12,6 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import QuantileTransformer, StandardScaler
 
 from bnncore.backend.records import record
+from bnncore.errors import InvalidValueError
 from bnncore.typing import HostArray
 
 _QUANTILES = 101
@@ -85,6 +87,17 @@ class Features:
         slopes = axes[is_kept].T / sizes[is_kept] / scaler.scale_[:, None]
         return replace(self, contrasts=np.vstack([slopes, -scaler.mean_ @ slopes]))
 
+    def rounded_from(self, original: Self) -> Self:
+        """Refuse to be narrowed if that moves a column's values, as it does timestamps."""
+        moved = np.abs(self.quantiles - original.quantiles).max(axis=0)
+        spread = np.ptp(original.quantiles if original.limits is None else original.limits, axis=0)
+        if ((spread > 0) & (moved > 1e-3 * spread)).any():
+            raise InvalidValueError(
+                "A column of X varies by too little beside its size for float32, as timestamps do. "
+                "Keep float64."
+            )
+        return self
+
     @functools.cached_property
     def _transformer(self) -> ColumnTransformer:
         fill = SimpleImputer(strategy="median")
@@ -112,11 +125,18 @@ class Features:
         is_new[list(self.gaps)] = False
         return np.isnan(x) & is_new
 
-    def fills(self, x: HostArray) -> HostArray:
-        """`FILLS` times the inputs, whose new gaps are spread over their columns' quantiles."""
+    def fills(self, x: HostArray, indicators: Sequence[slice]) -> HostArray:
+        """`FILLS` times the inputs, whose new gaps are spread over their columns' quantiles.
+
+        Each run of `indicators` is one column, and gets whole categories by their frequency.
+        """
         levels = (np.arange(FILLS) + 0.5) / FILLS * (_QUANTILES - 1)
         order = np.random.default_rng(0).permuted(np.tile(levels.round(), (x.shape[1], 1)), axis=1)
         values = np.take_along_axis(self.quantiles, order.T.astype(int), axis=0)
+        for span in indicators:
+            shares = self.quantiles[:, span].sum(axis=0).cumsum()
+            chosen = np.searchsorted(shares / shares[-1], order[span.start] / (_QUANTILES - 1))
+            values[:, span] = np.eye(len(shares))[chosen]
         filled = np.where(self.new_gaps(x), values[:, None], x).reshape(-1, x.shape[1])
         return self.transform(filled).reshape(FILLS, len(x), -1)
 

@@ -131,10 +131,15 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):  # type: ignore[misc
     def _exposure_column(self, names: Sequence[object]) -> int | None:
         if self.exposure is None:
             return None
-        for known in names, range(len(names)):
-            if self.exposure in known:
-                return known.index(self.exposure)
-        raise InvalidValueError(f"exposure must name a column of X, not {self.exposure!r:.60}.")
+        readings = {k for k, name in enumerate(names) if self.exposure in (name, k)}
+        if len(readings) > 1:
+            raise InvalidValueError(
+                f"exposure={self.exposure} is the label of one column of X, and the number of "
+                "another. Name the columns with text."
+            )
+        if not readings:
+            raise InvalidValueError(f"exposure must name a column of X, not {self.exposure!r:.60}.")
+        return readings.pop()
 
     def _likelihood(self, y: HostArray, weight: HostArray) -> str:
         """The likelihood's name. Settings that only some likelihoods take must agree with it."""

@@ -58,7 +58,7 @@ def to_backend(obj: Array, backend: str, *, device: Device = None) -> Any: ...
 @overload
 def to_backend(obj: T, backend: str, *, device: Device = None) -> T: ...
 def to_backend(obj: object, backend: str, *, device: Device = None) -> object:
-    """Copy an array, or an object that holds arrays, to another backend or device.
+    """Bring an array, or an object that holds arrays, to another backend or device.
 
     Parameters
     ----------
@@ -71,7 +71,8 @@ def to_backend(obj: object, backend: str, *, device: Device = None) -> object:
 
     Returns
     -------
-    An object of the same kind, whose arrays keep their shapes and dtypes.
+    An object of the same kind, whose arrays keep their shapes and dtypes. On the host, they may
+    share the memory of `obj`.
 
     Examples
     --------

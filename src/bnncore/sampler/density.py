@@ -7,7 +7,7 @@ from functools import partial
 from typing import Generic, cast
 
 from bnncore.backend import backend_of, get_backend
-from bnncore.backend.inputs import accept, broadcastable, check_axes, same_shape
+from bnncore.backend.inputs import accept, broadcastable, check_axes, copy, same_shape
 from bnncore.backend.memory import CHUNK, chunks
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError, ShapeError
@@ -100,7 +100,7 @@ class NetworkDensity(Generic[A]):
         prior = broadcastable(xp, "prior_precision", prior, "the weights", network.weights.shape)
         if targets.ndim == 2:
             targets = transpose(_columns(targets))  # as the outputs will lie in memory
-        return cls(network, own, _columns(inputs), targets, weight, prior)
+        return cls(network, own, *map(copy, (_columns(inputs), targets, weight, prior)))
 
     def __call__(self, weights: A) -> tuple[A, A]:
         """Compute the log density, less the prior's constant, and its gradient.

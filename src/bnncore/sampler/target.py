@@ -51,14 +51,15 @@ class Target(Generic[A]):
         return self.origin + self.factor.color(position)
 
     def __call__(self, position: A) -> tuple[A, A]:
-        ops, (log_density, gradient) = backend_of(position), self.density(self.located(position))
+        ops = backend_of(position)  # the density may ask autograd to track what it is given
+        log_density, gradient = self.density(ops.constant(self.located(position)))
         if self.factor is not None:
             gradient = ops.xp.concat(self.factor.whiten(gradient)[1], axis=1)
         return ops.constant(log_density), ops.constant(gradient)
 
     def first_answer(self, position: A) -> tuple[A, A]:
         """The same as a call, after a check that the answer has the form that steps rely on."""
-        located = self.located(position)
+        located = backend_of(position).constant(self.located(position))
         answer: object = self.density(located)
         wanted = [(tuple(shape), located.dtype) for shape in (located.shape[:1], located.shape)]
         parts = answer if isinstance(answer, tuple | list) else [answer]

@@ -13,7 +13,6 @@ from bnncore.posterior.approximation import LaplaceApproximation
 from bnncore.posterior.narrowing import require_same_variances
 from bnncore.posterior.stack import LaplaceStack
 from bnncore.tables.model import TableModel
-from bnncore.tables.scaling import Scaling
 from bnncore.typing import A, Array, Device, DType
 
 T = TypeVar("T")
@@ -59,8 +58,9 @@ def _is_narrower(new: Array, old: Array) -> bool:
 
 def _despite_rounding(new: object, old: object) -> object:
     """The `new` record, mended or refused if rounding its arrays has changed its meaning."""
-    if isinstance(new, Scaling) and isinstance(old, Scaling):
-        return new.rounded_from(old) if _is_narrower(new.x_mean, old.x_mean) else new
+    if rounded_from := getattr(new, "rounded_from", None):
+        first, earlier = (cast("Array", flatten(x)[0][0]) for x in (new, old))
+        return rounded_from(old) if _is_narrower(first, earlier) else new
     if isinstance(new, LaplaceApproximation) and isinstance(old, LaplaceApproximation):  # noqa: SIM102
         if _is_narrower(new.mean, old.mean) and new.mean.ndim == 1:  # not a stack from vmap
             require_same_variances(old.summary, old.factors, new.factors, new.mean)
