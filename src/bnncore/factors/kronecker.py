@@ -13,7 +13,7 @@ from bnncore.factors.sides import side_transpose, transform
 from bnncore.factors.spectral import SpectralFactor
 from bnncore.maths import kfac
 from bnncore.maths.decompositions import are_null, change, gram_eigh
-from bnncore.maths.linalg import diagonal, epsilon
+from bnncore.maths.linalg import diagonal, epsilon, quiet
 from bnncore.typing import Array
 
 _MISFIT = 1e-3  # the relative error in an eigenvalue that is worth a second decomposition
@@ -165,11 +165,10 @@ def kronecker_factor(
 ) -> Factor:
     """Without `errors`, an eigenvalue as small as the rounding of the largest needs a prior."""
     values = basis.eigenvalues()
-    rounding, precisions = (
-        epsilon(values) * call.xp.max(values),
-        kfac.precisions(values, prior, noise),
-    )
+    rounding = epsilon(values) * call.xp.max(values)
     sound = (values > 16 * rounding) | (prior > rounding / noise / 16)
-    if errors is not None:
-        sound = sound | (precisions > 16 * errors / noise)
-    return SpectralFactor(basis, 1 / require_pivots(call, sound, precisions))
+    with quiet(values):
+        variances = kfac.weight_variances(values, prior, noise)
+        if errors is not None:
+            sound = sound | (16 * errors / noise * variances < 1)
+    return SpectralFactor(basis, require_pivots(call, sound, variances))

@@ -17,7 +17,7 @@ from bnncore.jacobians.padding import kept_positions
 from bnncore.jacobians.root import Root
 from bnncore.jacobians.weight import BandedJacobian, WeightJacobian
 from bnncore.maths.axes import sum_first
-from bnncore.maths.kfac import layer_variances, outer_sum, output_roots, turn
+from bnncore.maths.kfac import layer_variances, outer_sum, output_variances, turn
 from bnncore.maths.linalg import add_up, as_matrix, concat, identity, project, transpose
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import Array
@@ -105,17 +105,13 @@ class FactoredJacobian(BandedJacobian):
     def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
         if self.a.shape[1] != 1:
             return super().weigh(variances, centre)
-        ops = backend_of(self.a)
-        if variances.shape[0] == 1:  # a norm needs no array of squares
-            (roots,) = self.diagonal_roots(variances[0, :], joint=False)
-            return ops.xp.stack([ops.sum_squares(x) for x in with_centred(roots, centre)], axis=-1)
         g, spread = self.g[:, :, 0, :], layer_variances(self.a, variances)
-        return concat([ops.matmul(x**2, transpose(spread)) for x in with_centred(g, centre)], -1)
+        return concat([output_variances(x, spread) for x in with_centred(g, centre)], axis=-1)
 
     def diagonal_roots(self, variances: Array, joint: bool) -> Iterator[Array]:
         if self.a.shape[1] != 1 or joint:
             return super().diagonal_roots(variances, joint)
-        return iter([output_roots(self.a, self.g, variances)])
+        return iter([self.g[:, :, 0, :] * safe_sqrt(layer_variances(self.a, variances[None, :]))])
 
     def times(self, vectors: Array) -> Array:
         ops, (n, c, t, out) = backend_of(self.a), self.g.shape

@@ -9,7 +9,7 @@ from bnncore.backend.memory import reserve
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.quadrature import POINTS, standard_points
 from bnncore.likelihoods.scalar import ScalarLikelihood
-from bnncore.maths.linalg import diagonal, identity
+from bnncore.maths.linalg import diagonal, identity, quiet
 from bnncore.maths.special import safe_sqrt
 from bnncore.predictions import marginals
 from bnncore.predictions.base import Prediction
@@ -53,7 +53,7 @@ class AveragedLikelihood(ScalarLikelihood):
         self._target_shape(moments.mean.shape)
         covariance = self._covariance(moments.variance, moments.centred_variance)
         points = _spread(self._by_target(moments.mean), covariance)
-        with marginals.quiet(points):
+        with quiet(points):
             own = self.predict_from_draws(
                 call, call.xp.reshape(points, (POINTS, *moments.mean.shape)), None
             )

@@ -11,7 +11,7 @@ from bnncore.errors import ShapeError
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.search import ScoredRows
 from bnncore.maths.axes import mean_first
-from bnncore.maths.linalg import concat
+from bnncore.maths.linalg import concat, quiet
 from bnncore.maths.pairs import interpolated_mean
 from bnncore.maths.special import normal_cdf, safe_sqrt
 from bnncore.predictions import marginals
@@ -203,7 +203,7 @@ class ScalarLikelihood(Likelihood):
         self._target_shape(moments.mean.shape)
         mean = self._by_target(moments.mean)
         covariance = self._covariance(moments.variance, moments.centred_variance)
-        with marginals.quiet(mean):
+        with quiet(mean):
             own = self.target_variances(mean, covariance)[0]
         fields = plain.mean, plain.variance, own, plain.covariance
         return TargetPrediction(*fields, self, mean[None, ...], covariance[None, ...])  # type: ignore[arg-type]

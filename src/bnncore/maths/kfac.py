@@ -1,7 +1,7 @@
 """KFAC (Martens and Grosse, 2015): a layer's curvature is about ``G kron (A / N)``.
 
 A layer ``s = W a`` has the Jacobian ``g kron a`` in ``W``, row by row, where ``g`` is an output's
-gradient in ``s``. In ``G``, each ``g`` is scaled by the square root of the likelihood's curvature.
+gradient in ``s``. A fit and a prediction take the functions below in their order.
 """
 
 from bnncore.backend import backend_of
@@ -10,12 +10,11 @@ from bnncore.backend.memory import short_runs
 from bnncore.errors import ShapeError
 from bnncore.maths.decompositions import gram_eigh
 from bnncore.maths.linalg import add_up, project, transpose
-from bnncore.maths.special import safe_sqrt
 from bnncore.typing import A, Array, ArrayLike
 
 
 def outer_sum(x: A, earlier: A | None = None) -> A:
-    """``A = sum a a'`` or ``G = sum g g'``, over all axes but the last, plus an `earlier` sum."""
+    """``A = sum a a'``, or ``G = sum g g'`` for `g` times a root of the likelihood's curvature."""
     ops = backend_of(x)
     return ops.gram(ops.pool_rows(x), plus=earlier)
 
@@ -36,9 +35,9 @@ def eigenvalues(la: A, lg: A) -> A:
     return backend_of(la).xp.reshape(lg[:, None] * la, (-1,))
 
 
-def precisions(eigenvalues: A, prior: A, noise: A) -> A:
-    """``1 / v_ij``, for the posterior's variances there. The prior adds exactly, undamped."""
-    return eigenvalues / noise + prior
+def weight_variances(eigenvalues: A, prior: A, noise: A) -> A:
+    """The posterior's variances ``v_ij`` there. The prior adds exactly, with no damping."""
+    return 1 / (eigenvalues / noise + prior)
 
 
 def turn(x: A, vectors: A) -> A:
@@ -53,9 +52,9 @@ def layer_variances(a: A, v: A) -> A:
     return ops.xp.reshape(ops.matmul(a[:, 0, :] ** 2, transpose(table)), (n, k, size // width))
 
 
-def output_roots(a: A, g: A, v: A) -> A:
-    """``(n, c, out)``, whose squares add up to the prediction ``sum_ij g_i^2 a_j^2 v_ij``."""
-    return g[:, :, 0, :] * safe_sqrt(layer_variances(a, v[None, :]))
+def output_variances(g: A, of_layer: A) -> A:
+    """The prediction ``sum_ij g_i^2 a_j^2 v_ij``, ``(n, c, k)``, for turned `g` ``(n, c, out)``."""
+    return backend_of(g).matmul(g * g, transpose(of_layer))
 
 
 def kfac_factors(

@@ -30,9 +30,9 @@ def whitened(lower: A, jacobian: A) -> A:
     return transpose(backend_of(jacobian).solve_triangular(lower, transpose(jacobian)))
 
 
-def predictive_variances(noise: A, *whitened: A) -> A:
-    """The prediction: ``j' H^-1 j = noise |L^-1 j|^2``. A row may come in several parts."""
-    return noise * add_up([backend_of(part).sum_squares(part) for part in whitened])
+def predictive_variances(noise: A, *parts: A) -> A:
+    """The prediction: ``j' H^-1 j = noise |L^-1 j|^2``. The `parts` hold `whitened` rows."""
+    return noise * add_up([backend_of(part).sum_squares(part) for part in parts])
 
 
 def log_det_precision(lower: A, noise: A) -> A:

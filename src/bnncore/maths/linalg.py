@@ -1,5 +1,6 @@
 """Small operations on matrices and stacks, which the rest of the core is written in."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from bnncore.backend import backend_of
 from bnncore.backend.memory import entries
+from bnncore.backend.registry import numpy
 from bnncore.typing import A, Array
 
 
@@ -115,6 +117,12 @@ def nan_unless(sound: Array, x: A) -> A:
     xp = backend_of(x).xp
     one = xp.ones_like(sound, dtype=x.dtype)
     return x * xp.where(sound, one, one * math.nan)
+
+
+def quiet(like: Array) -> contextlib.AbstractContextManager[object]:
+    """A context with no warnings from NumPy, where an overflow is harmless or is tested for."""
+    readable = backend_of(like).readable(like)
+    return numpy().errstate(all="ignore") if readable else contextlib.nullcontext()
 
 
 def semidefinite(values: A) -> A:

@@ -17,7 +17,13 @@ from bnncore.factors.triangular import TriangularFactor
 from bnncore.likelihoods.gaussian import Gaussian, log_likelihood, weighted_totals
 from bnncore.maths import cholesky
 from bnncore.maths.axes import move_axis
-from bnncore.maths.laplace import log_det_precision, log_evidence, singular
+from bnncore.maths.laplace import (
+    log_det_precision,
+    log_evidence,
+    predictive_variances,
+    singular,
+    whitened,
+)
 from bnncore.maths.linalg import add_up, diagonal, identity, nan_unless, transpose
 from bnncore.posterior import mode
 from bnncore.posterior.batch import ONLY_LAYER
@@ -231,9 +237,8 @@ class LaplaceStack(Generic[A]):
         )
         xp, (j, outputs), covariance = call.xp, self._rows(call, "mean", given, mean), None
         *stack, n, c, size = j.shape
-        columns = transpose(xp.reshape(j, (*stack, n * c, size)))
-        white = transpose(call.ops.solve_triangular(self.lower, columns))
-        variance = xp.reshape(self._scale * call.ops.sum_squares(white), mean.shape)
+        white = whitened(self.lower, xp.reshape(j, (*stack, n * c, size)))
+        variance = xp.reshape(predictive_variances(self._scale, white), mean.shape)
         if joint:
             reserve("The joint covariances", (*stack, n * c, n * c), mean, "Use joint=False", 0)
             covariance = self._scale[..., None] * call.ops.matmul(white, transpose(white))

@@ -1,6 +1,5 @@
 """The predictive distributions of single targets: their tails, quantiles and CRPS."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple, Protocol
@@ -8,24 +7,17 @@ from typing import ClassVar, NamedTuple, Protocol
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call
 from bnncore.backend.memory import CHUNK, chunks
-from bnncore.backend.registry import numpy
 from bnncore.maths.axes import mean_first
 from bnncore.maths.decompositions import is_tracked, undefined
 from bnncore.maths.integration import quadrature_rule
 from bnncore.maths.inversion import find_zero
-from bnncore.maths.linalg import add_up, concat, epsilon, nan_unless
+from bnncore.maths.linalg import add_up, concat, epsilon, nan_unless, quiet
 from bnncore.maths.special import log_mean_exp
 from bnncore.typing import A, Array
 
 _POINTS = 160  # about how many an integral takes
 _EXACT_COUNTS = 32
 _CRPS_CUTS = (0.6, 1.2, 1.8, 2.6, 4.0, 7.0, 13.0, 24.0)
-
-
-def quiet(like: Array) -> contextlib.AbstractContextManager[object]:
-    """A context with no warnings from NumPy, since an integral's far ends overflow harmlessly."""
-    readable = backend_of(like).readable(like)
-    return numpy().errstate(all="ignore") if readable else contextlib.nullcontext()
 
 
 def run_entries(like: Array) -> int:

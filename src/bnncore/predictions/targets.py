@@ -10,7 +10,7 @@ from bnncore.backend.memory import chunks
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError
 from bnncore.maths.axes import mean_first, move_axis, sum_by_row
-from bnncore.maths.linalg import concat
+from bnncore.maths.linalg import concat, quiet
 from bnncore.maths.special import safe_sqrt
 from bnncore.predictions import marginals
 from bnncore.predictions.base import (
@@ -172,7 +172,7 @@ class TargetPrediction(Prediction[A]):
             xp.reshape(outputs, (size, width)),
             ops.normal(second, (size, 2), self.mean),
         )
-        with marginals.quiet(noise):
+        with quiet(noise):
             parts = [
                 ops.fused(_drawn, self.likelihood, outputs[some, :], noise[some, :])
                 for some in chunks(size, 32, marginals.run_entries(noise))

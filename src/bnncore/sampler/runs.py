@@ -8,8 +8,7 @@ from bnncore.backend import backend_of
 from bnncore.backend.memory import chunks, reserve
 from bnncore.backend.pickles import stored
 from bnncore.backend.progress import progress_bar
-from bnncore.maths.linalg import stack
-from bnncore.predictions.marginals import quiet
+from bnncore.maths.linalg import quiet, stack
 from bnncore.sampler.chains import Chains
 from bnncore.sampler.dynamics import ChainState, Density, advance
 from bnncore.typing import A, Rng

@@ -8,7 +8,7 @@ from bnncore.backend import backend_of
 from bnncore.backend.records import RECORDS, Setting, record
 from bnncore.errors import InvalidValueError, ShapeError
 from bnncore.factors.blocks import BlockFactor
-from bnncore.predictions.marginals import quiet
+from bnncore.maths.linalg import quiet
 from bnncore.sampler.dynamics import ChainState, Density, rounding
 from bnncore.typing import A
 
