@@ -77,3 +77,21 @@ def test_jax_takes_no_slope_that_is_not_asked_for(jax):
     np.testing.assert_allclose(found, [1, 1e28], 1e-6)
     shared = jax.grad(lambda own: bnncore.gaussian_kl(jax.numpy.ones(100), own))(2.0)
     assert shared == pytest.approx(100 * (2 - 1 / 2))
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+def test_the_kls_slopes_hold_in_any_unit(jax, unit):
+    def kl(mean, std, prior_mean, prior_std):
+        return bnncore.gaussian_kl(mean, std, prior_mean=prior_mean, prior_std=prior_std)
+
+    found = jax.grad(kl, range(4))(*(jax.numpy.full(1, unit * k, "float32") for k in (2, 3, 1, 1)))
+    np.testing.assert_allclose(np.ravel(found) * unit, [1, 3 - 1 / 3, -1, -9], 1e-5)
+
+
+def test_a_prediction_outlives_the_buffer_of_its_noise():
+    posterior = bnncore.LaplaceApproximation.fit([0.0], [[1.0]], [0.0])
+    prediction = posterior.predict(
+        np.zeros((2, 1)), np.zeros(2), noise_variance=(noise := np.ones(2))
+    )
+    noise += 1
+    assert prediction.total_variance.tolist() == [1, 1]

@@ -32,10 +32,11 @@ def _by_transposed_convolution(gradient: Tensor, x: Tensor, weight: Tensor, *opt
 
 def _by_steps(x: Tensor, *arguments: Any) -> Any:
     """One direction of an LSTM's layer, step by step."""
-    *weights, hidden, cell, is_reversed = arguments[:7]
-    weights, steps, found = weights[: 4 if arguments[11] else 2], range(x.shape[0]), {}
-    hidden, cell = (own.reshape(x.shape[1], -1) for own in (hidden, cell))
-    for t in reversed(steps) if is_reversed else steps:
+    names = (own.name for own in _ATEN.mkldnn_rnn_layer.default._schema.arguments[1:])
+    given = dict(zip(names, arguments, strict=True))
+    weights, steps, found = arguments[: 4 if given["has_biases"] else 2], range(x.shape[0]), {}
+    hidden, cell = (own.reshape(x.shape[1], -1) for own in (given["hx_"], given["cx_"]))
+    for t in reversed(steps) if given["reverse"] else steps:
         hidden, cell = torch.lstm_cell(x[t], (hidden, cell), *weights)
         found[t] = hidden
     return torch.stack([found[t] for t in steps]), hidden[None], cell[None], x.new_empty(0)

@@ -1,8 +1,10 @@
 """A posterior as a plain module: the core's own prediction, traced once to torch's operations."""
 
 import contextlib
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from keyword import iskeyword
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from bnn_adapters.torch.inputs import run_model, tensors_in
 from bnn_adapters.torch.private import PrivateCopy
 from bnn_adapters.torch.tap.interface import TorchTap
-from bnn_adapters.torch.tracing import FixedRowsError, traced
+from bnn_adapters.torch.tracing import refusal, traced
 from bnncore import (
     BnnError,
     ClassPrediction,
@@ -25,10 +27,6 @@ from bnncore.maths.linalg import with_ones
 from bnncore.networks.part import Part
 
 
-def _refusal(cause: str) -> InvalidValueError:
-    return InvalidValueError(f"to_module cannot serve this posterior: {cause}. Use its predict.")
-
-
 def _owner(model: nn.Module, part: Part) -> nn.Module:
     """The layer whose weight, with any bias, is this part."""
     path, _, name = part.parameters[0].rpartition(".")
@@ -37,7 +35,7 @@ def _owner(model: nn.Module, part: Part) -> nn.Module:
         type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
     )
     if not is_plain or name != "weight" or part.kind == "other":
-        raise _refusal(f"{part.parameters[0]!r} is not the weight of an nn.Linear or nn.Conv2d")
+        raise refusal(f"{part.parameters[0]!r} is not the weight of an nn.Linear or nn.Conv2d")
     return layer
 
 
@@ -60,10 +58,10 @@ def _linearized(
 
     def watch(part: Part, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         if part in seen:
-            raise _refusal(f"the layer of {part.parameters[0]!r} is called twice")
+            raise refusal(f"the layer of {part.parameters[0]!r} is called twice")
         x = _by_position(layer, tensors_in([args, kwargs])[0].detach())
         if x.shape[0] != rows:
-            raise _refusal(f"the layer of {part.parameters[0]!r} does not take the rows first")
+            raise refusal(f"the layer of {part.parameters[0]!r} does not take the rows first")
         is_first = not (is_direct or output.requires_grad)
         output = output.detach().requires_grad_() if is_first else output
         seen[part] = with_ones(x) if len(part.parameters) == 2 else x, output
@@ -78,7 +76,7 @@ def _linearized(
             )
         outputs = run_model(model, inputs)
     if unseen := [part.parameters[0] for part in parts if part not in seen]:
-        raise _refusal(f"the layer of {unseen[0]!r} is never called as a module")
+        raise refusal(f"the layer of {unseen[0]!r} is never called as a module")
     flat = outputs.reshape(rows, -1)
     if is_direct:
         return {parts[0].name: LayerJacobian(seen[parts[0]][0][:, 0])}, outputs.detach()
@@ -99,6 +97,43 @@ def _served(prediction: Prediction[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     is_class = isinstance(prediction, ClassPrediction)
     last = prediction.probs if is_class else prediction.total_variance
     return prediction.mean, prediction.variance, last
+
+
+class _Example:
+    """A batch of inputs, as tensors by the names that the module takes."""
+
+    def __init__(self, given: Any) -> None:
+        self._is_named = isinstance(given, Mapping)
+        own = given if isinstance(given, tuple) else [given]
+        self.tensors: dict[str, Tensor] = dict(
+            given if self._is_named else ((f"x{k or ''}", x) for k, x in enumerate(own))
+        )
+        rows = {x.shape[:1] if isinstance(x, Tensor) else () for x in self.tensors.values()}
+        if len(rows) != 1 or () in rows:
+            raise refusal("every input must be a tensor with the rows on its first axis")
+        if odd := [k for k in self.tensors if not str(k).isidentifier() or iskeyword(k)]:
+            raise refusal(f"the key {odd[0]!r} of its inputs cannot name an argument")
+
+    def rows(self, count: int) -> dict[str, Tensor]:
+        return {k: x[torch.arange(count) % len(x)].detach() for k, x in self.tensors.items()}
+
+    def as_given(self, *own: Tensor) -> object:
+        return dict(zip(self.tensors, own, strict=True)) if self._is_named else own
+
+    def unused_length(self, state: Iterable[Tensor]) -> int:
+        """A number of rows that no axis has. The tracer takes axes of equal length for one."""
+        taken = {
+            k + more for x in (*self.tensors.values(), *state) for k in x.shape for more in (0, 1)
+        }
+        return next(count for count in itertools.count(7) if count not in taken)
+
+
+def _require_same(module: nn.Module, batch: _Example, wanted: Sequence[Tensor]) -> None:
+    slack = torch.finfo(wanted[1].dtype).eps ** 0.4
+    for rows in 1, len(wanted[0]):
+        for x, y in zip(module(*batch.rows(rows).values()), wanted, strict=True):
+            if not torch.allclose(x, y[:rows], slack, slack * y.abs().max().item()):
+                raise refusal("its trace gives other results than the model")
 
 
 def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Module:
@@ -128,41 +163,17 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
         )
     readout = tap.readout
     if readout.whole or readout.heads or readout.classes or readout.position is not None:
-        raise _refusal("it takes no graphs, named outputs, output_position or output_classes")
+        raise refusal("it takes no graphs, named outputs, output_position or output_classes")
     if example is None and tap._witness is None:
         raise InvalidValueError("This posterior has kept no shapes of inputs. Pass example=.")
     given: Any = tap.convert(
         tap._witness.inputs if example is None and tap._witness else example, "x"
     )
-    arrays: Any = (
-        [*given.values()]
-        if isinstance(given, Mapping)
-        else given
-        if isinstance(given, tuple)
-        else [given]
-    )
-    if not all(isinstance(x, Tensor) and x.shape[:1] == arrays[0].shape[:1] != () for x in arrays):
-        raise _refusal("every input must be a tensor with the rows on its first axis")
-    names = (
-        [*given] if isinstance(given, Mapping) else ["x", *(f"x{k}" for k in range(1, len(arrays)))]
-    )
-
-    def some(count: int) -> dict[str, Tensor]:
-        return {
-            k: x[torch.arange(count) % len(x)].detach() for k, x in zip(names, arrays, strict=True)
-        }
-
-    def as_given(*own: Tensor) -> object:
-        return dict(zip(names, own, strict=True)) if isinstance(given, Mapping) else own
-
-    # The tracer takes axes of equal length for one.
-    lengths = {
-        k + more for x in (*arrays, *tap.state().values()) for k in x.shape for more in (0, 1)
-    }
-    count = min({*range(7, 9 + len(lengths))} - lengths)
-    wanted = _served(laplace.predict(as_given(*some(count).values())))
+    batch = _Example(given)
+    inputs = batch.rows(batch.unused_length(tap.state().values()))
+    wanted = _served(laplace.predict(batch.as_given(*inputs.values())))
     if wanted[0].ndim > 2:
-        raise _refusal(f"its outputs have {wanted[0].ndim} axes")
+        raise refusal(f"its outputs have {wanted[0].ndim} axes")
     with tap.evaluating():
         linear = tap.linearize(given, False)
         model, posterior = (
@@ -173,26 +184,17 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
             encoder.use_nested_tensor = False  # that shortcut reads the mask's values
 
         def predict(*own: Tensor) -> object:
-            both = _linearized(model, tap.parts, linear.direct is not None, as_given(*own))
+            both = _linearized(model, tap.parts, linear.direct is not None, batch.as_given(*own))
             found = zip(_served(posterior.predict(*both, check=False)), wanted, strict=True)
             return [x.reshape(x.shape[0], *y.shape[1:]) for x, y in found]
 
         try:
-            module = traced(predict, some(count))
+            module = traced(predict, inputs)
         except BnnError:
             raise
-        except FixedRowsError:
-            raise _refusal(
-                "its code depends on the number of rows. Write x.shape[0] for len(x), and take out "
-                "any loop over the rows or test of their number"
-            ) from None
         except Exception as error:  # the model's own code ran
-            raise _refusal(f"torch cannot trace it ({error!r:.200})") from error
+            raise refusal(f"torch cannot trace it ({error!r:.200})") from error
         if linear.saved.elsewhere or len(linear.saved.layers.every) != len(tap.parts):
-            raise _refusal("its layers' weights are used in other ways too")
-        slack = torch.finfo(wanted[1].dtype).eps ** 0.4
-        for rows in 1, count:
-            for x, y in zip(module(*some(rows).values()), wanted, strict=True):
-                if not torch.allclose(x, y[:rows], slack, slack * y.abs().max().item()):
-                    raise _refusal("its trace gives other results than the model")
+            raise refusal("its layers' weights are used in other ways too")
+        _require_same(module, batch, wanted)
     return module

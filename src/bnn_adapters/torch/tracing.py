@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from bnn_adapters.torch.exportable import rewrites
+from bnncore.errors import InvalidValueError
 
-_RESHAPES = {"view", "select", "unsqueeze", "squeeze", "transpose", "detach", "alias", "cat"}
+_RESHAPES = {"view", "select", "unsqueeze", "squeeze", "transpose", "detach", "alias"}
+_RESHAPES |= {"cat", "slice"}  # of one operand, and if the sizes stay
 # These take their arguments as torch's own functions do, which cost less to call.
 _BOUND = {"add", "sub", "mul", "div", "pow", "sqrt", "exp", "log1p", "relu", "lt", "eq"}
 _BOUND |= {"sum", "amax", "mm", "addmm", "cat"}
@@ -32,8 +34,8 @@ def _origin(node: fx.Node) -> fx.Node:
     return _origin(operands[0]) if own == theirs and not swaps else node
 
 
-class FixedRowsError(Exception):
-    """The trace holds only for some numbers of rows."""
+def refusal(cause: str) -> InvalidValueError:
+    return InvalidValueError(f"to_module cannot serve this posterior: {cause}. Use its predict.")
 
 
 def _require_any_rows(x: Any) -> None:
@@ -41,7 +43,10 @@ def _require_any_rows(x: Any) -> None:
     rows, guards = x.shape[0].node._expr, x.fake_mode.shape_env.guards
     for guard in (own for own in guards if getattr(own.sloc.framework_loc, "name", "") != "conv"):
         if any(str(guard.expr.subs(rows, count)) == "False" for count in (2, 3, 2**20 + 1)):
-            raise FixedRowsError
+            raise refusal(
+                "its code depends on the number of rows. Write x.shape[0] for len(x), and take out "
+                "any loop over the rows or test of their number"
+            )
 
 
 def _like(x: Tensor, like: Tensor) -> Tensor:
@@ -74,6 +79,19 @@ def traced(function: Callable[..., object], inputs: Mapping[str, Tensor]) -> fx.
             nodes[node] = graph.get_attr(name)
         return nodes[node] if node in nodes else known[node]
 
+    def setting(name: str, value: Any) -> Any:
+        """A device or a floating dtype is read from a buffer, so that it follows ``module.to``."""
+        if name == "device" and value == device:
+            dtype = torch.float32
+        elif name == "dtype" and getattr(value, "is_floating_point", False):
+            dtype = value
+        else:
+            return value
+        like = str(dtype).replace("torch.", "like_")
+        root.register_buffer(like, torch.empty(0, dtype=dtype, device=device))
+        return graph.call_function(getattr, (graph.get_attr(like), name))
+
+    device = next(iter(inputs.values())).device
     found.graph.eliminate_dead_code()
     for node in list(found.graph.nodes)[len(inputs) :]:
         is_fixed = all(own in known for own in node.all_input_nodes)
@@ -89,8 +107,9 @@ def traced(function: Callable[..., object], inputs: Mapping[str, Tensor]) -> fx.
             nodes[node] = graph.call_method("view", (nodes[origin], shape))
         else:
             target = getattr(torch, _name(node)) if _name(node) in _BOUND else node.target
-            operands = fx.map_arg((node.args, node.kwargs), argument)
-            nodes[node] = graph.create_node(node.op, target, *operands)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), argument)
+            kwargs = {name: setting(name, value) for name, value in kwargs.items()}
+            nodes[node] = graph.create_node(node.op, target, args, kwargs)
     (module := fx.GraphModule(root, graph)).graph.eliminate_dead_code()
     module.recompile()
     return module.eval()

@@ -67,12 +67,13 @@ def _near_divergence(excess: A, squares: A) -> tuple[A]:
 
 
 def _kl_slopes(mean: A, std: A, prior_mean: A, prior_std: A, _: A) -> Iterator[tuple[A]]:
-    z = (mean - prior_mean) / prior_std
-    yield (z / prior_std,)
+    # XLA would merge two divisions into one by the square, which may overflow.
+    z, inverse = (mean - prior_mean) / prior_std, 1 / prior_std
+    yield (z * inverse,)
     excess = (std - prior_std) / prior_std
-    yield (excess * (1 / prior_std + 1 / std),)
-    yield (-z / prior_std,)
-    yield (-(z * z + excess * (excess + 2)) / prior_std,)
+    yield (excess * (inverse + 1 / std),)
+    yield (-z * inverse,)
+    yield (-(z * z + excess * (excess + 2)) * inverse,)
 
 
 _KL = {own: Formula(partial(_kl, summed=own), _kl_slopes) for own in (False, True)}

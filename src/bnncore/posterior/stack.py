@@ -244,7 +244,8 @@ class LaplaceStack(Generic[A]):
             covariance = self._scale[..., None] * call.ops.matmul(white, transpose(white))
         if noise is None:
             noise = xp.reshape(xp.zeros_like(outputs) + self.noise[..., None, :], mean.shape)
-        noise = _broadcast("noise_variance", call.non_negative("noise_variance", noise), mean.shape)
+        noise = copy(call.non_negative("noise_variance", noise))
+        noise = _broadcast("noise_variance", noise, mean.shape)
         return StackPrediction(copy(mean), variance, copy(noise), covariance, axes=len(stack))
 
     def covariance(self) -> A:

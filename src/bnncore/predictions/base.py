@@ -13,6 +13,7 @@ from bnncore.backend.inputs import (
     check_integer,
     check_number,
     column_names,
+    copy,
     same_shape,
 )
 from bnncore.backend.memory import reserve
@@ -35,7 +36,7 @@ def noise_for_rows(call: Call[A], noise: A, shape: tuple[int, ...]) -> A:
 
     It may be one number, or one per output, per row or per element.
     """
-    noise = call.non_negative("noise_variance", noise)
+    noise = copy(call.non_negative("noise_variance", noise))
     if len(shape) == 2 and tuple(noise.shape) == (shape[0],):
         if shape[0] != shape[1]:
             return noise[:, None]

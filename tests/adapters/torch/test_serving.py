@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch_models import Custom
 
 import bnncore
 from bnn_adapters.torch import attach, fit_laplace, to_module
@@ -105,7 +106,11 @@ def in_onnxruntime(module, *example):
 @pytest.mark.parametrize("case", CASES)
 def test_it_equals_predict(case):
     laplace = fitted(case)
-    assert_serves(to_module(laplace), laplace)
+    assert_serves(module := to_module(laplace), laplace)
+    module.double()
+    assert_serves(lambda x: module(x.double()), laplace)
+    moved = module.to("meta")(torch.ones(2, 1, 4, 4, dtype=torch.float64, device="meta"))
+    assert {(x.dtype, x.is_meta) for x in moved} == {(torch.float64, True)}
 
 
 @pytest.mark.parametrize(
@@ -146,6 +151,16 @@ def test_named_inputs_and_a_vector_of_outputs():
     x = {"a": torch.randn(9, 2), "b": torch.randn(9, 2)}
     laplace = fit_laplace(Two(), [(x, torch.randn(9))], likelihood="regression")
     torch.testing.assert_close(to_module(laplace)(**x)[2], laplace.predict(x).total_variance)
+
+
+def test_a_key_that_cannot_name_an_argument_is_refused():
+    model, x = (
+        Custom(lambda m, x: m.head(x["a b"] * x["c"]), head=nn.Linear(2, 2)),
+        torch.randn(9, 2),
+    )
+    laplace = fit_laplace(model, [({"a b": x, "c": x}, x)], likelihood="regression")
+    with pytest.raises(bnncore.InvalidValueError, match="'a b'"):
+        to_module(laplace)
 
 
 def test_what_it_cannot_serve_is_named():
