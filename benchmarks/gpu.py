@@ -1,4 +1,4 @@
-"""Conformance on CuPy and torch CUDA, then the benchmarks at GPU sizes, within a time budget.
+"""Conformance and whole jobs on CuPy and torch CUDA, then benchmarks, within a time budget.
 
 It needs no nox and no network. The folder gets summary.txt, and a log and a report per backend.
 """
@@ -18,6 +18,7 @@ from bnn_conformance.report import verdict
 from bnn_conformance.results import Report
 
 ROOT = Path(__file__).resolve().parent.parent
+TESTS = "tests/adapters/torch/test_gpu_emulations.py", "tests/adapters/test_gpu.py"
 LOG_BYTES = 2**23
 
 
@@ -48,7 +49,7 @@ def run(arguments, log, deadline, grace):
 def main(out, backends, seconds, scale):
     start, outcomes = time.monotonic(), []
     grace = min(20, seconds / 4)
-    stems = {label: out / re.sub(r"\W+", "-", label) for label in backends}
+    stems = {label: out / re.sub(r"\W+", "-", label) for label in [*backends, "jobs"]}
     os.environ["BNNCORE_NEEDS_GPU"] = "1"  # so that no test passes by skipping
     out.mkdir(parents=True, exist_ok=True)
     (out / "summary.txt").write_text("")
@@ -68,23 +69,21 @@ def main(out, backends, seconds, scale):
         say(f"{label}, {what}: {outcome}")
 
     def checks(label):
-        if label.startswith("torch@cuda"):
-            tests = [
-                "-m",
-                "pytest",
-                "-q",
-                ROOT / "tests/adapters/torch/test_gpu_emulations.py",
-                "-k",
-                "real",
-            ]
-            stage("TF32 and cuDNN", label, tests, start + 0.2 * seconds)
         arguments = ["-m", "bnn_conformance", f"--backend={label}", f"--report={stems[label]}"]
         stage("conformance", label, arguments, start + 0.75 * seconds, grace)
         if (report := stems[label].with_suffix(".json")).exists():
             say(f"    {verdict(Report.read(report).runs[0])}")
 
-    with ThreadPoolExecutor(len(backends)) as pool:
-        list(pool.map(checks, backends))
+    def jobs():
+        absent = [name for name in ("cupy", "jax") if name not in " ".join(backends)]
+        chosen = " and not ".join(["(real or test_gpu.py)", *absent])
+        tests = ["-m", "pytest", "-q", "--tb=short", "-k", chosen, *(ROOT / own for own in TESTS)]
+        stage("against the CPU", "jobs", tests, start + 0.75 * seconds)
+
+    with ThreadPoolExecutor(len(backends) + 1) as pool:
+        pending = [pool.submit(jobs)] if "torch@cuda" in " ".join(backends) else []
+        for future in pending + [pool.submit(checks, label) for label in backends]:
+            future.result()
     # Timings need the device to themselves, and the BLAS kernels that users get.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)

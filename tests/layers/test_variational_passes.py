@@ -297,30 +297,3 @@ def test_every_layer_is_found_whatever_holds_it(jax):
     switched = own.set_sampling(model, False)
     assert not any(x["dense"].sampling for x in switched[0].values())
     assert not switched[1].layer.sampling and all(layer.sampling for layer in layers)
-
-
-@pytest.mark.parametrize("outer", ["jit", "grad", "vmap", "jit of grad"])
-def test_a_jax_prediction_is_the_same_inside_a_transformation(jax, outer):
-    from bnn_adapters import jax as own
-
-    def variance(layer, scale):
-        def forward(x, _):  # by the row, as in Equinox; the last two terms share the draw
-            return jax.vmap(layer)(scale * x) + layer(x) - layer(x)
-
-        x = jax.numpy.ones((1, 3))
-        return own.predict_monte_carlo(forward, x, rng=0, samples=3).variance.sum()
-
-    def beside_its_gradient(*arguments):
-        return jax.value_and_grad(variance)(*arguments)[0]
-
-    layer, one = own.set_sampling(own.BayesianLinear(3, 1, rng=0), False), jax.numpy.ones(())
-    transformed = {
-        "jit": jax.jit(variance),
-        "grad": beside_its_gradient,
-        "vmap": lambda layer, scale: jax.vmap(variance, (None, 0))(layer, scale[None])[0],
-        "jit of grad": jax.jit(beside_its_gradient),
-    }[outer]
-    assert transformed(layer, one) == pytest.approx(float(variance(layer, one)))
-    assert variance(layer, one) > 1e-4
-    with pytest.raises(bnncore.InvalidValueError, match="called with rng="):
-        own.predict_monte_carlo(jax.checkpoint(lambda x, _: layer(x)), one * np.ones((1, 3)), rng=0)

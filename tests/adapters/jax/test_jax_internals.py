@@ -16,7 +16,7 @@ from test_compilation import compiling_at_most
 from bnn_adapters.jax import compiling, fit_laplace, speculation
 from bnn_adapters.jax.compiling import fingerprint
 from bnn_adapters.jax.tap import dense, graph, mixing, operations, program, views
-from bnncore import BnnWarning
+from bnncore import BnnWarning, InvalidValueError
 
 pytestmark = [
     pytest.mark.usefixtures("jax"),  # for float64
@@ -172,3 +172,30 @@ def test_a_step_that_fails_only_under_tracing_is_reported_unless_it_reads_a_valu
     monkeypatch.setattr(speculation, "entries", lambda jaxpr: jaxpr.renamed)
     with pytest.warns(BnnWarning, match="could not compile.*renamed"):
         assert speculation.speculate(lambda x: x.sum(), (x,), {}) == 2
+
+
+@pytest.mark.parametrize("outer", ["jit", "grad", "vmap", "jit of grad"])
+def test_a_jax_prediction_is_the_same_inside_a_transformation(jax, outer):
+    from bnn_adapters import jax as own
+
+    def variance(layer, scale):
+        def forward(x, _):  # by the row, as in Equinox; the last two terms share the draw
+            return jax.vmap(layer)(scale * x) + layer(x) - layer(x)
+
+        x = jax.numpy.ones((1, 3))
+        return own.predict_monte_carlo(forward, x, rng=0, samples=3).variance.sum()
+
+    def beside_its_gradient(*arguments):
+        return jax.value_and_grad(variance)(*arguments)[0]
+
+    layer, one = own.set_sampling(own.BayesianLinear(3, 1, rng=0), False), jax.numpy.ones(())
+    transformed = {
+        "jit": jax.jit(variance),
+        "grad": beside_its_gradient,
+        "vmap": lambda layer, scale: jax.vmap(variance, (None, 0))(layer, scale[None])[0],
+        "jit of grad": jax.jit(beside_its_gradient),
+    }[outer]
+    assert transformed(layer, one) == pytest.approx(float(variance(layer, one)))
+    assert variance(layer, one) > 1e-4
+    with pytest.raises(InvalidValueError, match="called with rng="):
+        own.predict_monte_carlo(jax.checkpoint(lambda x, _: layer(x)), one * np.ones((1, 3)), rng=0)
