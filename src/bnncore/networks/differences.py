@@ -119,7 +119,9 @@ def _suspects(start: _Probe, seed: int) -> list[str]:
         np.linalg.norm,
         dict[float, _Difference](),
     )
-    for h in (first, first / 4, *(h for k in range(1, 20) if (h := first * 4**k) < _FAR)):
+    steps = [first, first / 4, *(h for k in range(1, 20) if (h := first * 4**k) < _FAR)]
+    while steps:
+        h = steps.pop(0)
         ahead, behind = line.change(h) / (2 * h), line.change(-h) / (2 * h)
         if h == first:  # along the change itself, a missing gradient cannot cancel by chance
             draws = np.random.default_rng(seed).standard_normal(ahead.shape)
@@ -127,11 +129,15 @@ def _suspects(start: _Probe, seed: int) -> list[str]:
             whole = np.zeros_like(probe.found.outputs)
             whole[probe.grid] = u / probe.scale
             claimed = line.slope(gradient := probe.found.gradient(whole))
-        gap = abs(np.vdot(u, ahead - behind) - claimed) - probe.epsilon**0.4 * norm(ahead - behind)
+        allowed = probe.epsilon**0.4 * norm(ahead - behind)
+        gap = abs(np.vdot(u, ahead - behind) - claimed) - allowed
         if not gap > 0:  # one step that agrees is enough
             differences.clear()
             break
         differences[h] = _Difference(gap, u * (ahead - behind), u * (ahead + behind))
+        if h == first:  # rounding falls as 1 / h, so this is the likeliest step to agree
+            likeliest = 2 * h * (1 + gap / allowed)
+            steps.sort(key=lambda step: abs(np.log(step / likeliest)))
     stopped = [*(name for name in names if not gradient[name].any()), *probe.tap._unreached]
     if _contradict(differences, probe.epsilon):
         return stopped or names

@@ -140,11 +140,13 @@ def _in_turn(
     feature_axes: Sequence[Sequence[int]],
 ) -> Sequence[Tensor | None]:
     """The gradients of one pass for each direction."""
+    # A first pass that is given a direction imports SymPy, which takes longer than a small fit.
+    is_small = outputs.numel() <= 2**12 and len(directions) == 1
     passes = [
         torch.autograd.grad(
-            outputs,
+            (outputs * direction).sum() if is_small else outputs,
             variables,
-            direction,
+            None if is_small else direction,
             retain_graph=True,
             create_graph=differentiable,
             allow_unused=True,
