@@ -160,6 +160,9 @@ def gaussian_kl_full(
 ) -> A:
     """Compute ``KL(N(mean, covariance) || N(prior_mean, prior_covariance))``.
 
+    For the covariances ``S`` and ``P`` and the means' difference ``m``, that is
+    ``(tr(P^-1 S) + m' P^-1 m - d - log det(P^-1 S)) / 2``, in a form in which nothing cancels.
+
     Parameters
     ----------
     mean

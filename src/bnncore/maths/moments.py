@@ -161,6 +161,7 @@ def _tail(mean: A, variance: A) -> tuple[A, A]:
 
 
 def _relu(mean: A, variance: A) -> tuple[A, A]:
+    """`unit_relu` in the units of `mean`, with `_tail` where that would cancel."""
     ops, (z, deviation, certain) = backend_of(mean), _standardised(mean, variance, _FLAT)
     xp, (cdf, pdf, _, spread) = ops.xp, unit_relu(z, clipped=z)
     first = ops.multiply_add(mean, cdf, deviation * pdf)
