@@ -168,7 +168,7 @@ def kronecker_factor(
     rounding = epsilon(values) * call.xp.max(values)
     sound = (values > 16 * rounding) | (prior > rounding / noise / 16)
     with quiet(values):
-        variances = kfac.weight_variances(values, prior, noise)
+        variances = kfac.weight_variances(basis.input_values, basis.output_values, prior, noise)
         if errors is not None:
             sound = sound | (16 * errors / noise * variances < 1)
     return SpectralFactor(basis, require_pivots(call, sound, variances))

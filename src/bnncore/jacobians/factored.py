@@ -10,14 +10,14 @@ from functools import partial
 from bnncore.backend import backend_of
 from bnncore.backend.memory import CHUNK, chunks, reserve
 from bnncore.backend.registry import is_symbolic
-from bnncore.factors.base import Factor
+from bnncore.factors.base import Basis, Factor
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.centre import Centre, with_centred
 from bnncore.jacobians.padding import kept_positions
 from bnncore.jacobians.root import Root
 from bnncore.jacobians.weight import BandedJacobian, WeightJacobian
 from bnncore.maths.axes import sum_first
-from bnncore.maths.kfac import layer_variances, outer_sum, output_variances, turn
+from bnncore.maths.kfac import layer_variances, outer_sum, predictive_variances, turn
 from bnncore.maths.linalg import add_up, as_matrix, concat, identity, project, transpose
 from bnncore.maths.special import safe_sqrt
 from bnncore.typing import Array
@@ -82,12 +82,12 @@ class FactoredJacobian(BandedJacobian):
     def _turned(self, inputs: Array, outputs: Array) -> "FactoredJacobian":
         return replace(self, a=turn(self.a, inputs), g=turn(self.g, outputs))
 
-    def _cached_runs(self) -> Iterable["FactoredJacobian"]:
+    def _cached_runs(self) -> Iterable[tuple[slice, "FactoredJacobian"]]:
         (n, c, t, out), width = self.g.shape, self.a.shape[2]
         # Each run reads the eigenvectors anew, so it needs enough rows to pay for that.
         entries = max(8 * backend_of(self.a)._block(self.a), out * out + width * width)
         runs = list(chunks(n, t * (width + c * out), entries))
-        return map(self.rows, runs) if runs[1:] else [self]
+        return ((rows, self.rows(rows) if runs[1:] else self) for rows in runs)
 
     def output_gram(self, root: Root) -> Array:
         return outer_sum(self.scaled(root).g)
@@ -105,8 +105,19 @@ class FactoredJacobian(BandedJacobian):
     def weigh(self, variances: Array, centre: Centre | None = None) -> Array:
         if self.a.shape[1] != 1:
             return super().weigh(variances, centre)
-        g, spread = self.g[:, :, 0, :], layer_variances(self.a, variances)
-        return concat([output_variances(x, spread) for x in with_centred(g, centre)], axis=-1)
+        return self._weigh_along(None, None, variances, centre)
+
+    def weigh_in(self, basis: Basis, variances: Array, centre: Centre | None = None) -> Array:
+        if self.a.shape[1] != 1 or not (vectors := self._vectors_of(basis)):
+            return super().weigh_in(basis, variances, centre)
+        runs = ((run, centre and centre.rows(rows)) for rows, run in self._cached_runs())
+        return concat([run._weigh_along(*vectors, variances, own) for run, own in runs], 0)
+
+    def _weigh_along(
+        self, qa: Array | None, qg: Array | None, v: Array, centre: Centre | None
+    ) -> Array:
+        forms = partial(with_centred, centre=centre)
+        return predictive_variances(self.a, self.g[:, :, 0, :], qa, qg, v, forms)
 
     def diagonal_roots(self, variances: Array, joint: bool) -> Iterator[Array]:
         if self.a.shape[1] != 1 or joint:

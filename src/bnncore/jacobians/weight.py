@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from bnncore.backend import backend_of
 from bnncore.backend.memory import CHUNK, capacity, chunks
@@ -81,16 +81,18 @@ class WeightJacobian(Jacobian):
     def _turned(self, inputs: Array, outputs: Array) -> Jacobian:
         """The Jacobian in the Kronecker basis whose `Basis.kronecker_vectors` these are."""
 
-    def rotated(self, basis: Basis) -> Jacobian:
+    def _vectors_of(self, basis: Basis) -> tuple[Array, Array] | None:
         vectors = basis.kronecker_vectors()
-        if vectors is None:
-            return super().rotated(basis)
-        if self.weight_shape[1] != vectors[0].shape[0]:
+        if vectors and self.weight_shape[1] != vectors[0].shape[0]:
             raise ShapeError(
                 f"The activations have {self.weight_shape[1]} columns (with the bias), but the "
                 f"fitted layer has {vectors[0].shape[0]}."
             )
-        return self._turned(*vectors)
+        return vectors
+
+    def rotated(self, basis: Basis) -> Jacobian:
+        vectors = self._vectors_of(basis)
+        return self._turned(*vectors) if vectors else super().rotated(basis)
 
     def rotated_runs(self, basis: Basis) -> Iterator[Jacobian]:
         if (vectors := basis.kronecker_vectors()) is None:
@@ -100,11 +102,11 @@ class WeightJacobian(Jacobian):
         # With many positions, it is cheaper to sum over them first and to rotate the sum.
         if t > 1 and c * out * width * (left + right) < t * (width * right + c * out * left):
             return (DenseJacobian(piece.dense()).rotated(basis) for _, piece in self.pieces())
-        return (run.rotated(basis) for run in self._cached_runs())
+        return (run.rotated(basis) for _, run in self._cached_runs())
 
-    def _cached_runs(self) -> Iterable["WeightJacobian"]:
+    def _cached_runs(self) -> Iterable[tuple[slice, Self]]:
         """Runs of rows whose rotation stays in the cache, if the rows share none of that work."""
-        return [self]
+        return [(slice(None), self)]
 
 
 class BandedJacobian(WeightJacobian):

@@ -1,15 +1,18 @@
-"""KFAC (Martens and Grosse, 2015): a layer's curvature is about ``G kron (A / N)``.
+"""KFAC (Martens and Grosse, 2015), for a layer ``s = W a`` whose outputs have gradients ``g``.
 
-A layer ``s = W a`` has the Jacobian ``g kron a`` in ``W``, row by row, where ``g`` is an output's
-gradient in ``s``. A fit and a prediction take the functions below in their order.
+The Jacobian in ``W`` is ``g kron a``, so the curvature of ``N`` rows is about
+
+    G kron (A / N) = (Qg kron Qa) diag(lg kron la) (Qg kron Qa)'.
 """
+
+from collections.abc import Callable
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import accept, check_axes
 from bnncore.backend.memory import short_runs
 from bnncore.errors import ShapeError
 from bnncore.maths.decompositions import gram_eigh
-from bnncore.maths.linalg import add_up, project, transpose
+from bnncore.maths.linalg import add_up, concat, project, transpose
 from bnncore.typing import A, Array, ArrayLike
 
 
@@ -19,42 +22,48 @@ def outer_sum(x: A, earlier: A | None = None) -> A:
     return ops.gram(ops.pool_rows(x), plus=earlier)
 
 
-def mean_inputs(inputs: Array, count: Array) -> Array:
-    """``A / N``, for ``N`` rows and positions. With none it is 0."""
-    xp = backend_of(count).xp
-    return inputs / xp.where(count == 0, xp.ones_like(count), count)
-
-
 def eigenpairs(inputs: Array, count: Array, outputs: Array) -> tuple[Array, Array, Array, Array]:
     """The eigenvalues and vectors ``la, Qa`` of ``A / N``, and ``lg, Qg`` of ``G``."""
     return *gram_eigh(mean_inputs(inputs, count)), *gram_eigh(outputs)
 
 
-def eigenvalues(la: A, lg: A) -> A:
-    """``lg_i la_j``, ``(out in,)``: the curvature along the columns of ``Qg kron Qa``."""
-    return backend_of(la).xp.reshape(lg[:, None] * la, (-1,))
+def weight_variances(la: A, lg: A, prior: A, noise: A) -> A:
+    """The fit: the variances ``v_ij`` along ``Qg kron Qa``. The prior adds with no damping."""
+    return 1 / (eigenvalues(la, lg) / noise + prior)
 
 
-def weight_variances(eigenvalues: A, prior: A, noise: A) -> A:
-    """The posterior's variances ``v_ij`` there. The prior adds exactly, with no damping."""
-    return 1 / (eigenvalues / noise + prior)
+def predictive_variances(
+    a: A, g: A, qa: A | None, qg: A | None, v: A, forms: Callable[[A], list[A]]
+) -> A:
+    """The prediction: ``sum_ij (Qg' g)_i^2 v_ij (Qa' a)_j^2``, for each of the `forms` of `g`.
 
-
-def turn(x: A, vectors: A) -> A:
-    """``Qa' a`` or ``Qg' g``, on the last axis. A vector of ones stands for the identity."""
-    return x if vectors.ndim == 1 else project(x, vectors)
+    `a` is ``(n, 1, in)``, `g` ``(n, c, out)``, `v` ``(k, out in)``, and each result ``(n, c, k)``.
+    """
+    of_layer = transpose(layer_variances(turn(a, qa), v))
+    return concat([backend_of(x).matmul(x * x, of_layer) for x in forms(turn(g, qg))], axis=-1)
 
 
 def layer_variances(a: A, v: A) -> A:
-    """``sum_j a_j^2 v_ij``, ``(n, k, out)``, for turned `a` ``(n, 1, in)``, and `v` ``(k, d)``."""
+    """``sum_j v_ij a_j^2``, ``(n, k, out)``."""
     ops, (n, _, width), (k, size) = backend_of(a), a.shape, v.shape
     table = ops.xp.reshape(v, (k * size // width, width))
     return ops.xp.reshape(ops.matmul(a[:, 0, :] ** 2, transpose(table)), (n, k, size // width))
 
 
-def output_variances(g: A, of_layer: A) -> A:
-    """The prediction ``sum_ij g_i^2 a_j^2 v_ij``, ``(n, c, k)``, for turned `g` ``(n, c, out)``."""
-    return backend_of(g).matmul(g * g, transpose(of_layer))
+def eigenvalues(la: A, lg: A) -> A:
+    """``lg kron la``."""
+    return backend_of(la).xp.reshape(lg[:, None] * la, (-1,))
+
+
+def turn(x: A, vectors: A | None) -> A:
+    """``Qa' a`` or ``Qg' g``, on the last axis. None or a vector stands for the identity."""
+    return x if vectors is None or vectors.ndim == 1 else project(x, vectors)
+
+
+def mean_inputs(inputs: Array, count: Array) -> Array:
+    """``A / N``, for ``N`` rows and positions. With none it is 0."""
+    xp = backend_of(count).xp
+    return inputs / xp.where(count == 0, xp.ones_like(count), count)
 
 
 def kfac_factors(
