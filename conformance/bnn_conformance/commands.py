@@ -34,6 +34,8 @@ def _conclude(runs: Sequence[Run]) -> int:
 def check(arguments: Namespace, rest: Sequence[str]) -> int:
     """Run the suite on each backend. The report is written as it grows, and however it ends."""
     results = Report([Run(label, problem="It was not started.") for label in arguments.backend])
+    for path in report.paths(arguments.report) if arguments.report else ():
+        report.require_replaceable(path, path.suffix == ".html")
     due = 0.0
 
     def checkpoint() -> None:
@@ -63,6 +65,8 @@ def check(arguments: Namespace, rest: Sequence[str]) -> int:
 
 def show(arguments: Namespace) -> int:
     """Print a report, and make its page again."""
+    if arguments.page:
+        report.require_replaceable(arguments.page, is_page=True)
     results = Report.read(arguments.file)
     print(report.table(results.runs))
     for run in results.runs:
@@ -78,9 +82,11 @@ def diff(arguments: Namespace) -> int:
     """Print what changed between two reports, and fail if anything got worse."""
     if not arguments.factor >= 1:
         raise InvalidValueError(f"--factor must be at least 1, not {arguments.factor}.")
+    if arguments.page:
+        report.require_replaceable(arguments.page, is_page=True)
     old, new = Report.read(arguments.old), Report.read(arguments.new)
-    if not any(run.passed or run.failures for run in [*old.runs, *new.runs]):
-        raise InvalidValueError("No check ran in either report, so there is nothing to compare.")
+    if not any(run.passed or run.failures for run in old.runs):
+        raise InvalidValueError(f"No check ran in {arguments.old}, so there is nothing to compare.")
     found = changes(old, new, arguments.factor)
     for name, before, after in report.versions_changed(old, new):
         print(report.text(f"{name} was {before}, and is {after}."))

@@ -16,7 +16,9 @@ from tabulate import tabulate
 from bnn_conformance.difference import Change, number
 from bnn_conformance.evidence import kept
 from bnn_conformance.results import Report, Run, is_within_tolerance
+from bnncore import InvalidValueError
 
+_PAGE_TITLE = b"<title>bnncore conformance"
 _DECADES = (-18, 0)
 
 
@@ -112,6 +114,18 @@ def paths(given: Path) -> tuple[Path, Path]:
     """The JSON file and the web page that ``--report FILE`` stands for."""
     stem = given.stem if given.suffix in (".json", ".html") else given.name
     return given.with_name(f"{stem}.json"), given.with_name(f"{stem}.html")
+
+
+def require_replaceable(path: Path, is_page: bool) -> None:
+    """Refuse to write over a file that is not an earlier page, or not an earlier report."""
+    if not (path.is_file() and path.stat().st_size):
+        return
+    content = path.read_bytes()
+    if not (_PAGE_TITLE in content[:1000] if is_page else b'"runs"' in content):
+        kind = "page" if is_page else "JSON"
+        raise InvalidValueError(
+            f"{path} exists, and is not a report's {kind}. Choose another name."
+        )
 
 
 def page(

@@ -280,3 +280,21 @@ def test_a_library_is_tested_by_its_modules_name(tmp_path):
     assert "mine on cpu: FAILED" in result.stderr and "erfc is off by 0.00" in result.stdout
     assert "thin: NOT RUN. The module 'thin' makes arrays of numpy" in result.stderr
     assert module(tmp_path, "use").stdout == "0.001 0.001 0.000 0.000 kernel\n"
+
+
+@pytest.mark.parametrize("name", ["show", "diff", "suite", "suite's page"])
+def test_no_command_writes_over_a_file_of_another_kind(name, command, tmp_path):
+    (kept := tmp_path / ("notes.html" if name == "suite's page" else "notes.json")).write_bytes(
+        before := b'{"colour": 1}' if "suite" in name else OLD.read_bytes()
+    )
+    arguments = {"show": ["show", kept, "--page"], "diff": ["diff", kept, OLD, "--page"]}
+    status, printed = command(*arguments.get(name, ["--backend=numpy", *ERFC, "--report"]), kept)
+    assert status == 2 and "Choose another name" in printed
+    assert kept.read_bytes() == before and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_baseline_without_checks_shows_nothing(command, tmp_path):
+    for _ in range(2):  # a report may replace a report
+        assert command("--backend=nunpy", "--report", tmp_path / "base")[0] == 1
+    status, printed = command("diff", tmp_path / "base", OLD)
+    assert status == 2 and "No check ran" in printed

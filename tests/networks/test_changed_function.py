@@ -47,6 +47,31 @@ def test_attach_refuses_the_same_weights_under_another_function(fitted, other, s
         attach(saved, network(other)).predict(X)
 
 
+@pytest.mark.parametrize(("scale", "other"), [(10, nn.ReLU6()), (1000, nn.Hardtanh(0, 500))])
+def test_attach_refuses_a_function_that_differs_only_at_the_size_of_the_data(
+    scale, other, tmp_path
+):
+    saved = reloaded(fit(network(nn.ReLU()), [(scale * X, Y)]), tmp_path)
+    assert not torch.allclose(network(other)(scale * X), network(nn.ReLU())(scale * X))
+    with pytest.raises(InvalidValueError, match="its outputs are not"):
+        attach(saved, network(other))
+
+
+def test_attach_allows_for_rounding_where_a_large_column_stands_beside_a_wave(tmp_path):
+    class Wave(nn.Module):
+        def __init__(self, rounding):
+            super().__init__()
+            self.gain, self.head = 1 + rounding, seeded(lambda: nn.Linear(2, 2)).float()
+
+        def forward(self, x):
+            return self.head(torch.stack([x[:, 0] / 1e6, (self.gain * x[:, 1]).sin()], 1))
+
+    x = X.float() * torch.tensor([1e6, 1, 1])
+    laplace = fit(Wave(0), [(x, Y.float())])
+    again = attach(reloaded(laplace, tmp_path), Wave(2.0**-22))
+    torch.testing.assert_close(again.predict(x).mean, laplace.predict(x).mean)
+
+
 def test_attach_takes_the_same_function_however_it_is_written(tmp_path):
     class ByHand(nn.Module):
         def forward(self, x):

@@ -162,3 +162,10 @@ def test_paths_show_field_names(jax):
         assert by_path[".mean"] is posterior.mean
         assert by_path[".factors[0].lower"] is posterior.factors[0].lower
         assert by_path[".summary.likelihood.noise_variance"] is posterior.noise_variance
+
+
+def test_to_backend_names_what_it_cannot_take():
+    data = [(torch.ones(3, 2), torch.ones(3, 1))]
+    laplace = fit_laplace(nn.Linear(2, 1), data, likelihood="regression")
+    with pytest.raises(BackendError, match=r"not NetworkLaplace.*detach"):
+        bnncore.to_backend(laplace, "numpy")

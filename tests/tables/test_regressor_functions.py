@@ -48,6 +48,7 @@ def test_the_functions_are_the_same_in_any_batch_and_form(model):
     np.testing.assert_allclose(functions(NEW[2:3].tolist()), values[:, 2:3], rtol=1e-12)
     frame = pd.DataFrame(NEW, columns=list("abc"))[list("cab")]
     np.testing.assert_allclose(functions(frame), values, rtol=1e-12)
+    np.testing.assert_allclose(functions.gradient(frame), functions.gradient(NEW)[..., [2, 0, 1]])
     assert functions.gradient(NEW[:0]).shape == (3, 0, 2, 3)
     assert model.sample_functions(0, rng=1)(NEW).shape == (0, 4, 2)
     with pytest.raises(bnncore.InvalidValueError, match="x must be finite"):

@@ -414,3 +414,13 @@ def test_timestamps_keep_an_estimator_from_float32():
     np.testing.assert_allclose(narrowed.predict(seconds), small.predict(seconds), atol=0.01)
     with pytest.raises(bnncore.InvalidValueError, match="timestamps"):
         bnncore.convert(large, dtype="float32")
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 1, 0, 2]])
+def test_columns_with_numbers_for_labels_keep_their_order(order):
+    x, y = simulated("heteroscedastic", 40)
+    frame = pd.DataFrame(x)[order]
+    model = BayesianRegressor(method="laplace", n_steps=5, hidden_layer_sizes=3).fit(frame, y)
+    np.testing.assert_array_equal(model.predict(frame), model.predict(x[:, order]))
+    with pytest.raises(bnncore.InvalidValueError, match="in the order 2, 0, 1, 3, but the fit"):
+        model.predict(frame[[2, 0, 1, 3]])

@@ -1,6 +1,7 @@
 """One summary a chunk of rows, added up in a tree."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -40,6 +41,15 @@ def _arrays(jacobian: JacobianLike) -> list[Lazy]:
     if isinstance(jacobian, LayerJacobian):
         return [x for x in (jacobian.activations, jacobian.gradients) if x is not None]
     return [jacobian]
+
+
+def _sized(name: str, given: Lazy) -> da.Array:
+    x: da.Array = da.asarray(given)
+    if any(map(math.isnan, x.shape)):
+        raise InvalidValueError(
+            f"{name} has chunks of unknown size; call compute_chunk_sizes() on it."
+        )
+    return x
 
 
 def _filled(jacobian: JacobianLike, arrays: Iterator[ArrayLike]) -> JacobianLike:
@@ -118,19 +128,15 @@ def summarize(
     """
     # Names are resolved here, since a worker may lack the plugin that offers them.
     likelihood, structure = find_likelihood(likelihood), find_structures(structure, "full")
-    arrays = [da.asarray(x) for x in _arrays(jacobian)]
-    heights = arrays[0].chunks[0]
-    if any(height != height for height in heights):
-        raise InvalidValueError(
-            "jacobian has chunks of unknown size; call compute_chunk_sizes() on it."
-        )
+    arrays = [_sized("jacobian", x) for x in _arrays(jacobian)]
+    heights = arrays[0].chunks[0] if arrays and arrays[0].ndim else ()
     if sum(heights) == 0:
         raise ShapeError("jacobian has no rows.")
 
     def blocks(name: str, given: Lazy | None) -> list[object]:
-        if given is None:
-            return [None] * len(heights)
-        x = da.asarray(given)
+        if given is None or (name == "sample_weight" and isinstance(given, int | float)):
+            return [given] * len(heights)
+        x = _sized(name, given)
         if x.shape[:1] != (sum(heights),):
             raise ShapeError(
                 f"{name} has shape {x.shape}, but the jacobian has {sum(heights)} rows."
@@ -195,7 +201,7 @@ def fit_laplace(
     -------
     The posterior, in the arrays that the chunks hold.
     """
-    residuals = da.asarray(residuals)
+    residuals = _sized("residuals", residuals)
     summary = summarize(
         jacobian,
         da.zeros_like(residuals),

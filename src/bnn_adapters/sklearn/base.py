@@ -189,11 +189,11 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
             weight = weight / weight.max()
             weight *= weight.sum() / (weight @ weight)  # their sum is Kish's effective sample size
         given = getattr(reader, "feature_names_in_", None)
-        names = list(range(len(table)) if given is None else given)
+        names = list(_labels(X) or range(len(table)) if given is None else given)
         dtypes = X.dtypes if hasattr(X, "dtypes") else [None] * len(names)
         declared = [str(dtype).lower().startswith(_CATEGORICAL) for dtype in dtypes]
         columns = Columns.of(table, weight, list(map(repr, names)), declared)
-        exposure = self._exposure_column(list(getattr(X, "columns", names)))
+        exposure = self._exposure_column(names)
         rows = Rows.of(columns, table, exposure)
         both = rows.x if rows.exposure is None else np.column_stack([rows.x, rows.exposure])
         both, y, weight = distinct_rows(both, y, weight)
@@ -259,6 +259,13 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
         check_is_fitted(self)
         columns = self.state.columns
         table = _table(self, X, reset=False, by_column=columns.dates is not None)
+        # scikit-learn compares only labels that are text, and format 2 kept no others.
+        found = tuple(map(repr, _labels(X)))
+        if columns.dates and found != columns.names and sorted(found) == sorted(columns.names):
+            raise InvalidValueError(
+                f"X has its columns in the order {', '.join(found)}, but the fit had "
+                f"{', '.join(columns.names)}. Reorder them, or pass an array to go by position."
+            )
         return Rows.of(columns, table, self.state.exposure)
 
     def _fills(self, x: HostArray) -> HostArray:
@@ -315,6 +322,11 @@ class BayesianEstimator(TableModel[EstimatorState], BaseEstimator):  # type: ign
         the data's. For a classifier, it and the metrics take the labels of ``classes_``.
         """
         return self._predict(self._rows(X))
+
+
+def _labels(X: Any) -> list[object]:
+    """The labels of a data frame's columns, of whatever type."""
+    return list(X.columns) if hasattr(X, "dtypes") else []
 
 
 def _table(

@@ -128,19 +128,18 @@ def _all_reduce(summary: Summary | None, group: Group, device: torch.device) -> 
         blocks = tuple(plain or own for plain, own in zip(sums, summary.curvature, strict=True))
         pairs = zip(sums, summary.block_structures, strict=True)
         refused = sorted({own.name for plain, own in pairs if plain is None or own.passes > 1})
+        if refused:
+            raise InvalidValueError(
+                f'{refused} curvature is no plain sum; use "full", "diag" or "kron".'
+            )
         tree, found = encode(map_arrays(_own_copy, replace(summary, curvature=blocks)))
         arrays.update(cast("dict[str, torch.Tensor]", found))
         settings = {name: x.tolist() for name, x in arrays.items() if not name.startswith(_SUMMED)}
-        return tree, {name: (x.shape, x.dtype) for name, x in arrays.items()}, settings, refused
+        return tree, {name: (x.shape, x.dtype) for name, x in arrays.items()}, settings
 
     layout = _on_all(describe, group)
-    tree, shapes, settings, refused = _agreed(
-        layout, "layers, structure, likelihood, noise or dtype", group
-    )
-    if refused:
-        raise InvalidValueError(
-            f'{refused} curvature is no plain sum; use "full", "diag" or "kron".'
-        )
+    what = "layers, structure, likelihood, noise or dtype"
+    tree, shapes, settings = _agreed(layout, what, group)
     kinds = _from_all(None if summary is None else device.type, group)
     carrier = _carrier(device, next(filter(None, kinds)), group)
     for name, (shape, dtype) in shapes.items():

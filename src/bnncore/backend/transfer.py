@@ -83,4 +83,13 @@ def to_backend(obj: object, backend: str, *, device: Device = None) -> object:
     """
     ops = get_backend(backend)
     target = ops.find_device(device)
-    return map_arrays(lambda x: place(backend_of(x).to_host(x), ops, target), obj)
+
+    def moved(x: Array) -> Array:
+        if (host := backend_of(x).to_host(x)).dtype.kind == "O":
+            raise BackendError(
+                f"to_backend takes arrays and records, not {type(x).__name__}. Of a network's "
+                "posterior, pass its detach()."
+            )
+        return cast("Array", place(host, ops, target))
+
+    return map_arrays(moved, obj)

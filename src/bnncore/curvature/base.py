@@ -96,6 +96,11 @@ class Curvature:
                 )
             if context == other_context and shapes[0] == shapes[1]:
                 return cast("Curvature", unflatten(context, map(operator.add, own, theirs)))
+            if shapes[0] == shapes[1]:
+                raise InvalidValueError(
+                    f"Two {type(self).__name__} differ in the settings {dict(context[2])}, which "
+                    "do not add. Hold a count as an array."
+                )
         raise self.refuse_adding(other)
 
 

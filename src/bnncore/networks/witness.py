@@ -43,17 +43,22 @@ def few_rows(count: int, wanted: int = 4) -> list[int]:
     return [k * (count - 1) // (wanted - 1) for k in range(wanted)]
 
 
-def _form(x: Any) -> tuple[Any, ...]:
-    """What is left of some inputs without their data. Of whole numbers, only 0 and 1 are kept."""
+def _form(x: Any, reach: float | None) -> tuple[Any, ...]:
+    """What is left of some inputs without their data. Of whole numbers, only 0 and 1 are kept.
+
+    Other numbers go up to `reach` times the power of two above theirs, or to 1 if it is None.
+    """
     if isinstance(x, Mapping):
-        return "dict", *((key, _form(item)) for key, item in x.items())
+        return "dict", *((key, _form(item, reach)) for key, item in x.items())
     if isinstance(x, tuple | list):
-        return "tuple", *map(_form, x)
+        return "tuple", *(_form(item, reach) for item in x)
     if not hasattr(x, "shape"):
         return "constant", x if isinstance(x, bool | int | float) else None
     host = backend_of(x).to_host(x)
-    largest = min(int(host.max(initial=0)), 2) if host.dtype.kind in "iu" else 1
-    return "array", host.shape, host.dtype.name if host.dtype.kind in "biu" else "float32", largest
+    if host.dtype.kind in "biu":
+        return "array", host.shape, host.dtype.name, min(int(host.max(initial=0)), 2)
+    _, power = math.frexp(abs(host[numpy().isfinite(host)]).max(initial=0))
+    return "array", host.shape, "float32", reach * 2.0 ** min(power, 100) if reach else 1
 
 
 def _made_up(form: tuple[Any, ...], cautious: bool) -> object:
@@ -69,7 +74,9 @@ def _made_up(form: tuple[Any, ...], cautious: bool) -> object:
     index = np.arange(math.prod(shape), dtype=np.int64).reshape(shape) % 1021
     shares = ((389 * index**2 + 631 * index + 97) % 1021 + 0.5) / 1021
     if dtype == "float32":
-        values = shares if cautious else 2 * shares - 1
+        # The rows grow to the data's size, where a clip or a saturation may first show.
+        sizes = np.geomspace(1, largest, shape[0]) if shape else largest
+        values = shares if cautious else ((2 * shares - 1).T * sizes).T
     elif dtype == "bool":  # a mask may mark the padding, or the rest
         values = np.full(shape, not cautious)
     else:
@@ -117,10 +124,12 @@ class Witness(NamedTuple):
 
     def for_file(self, model: Model) -> tuple[Any, ...] | None:
         """The witness as plain values and no data, if the model takes made-up rows."""
-        form = _form(self.inputs)
-        for cautious in (False, True):
+        for reach, cautious in (2.0, False), (None, False), (None, True):
             try:
-                found = self.taken(model, _made_up(form, cautious))
+                found = self.taken(model, _made_up(form := _form(self.inputs, reach), cautious))
+                if found and reach:  # such rows are of no use where they magnify rounding
+                    nearby = _made_up(_form(self.inputs, reach * (1 + 2.0**-18)), cautious)
+                    found._replace(inputs=nearby).confirmed(model, moved=True)
             except Exception:  # the model's own code may object in any way
                 continue
             if found and all(map(math.isfinite, found.outputs)):

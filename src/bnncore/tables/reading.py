@@ -26,7 +26,7 @@ def _checked_matrix(call: Call[A], name: str, x: A | None, width: int | None) ->
     return call.finite(name, x)
 
 
-def _column_order(name: str, found: _Names, fitted: _Names) -> list[int]:
+def column_order(name: str, found: _Names, fitted: _Names) -> list[int]:
     """The positions of the fitted columns among those found, or [] if they need not move."""
     if found is None or fitted is None or found == fitted:
         return []
@@ -62,7 +62,7 @@ class Table(NamedTuple, Generic[A]):
     ) -> "Table[A]":
         """Read the caller's argument `given`, which `accept` has turned into `narrowed`."""
         ops, xp = call.ops, call.xp
-        order = _column_order(name, column_names(given), fitted)
+        order = column_order(name, column_names(given), fitted)
         head, tail = _checked_matrix(call, name, narrowed, width), None
         exact = ops.plain(given, name)
         exact = exact[:, None] if exact.ndim == 1 else exact

@@ -91,3 +91,14 @@ def test_a_worker_is_killed_part_way(client, tmp_path):
     assert (tmp_path / "killed").exists()
     assert len((tmp_path / "log").read_text().split()) > 20, "some chunks were read again"
     np.testing.assert_allclose(found.covariance(), np.linalg.inv(J.T @ J + np.eye(12)), atol=1e-15)
+
+
+def test_one_weight_serves_all_rows_and_unknown_sizes_are_named():
+    chunked, residuals = da.from_array(J, 64), da.from_array(R, 64)
+    with dask.config.set(scheduler="synchronous"):
+        found = fit_laplace(J[0], chunked, residuals, sample_weight=2.0)
+    np.testing.assert_allclose(found.covariance(), np.linalg.inv(2 * J.T @ J + np.eye(12)))
+    with pytest.raises(bnncore.InvalidValueError, match="residuals has chunks of unknown size"):
+        fit_laplace(J[0], chunked, residuals[residuals > 0])
+    with pytest.raises(bnncore.ShapeError, match="no rows"):
+        summarize({}, R, R)

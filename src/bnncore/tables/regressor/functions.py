@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, cast
 
 from bnncore.backend import backend_of
-from bnncore.backend.inputs import check_integer
+from bnncore.backend.inputs import check_integer, column_names
 from bnncore.backend.memory import chunks, reserve
 from bnncore.backend.pickles import stored
 from bnncore.maths.layout import spans_of
 from bnncore.maths.linalg import concat, transpose
 from bnncore.networks.mlp import squareplus, squareplus_bend
+from bnncore.tables.reading import column_order
 from bnncore.tables.regressor.member import Member
 from bnncore.tables.scaling import Scaling
 from bnncore.typing import A, Array, ArrayLike, Rng
@@ -140,11 +141,14 @@ class RegressorFunctions(Generic[A]):
         Returns
         -------
         Each value's gradient in its own row of `x`, in the units of the data. The shape is that
-        of the values with one more axis, which has the inputs in the order of the fit.
+        of the values with one more axis, which has the inputs in the order of `x`.
         """
         scaling = self._scaling
         slopes = self._by_output(_slopes, x, scaling.x_scale.shape[0])
         slopes = slopes * scaling.y_scale[:, None] / scaling.x_scale
+        if order := column_order("x", scaling.columns, column_names(x)):
+            ops = backend_of(slopes)
+            slopes = ops.xp.take(slopes, ops.xp.asarray(order, device=ops.device(slopes)), axis=3)
         return slopes[:, :, 0, :] if scaling.flat else slopes
 
 
