@@ -6,6 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 import torch
+from scipy.special import log_softmax
 
 import bnncore
 from bnncore.jacobians.factored import DirectJacobian
@@ -160,3 +161,16 @@ def test_a_certain_mean_passes_the_relu_with_its_slopes():
     assert torch.equal(bnncore.relu_moments(*given)[0], given[0].relu())
     torch.testing.assert_close(torch.autograd.grad(total(*given), given), wanted)
     torch.testing.assert_close(torch.func.grad(total, (0, 1))(*given), wanted)
+
+
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor])
+def test_many_classes_go_a_few_rows_at_a_time(array):
+    logits, variance = RNG.normal(size=(2, 41, 60_000))
+    kind, z = bnncore.likelihoods.Categorical(), RNG.normal(size=(41, 1, 59_999))
+    centred = (logits - logits.mean(1, keepdims=True)) / np.sqrt(1 + np.pi / 8 * variance**2)
+    found = kind.class_log_probs(array(logits), array(variance**2))
+    np.testing.assert_allclose(found, log_softmax(centred, 1), rtol=1e-12)
+    # R'R is the identity under the weights 1 / p, whichever root R it is.
+    directions = np.asarray(kind.fisher_root(array(logits), None).directions(array(z)))[:, 0]
+    lengths = (directions**2 / np.exp(log_softmax(logits, 1))).sum(1)
+    np.testing.assert_allclose(lengths, (z**2).sum((1, 2)), rtol=1e-10)

@@ -12,6 +12,7 @@ from bnncore.factors.base import Basis, Factor, require_pivots
 from bnncore.factors.sides import side_transpose, transform
 from bnncore.factors.spectral import SpectralFactor
 from bnncore.maths import kfac
+from bnncore.maths.axes import by_rows
 from bnncore.maths.decompositions import are_null, change, gram_eigh
 from bnncore.maths.linalg import diagonal, epsilon, quiet
 from bnncore.typing import Array
@@ -168,7 +169,7 @@ def kronecker_factor(
     rounding = epsilon(values) * call.xp.max(values)
     sound = (values > 16 * rounding) | (prior > rounding / noise / 16)
     with quiet(values):
-        variances = kfac.weight_variances(basis.input_values, basis.output_values, prior, noise)
+        variances = by_rows(lambda own: kfac.weight_variances(own, prior, noise), values)
         if errors is not None:
             sound = sound | (16 * errors / noise * variances < 1)
     return SpectralFactor(basis, require_pivots(call, sound, variances))

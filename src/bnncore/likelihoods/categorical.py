@@ -1,5 +1,6 @@
 """One class of several."""
 
+from functools import partial
 from typing import ClassVar, Literal, final
 
 from bnncore.backend import backend_of
@@ -8,6 +9,7 @@ from bnncore.backend.records import record
 from bnncore.likelihoods.base import Likelihood
 from bnncore.likelihoods.logits import LogitLikelihood
 from bnncore.likelihoods.roots import SoftmaxRoot
+from bnncore.maths.axes import by_rows
 from bnncore.maths.softmax import centred_probit_log_probs, expected_log, precise_residuals
 from bnncore.maths.special import log_softmax
 from bnncore.typing import A, Array
@@ -56,4 +58,6 @@ class Categorical(LogitLikelihood):
     def class_log_probs(self, mean: Array, variance: Array) -> Array:
         if self.link == "probit":
             return super().class_log_probs(mean, variance)
-        return backend_of(mean).speculate(centred_probit_log_probs, mean, variance)
+        logs = partial(backend_of(mean).speculate, centred_probit_log_probs)
+        has_rows = mean.ndim > 1 and mean.shape == variance.shape
+        return by_rows(logs, mean, variance) if has_rows else logs(mean, variance)

@@ -6,6 +6,7 @@ from typing import Self
 
 from bnncore.backend import backend_of
 from bnncore.jacobians.root import Root
+from bnncore.maths.axes import by_rows
 from bnncore.maths.linalg import as_matrix, identity, project, transpose
 from bnncore.typing import Array
 
@@ -74,6 +75,15 @@ class DiagonalRoot(Root):
         return self.scale * self.scale
 
 
+def _softmax_directions(z: Array, scale: Array) -> Array:
+    # The square root diag(sqrt p) - p sqrt(p)' maps sqrt(p) to 0. A reflection of the last axis
+    # onto sqrt(p) therefore leaves that axis out.
+    xp = backend_of(z).xp
+    last = -xp.sum(z * scale[..., :-1], axis=-1, keepdims=True) / (1 + scale[..., -1:])
+    z = xp.concat([z, last], axis=-1) * scale
+    return z - scale * scale * xp.sum(z, axis=-1, keepdims=True)
+
+
 @dataclass(frozen=True, eq=False)
 class SoftmaxRoot(Root):
     """A root of softmax's curvature ``diag(p) - p p'``, which has the rank ``c - 1``.
@@ -93,12 +103,7 @@ class SoftmaxRoot(Root):
         return outputs - 1
 
     def directions(self, z: Array) -> Array:
-        # The square root diag(sqrt p) - p sqrt(p)' maps sqrt(p) to 0. A reflection of the last
-        # axis onto sqrt(p) therefore leaves that axis out.
-        xp, scale = backend_of(z).xp, self.scale[:, None, ...]
-        last = -xp.sum(z * scale[..., :-1], axis=-1, keepdims=True) / (1 + scale[..., -1:])
-        z = xp.concat([z, last], axis=-1) * scale
-        return z - scale * scale * xp.sum(z, axis=-1, keepdims=True)
+        return by_rows(_softmax_directions, z, self.scale[:, None, ...])
 
     def curvature_times(self, x: Array) -> Array:
         xp, p = backend_of(x).xp, self.scale * self.scale

@@ -1,6 +1,10 @@
 """Rearranging arrays whose first axis holds the rows, and whose middle axes hold positions."""
 
+import math
+from collections.abc import Callable
+
 from bnncore.backend import backend_of
+from bnncore.backend.memory import chunks
 from bnncore.backend.registry import is_symbolic
 from bnncore.typing import A, Array
 
@@ -22,6 +26,19 @@ def with_axes(x: A, count: int) -> A:
     if x.ndim >= count:
         return x
     return backend_of(x).xp.reshape(x, (*x.shape, *[1] * (count - x.ndim)))
+
+
+def by_rows(function: Callable[..., A], *arrays: A) -> A:
+    """A `function` that keeps rows apart, on few at a time if its temporaries then stay cached."""
+    ops, shape = backend_of(arrays[0]), arrays[0].shape
+    entries = 4 * ops._block(arrays[0])
+    if not ops.readable(arrays[0]) or math.prod(shape) <= 4 * entries:
+        return function(*arrays)
+    # The gradient of each slice would be as large as the whole.
+    if any(ops.differentiable(lambda _: False, lambda _: True, x) for x in arrays):
+        return function(*arrays)
+    slices = chunks(shape[0], math.prod(shape[1:]), entries)
+    return ops.xp.concat([function(*(x[rows, ...] for x in arrays)) for rows in slices], axis=0)
 
 
 def sum_by_row(x: A) -> A:

@@ -27,9 +27,14 @@ def eigenpairs(inputs: Array, count: Array, outputs: Array) -> tuple[Array, Arra
     return *gram_eigh(mean_inputs(inputs, count)), *gram_eigh(outputs)
 
 
-def weight_variances(la: A, lg: A, prior: A, noise: A) -> A:
-    """The fit: the variances ``v_ij`` along ``Qg kron Qa``. The prior adds with no damping."""
-    return 1 / (eigenvalues(la, lg) / noise + prior)
+def eigenvalues(la: A, lg: A) -> A:
+    """``lg kron la``: the curvature along the columns of ``Qg kron Qa``."""
+    return backend_of(la).xp.reshape(lg[:, None] * la, (-1,))
+
+
+def weight_variances(eigenvalues: A, prior: A, noise: A) -> A:
+    """The fit: the variances ``v_ij`` along those. The prior adds exactly, with no damping."""
+    return 1 / (eigenvalues / noise + prior)
 
 
 def predictive_variances(
@@ -48,11 +53,6 @@ def layer_variances(a: A, v: A) -> A:
     ops, (n, _, width), (k, size) = backend_of(a), a.shape, v.shape
     table = ops.xp.reshape(v, (k * size // width, width))
     return ops.xp.reshape(ops.matmul(a[:, 0, :] ** 2, transpose(table)), (n, k, size // width))
-
-
-def eigenvalues(la: A, lg: A) -> A:
-    """``lg kron la``."""
-    return backend_of(la).xp.reshape(lg[:, None] * la, (-1,))
 
 
 def turn(x: A, vectors: A | None) -> A:

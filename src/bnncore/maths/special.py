@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import NormalDist
 
 from bnncore.backend import backend_of
-from bnncore.maths.axes import mean_first
+from bnncore.maths.axes import by_rows, mean_first
 from bnncore.typing import A
 
 LOG_2PI = math.log(2 * math.pi)
@@ -45,6 +45,10 @@ def log_sigmoid(x: A) -> A:
 
 def log_softmax(x: A) -> A:
     """Log-probabilities ``(..., c)`` from logits ``(..., c)``."""
+    return by_rows(_log_softmax, x) if x.ndim > 1 else _log_softmax(x)
+
+
+def _log_softmax(x: A) -> A:
     xp = backend_of(x).xp
     shifted = x - xp.max(x, axis=-1, keepdims=True)
     # The largest terms are exactly 1. Left in, they would round the others away.

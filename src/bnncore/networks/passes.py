@@ -13,7 +13,7 @@ from bnncore.errors import InvalidValueError
 from bnncore.jacobians.centre import Centre
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.root import Root
-from bnncore.maths.axes import move_axis, row_weights
+from bnncore.maths.axes import by_rows, move_axis, row_weights
 from bnncore.maths.linalg import concat, transpose
 from bnncore.maths.softmax import class_shares
 from bnncore.networks.positions import are_apart, as_rows
@@ -280,7 +280,8 @@ class NetworkRun(Run):
 
         def columns(some: slice, stream: Rng) -> Array:
             shape = (self.outputs.shape[0], some.stop - some.start, *self._root_shape(root))
-            return _signs(ops.normal(stream, shape, self.outputs)) / math.sqrt(samples)
+            draws = ops.normal(stream, shape, self.outputs)
+            return by_rows(lambda x: _signs(x) / math.sqrt(samples), draws)
 
         streams = ops.streams(rng, len(slices), self.outputs)
         yield from self._gathered(map(columns, slices, streams), root, True)

@@ -10,7 +10,7 @@ curvature relative to the prior. It is concave in ``(a, b)``, so Newton's method
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from bnncore.backend import backend_of
@@ -30,12 +30,14 @@ class Share(NamedTuple):
     slope: float
 
     @classmethod
-    def of(cls, parts: list[Array]) -> "Share":
-        ops = backend_of(parts[0])
-        return cls(
-            math.fsum(float(ops.to_host(ops.xp.sum(t))) for t in parts),
-            math.fsum(float(ops.to_host(ops.xp.sum(t * (1 - t)))) for t in parts),
-        )
+    def of(cls, parts: Iterable[Array]) -> "Share":
+        sums = [(_total(t), _total(t * (1 - t))) for t in parts]
+        return cls(*map(math.fsum, zip(*sums, strict=True)))
+
+
+def _total(x: Array) -> float:
+    ops = backend_of(x)
+    return float(ops.to_host(ops.xp.sum(x)))
 
 
 def maximize(

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import check_option
+from bnncore.backend.memory import chunks
 from bnncore.backend.transfer import map_arrays
 from bnncore.errors import InvalidValueError, NoOptimumError, NotPositiveDefiniteError, ShapeError
 from bnncore.maths.decompositions import widened
@@ -111,12 +112,16 @@ def _eigenvalues(posterior: Tunable, prior: DiagonalPrior) -> list[Array]:
 def _shares_by_eigenvalues(posterior: Tunable, prior: DiagonalPrior, per_block: bool) -> Shares:
     scale = _read(posterior.summary.likelihood.curvature_scale(posterior.mean))
     found = backend_of(posterior.mean).speculate(_eigenvalues, posterior, prior)
-    spectra = [widened(values) / scale for values in found]
-    groups = [[values] for values in spectra] if per_block else [spectra]
+    entries = 4 * backend_of(posterior.mean)._block(posterior.mean)
+    spectra = [
+        [widened(values[some]) / scale for some in chunks(values.shape[0], 1, entries)]
+        for values in found
+    ]
+    groups = spectra if per_block else [[piece for own in spectra for piece in own]]
 
     def shares(multipliers: list[float], precision: float) -> list[Share]:
         return [
-            Share.of([values / (values + multiplier / precision) for values in group])
+            Share.of(values / (values + multiplier / precision) for values in group)
             for group, multiplier in zip(groups, multipliers, strict=True)
         ]
 
