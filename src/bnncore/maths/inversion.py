@@ -1,5 +1,6 @@
 """The zeros of increasing functions, by Chandrupatla's (1997) bisection with interpolation."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
 from bnncore.backend import backend_of
@@ -32,7 +33,8 @@ def _best(bracket: _Bracket) -> tuple[Array, Array, Array]:
     xp, eps = backend_of(new).xp, epsilon(new)
     best = xp.where(xp.abs(new[1, ...]) < xp.abs(other[1, ...]), new, other)
     least = eps * (1 + xp.abs(best[0, ...])) / xp.abs(other[0, ...] - new[0, ...])
-    return best[0, ...], least, ~((least < 0.5) & (xp.abs(best[1, ...]) > 16 * eps))
+    rounding = 16 * eps + least * xp.abs(other[1, ...] - new[1, ...])  # of a value and of a point
+    return best[0, ...], least, ~((least < 0.5) & (xp.abs(best[1, ...]) > rounding))
 
 
 def _step(state: _State, _: tuple[Array, ...]) -> tuple[_State, tuple[Array, ...]]:
@@ -64,10 +66,13 @@ def _start(function: Increasing, ends: Array) -> _Bracket:
     return _Bracket(low, high, low)
 
 
-def find_zero(function: Increasing, low: Array, high: Array) -> Array:
+def find_zero(
+    function: Increasing, low: Array, high: Array, rounded: Callable[[Array], Array] | None = None
+) -> Array:
     """Where `function` crosses 0, or the end that is nearest to that. Nothing may need gradients.
 
     Points and values should be of the order of 1, since both are resolved to the dtype's epsilon.
+    A point that is going to be `rounded` is resolved only as far as that shows.
     """
     ops = backend_of(low)
     state = function, ops.fused(_start, function, ops.xp.stack([low, high]))
@@ -77,6 +82,8 @@ def find_zero(function: Increasing, low: Array, high: Array) -> Array:
     for _ in range(_MOST_STEPS):
         state, _ = ops.fused(_step, state, ())
         best, _, done = ops.fused(_best, state[1])
+        if rounded:
+            done = done | (rounded(state[1].new[0, ...]) == rounded(state[1].other[0, ...]))
         if bool(ops.xp.all(done)):
             break
     return best

@@ -146,9 +146,15 @@ class _Shortfall(NamedTuple):
     chance: Array
     side: Array
 
+    def target(self, x: Array) -> Array:
+        return self.centre + self.width * _expand(x)
+
+    def count_above(self, x: Array) -> Array:
+        return backend_of(x).xp.ceil(self.target(x))
+
     def __call__(self, x: Array) -> Array:
         xp, eps = backend_of(x).xp, epsilon(x)
-        found = _tail(self.marginals, self.centre + self.width * _expand(x), self.side)
+        found = _tail(self.marginals, self.target(x), self.side)
         ratio = xp.clip(found / self.chance, min=eps**2)
         return self.side * xp.log(xp.clip((1 - found) / (1 - self.chance), min=eps) / ratio)
 
@@ -170,10 +176,10 @@ def _ends(marginals: Marginals, chance: Array) -> tuple[Array, Array]:
     side = xp.stack([-ones, ones])
     fixed = marginals.changed(ops.constant)
     gap, low, high = ops.fused(_enclose, fixed, chance[None, ...], side)
-    t = find_zero(gap, low, high)
+    t = find_zero(gap, low, high, gap.count_above if marginals.family.discrete else None)
     # The search stops short of overflow, so a point that is at its limit lies beyond it.
     t = xp.where(xp.abs(t) >= _longest(t), t * math.inf, t)
-    return gap.centre + gap.width * _expand(t), side
+    return gap.target(t), side
 
 
 def _with_gradient(marginals: Marginals, ends: Array, side: Array) -> Array:
