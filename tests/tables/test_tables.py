@@ -83,6 +83,13 @@ def test_the_likelihood_follows_the_support(kind):
     assert {suitable(y.astype(float), np.ones(300)) for y in targets()[kind]} == {kind}
 
 
+@pytest.mark.parametrize(("rate", "rows"), [(1, 1000), (3, 200), (2, 5000)])
+def test_poisson_counts_are_counts_although_half_of_all_samples_have_too_little_spread(rate, rows):
+    samples = np.random.default_rng(0).poisson(rate, (100, rows)).astype(float)
+    assert 30 < np.sum(samples.var(1) < samples.mean(1)) < 70
+    assert sum(suitable(y, np.ones(rows)) == "negative_binomial" for y in samples) >= 98
+
+
 @pytest.mark.parametrize("method", ["sampling", "auto"])
 def test_targets_that_are_positive_by_chance_get_no_bound(method, monkeypatch, tmp_path):
     monkeypatch.setattr("bnn_adapters.sklearn.base._MOST_SAMPLED", 0)

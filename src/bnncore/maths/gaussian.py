@@ -213,7 +213,7 @@ def gaussian_kl_full(
     shift = mean - broadcastable(xp, "prior_mean", prior_mean, "mean", shape[:-1])
     z = whitened(shift[..., None])[..., 0]
 
-    # Write the ratio of the factors as I + N. The divergence is a sum of non-negative terms in N.
+    # For the factors' ratio r = I + N, KL = sum_i kl(r_ii, z_i) + sum_(i > j) r_ij^2 / 2.
     # When the two nearly agree, N loses its digits to cancellation, so it is computed again from
     # the whitened difference of the covariances, which is N + N' + N N'.
     ratio = whitened(lower)

@@ -40,9 +40,10 @@ def weight_variances(eigenvalues: A, prior: A, noise: A) -> A:
 def predictive_variances(
     a: A, g: A, qa: A | None, qg: A | None, v: A, forms: Callable[[A], list[A]]
 ) -> A:
-    """The prediction: ``sum_ij (Qg' g)_i^2 v_ij (Qa' a)_j^2``, for each of the `forms` of `g`.
+    """The prediction: ``sum_ij (Qg' g)_i^2 v_ij (Qa' a)_j^2``, as ``(n, c, k)`` for ``k`` priors.
 
-    `a` is ``(n, 1, in)``, `g` ``(n, c, out)``, `v` ``(k, out in)``, and each result ``(n, c, k)``.
+    `a` is ``(n, 1, in)``, `g` ``(n, c, out)`` and `v` ``(k, out in)``. For logits, `forms` adds the
+    centred `g` to the plain one, which gives ``k`` more columns.
     """
     of_layer = transpose(layer_variances(turn(a, qa), v))
     return concat([backend_of(x).matmul(x * x, of_layer) for x in forms(turn(g, qg))], axis=-1)

@@ -40,12 +40,13 @@ def log_det_precision(lower: A, noise: A) -> A:
     return cholesky.log_det_from_factor(lower) - lower.shape[-1] * backend_of(lower).xp.log(noise)
 
 
-def log_evidence(fit: A, deviance: A, log_det: A, size: int, normalized: bool) -> A:
+def log_evidence(fit: A, penalty: A, log_det: A, size: int, normalized: bool) -> A:
     """``log p(data | w) + log prior(w) + (d/2) log 2 pi - (1/2) log det H``.
 
-    A `normalized` prior has the same constant with the other sign.
+    `fit` is the first term. `penalty` is ``w'P w - log det P`` for the prior precision ``P``: -2
+    times the second term, but for a constant that cancels the third if the prior is `normalized`.
     """
-    value = fit - 0.5 * (deviance + log_det)
+    value = fit - 0.5 * (penalty + log_det)
     return value if normalized else value + 0.5 * size * LOG_2PI
 
 

@@ -106,7 +106,10 @@ def suitable(y: HostArray, weight: HostArray) -> str:
     (low, high), (mean, deviation, skewness), least = own.bounds(), own.moments(), own.values[0]
     is_share = least >= 0 and high in (1, 100)
     # Grades have less spread than Poisson counts have, unless they are mostly 0.
-    if not is_share and own.are_counts() and (deviation**2 >= mean or skewness > _SKEWED):
+    # Without a top grade, the variance may fall short by three of its standard errors.
+    shortfall = 3 * math.sqrt(2 / own.counts.sum()) if high is None else 0
+    is_spread = deviation**2 >= (1 - shortfall) * mean
+    if not is_share and own.are_counts() and (is_spread or skewness > _SKEWED):
         return "negative_binomial"
     if not is_share and least == 0 and own.is_pile(0) and (high is None or skewness > _SKEWED):
         return "two_part"
