@@ -356,6 +356,14 @@ def calibration_error(
     return cast("A", _mean(gaps, Scored(gaps, count), True))
 
 
+def _require_prediction(metric: str, given: object) -> None:
+    if not isinstance(given, Prediction):
+        raise InvalidValueError(
+            f"{metric} needs a Prediction, not {type(given).__name__}. Prediction.from_draws "
+            "makes one from draws."
+        )
+
+
 def interval_coverage(
     prediction: Prediction[A],
     targets: ArrayLike[A],
@@ -394,6 +402,7 @@ def interval_coverage(
     >>> float(interval_coverage(prediction, [0.5, 10.0]))
     0.5
     """
+    _require_prediction("interval_coverage", prediction)
     lower, upper = prediction.interval(level)
     call, values = read_targets(prediction, "targets", targets)
     xp = call.xp
@@ -441,11 +450,7 @@ def crps(
     >>> round(float(crps(Prediction(np.zeros(1), np.ones(1), np.zeros(())), [0.0])), 4)
     0.2337
     """
-    if not isinstance(prediction, Prediction):
-        raise InvalidValueError(
-            f"crps needs a Prediction, not {type(prediction).__name__}. Prediction.from_draws "
-            "makes one from draws."
-        )
+    _require_prediction("crps", prediction)
     return _weighted_mean(prediction.crps(targets), sample_weight)
 
 

@@ -195,3 +195,32 @@ def test_impossible_settings_are_refused():
     for make in (lambda: Bounded(1, 1), lambda: Bounded("0", 1), lambda: Gamma(0.0)):
         with pytest.raises(bnncore.InvalidValueError):
             make()
+
+
+def uncertain(likelihood, mean, deviations):
+    """The prediction for independent Gaussian outputs."""
+    unit, y = np.eye(len(mean))[None], np.ones(1)
+    summary = bnncore.Summary.of(0 * unit, np.zeros((1, len(mean))), y, likelihood=likelihood)
+    posterior = bnncore.LaplaceApproximation.from_summary(np.zeros(len(mean)), summary)
+    return posterior.predict(unit * deviations, np.array([mean]))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "spread", "y", "slack"),
+    [
+        (Gamma(), -4.6, 25.0, 0.3),
+        (NegativeBinomial(), -2, 40, 0.02),
+        (Bounded(-9, 9), -1, 3.5, 0.02),
+    ],
+)
+def test_the_tails_of_a_wide_posterior_are_not_cut_off(likelihood, spread, y, slack):
+    prediction, first = uncertain(likelihood, [0, spread], [1, 0]), np.linspace(-8, 8, 4001)
+    law, weights = Law(likelihood, (first, spread)), special.softmax(-(first**2) / 2)
+    wanted = special.logsumexp(law.log_prob(y), b=weights)
+    assert prediction.log_prob([y])[0] == pytest.approx(wanted, abs=slack)
+    upper = prediction.quantile(0.9999)[0]
+    assert 1 - law.cdf(upper) @ weights == pytest.approx(1e-4, rel=slack + 0.03)
+
+
+def test_the_mean_of_a_wide_posterior_is_log_normal():
+    assert uncertain(Gamma(), [0, 0], [2, 0.3]).target_mean[0] == pytest.approx(np.exp(2), rel=3e-3)

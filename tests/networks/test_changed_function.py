@@ -209,3 +209,16 @@ def test_a_cast_is_no_false_alarm_where_float32_rounds_the_outputs_coarsely():
     model.double()
     laplace = bnncore.convert(laplace, dtype="float64")
     close(laplace.predict(X).mean, model(X))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_of_positive_inputs_is_saved_and_known_again(tmp_path):
+    def logged(scale):
+        model = network(nn.Tanh())
+        model.register_forward_pre_hook(lambda _, x: scale * x[0].log())
+        return model
+
+    saved = reloaded(fit(logged(1), [(X.exp(), Y)]), tmp_path)
+    close(attach(saved, logged(1)).predict(X.exp()).mean, logged(1)(X.exp()))
+    with pytest.raises(InvalidValueError, match="its outputs are not"):
+        attach(saved, logged(2))

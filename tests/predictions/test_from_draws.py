@@ -94,3 +94,26 @@ def test_the_crps_of_many_draws(spread):
     )
     found = Prediction.from_draws(draws, 0.25, likelihood="regression").crps(y)
     np.testing.assert_allclose(found, wanted, 1e-12)
+
+
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor, jnp.asarray])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("members", "level"), [(10, 0.8), (40, 0.95), (41, 0.95), (4, 0.5)])
+def test_an_interval_holds_its_level_where_members_lie_far_apart(array, dtype, members, level):
+    means = np.random.default_rng(0).normal(size=(members, 200)).astype(dtype)
+    means[0, :50], means[1, 40:60] = 1e8, -1e16  # members that have diverged
+    prediction = Prediction.from_draws(array(means), 1e-4, likelihood="regression")
+    for end, side in zip(prediction.interval(level), (-1, 1), strict=True):
+        end = np.asarray(end)
+        near = [np.nextafter(np.nextafter(end, k * np.inf), k * np.inf) for k in (-1, 1)]
+        below, above = (stats.norm(means.astype(float), 0.01).cdf(x).mean(0) for x in near)
+        chance = (1 + side * level) / 2
+        assert (below < chance + 1e-6).all() and (above > chance - 1e-6).all()
+
+
+def test_amounts_that_are_too_small_to_resolve_stay_inside_the_interval():
+    outputs = np.float32([[[0, 3], [0, 4]]])
+    lower, upper = Prediction.from_draws(outputs, likelihood="gamma").interval(0.9)
+    law = stats.gamma(np.exp([-3, -4]), scale=np.exp([3, 4]))
+    assert (law.cdf(lower) <= 0.05).all()
+    np.testing.assert_allclose(law.sf(upper), 0.05, 1e-4)

@@ -149,6 +149,8 @@ class Bounded(AveragedLikelihood):
         return _LATENT.target_scale(mean, covariance)
 
     def _interval(self, marginals: Marginals, chance: float) -> Array:
+        if marginals.weights is not None:
+            return self._clipped(super()._interval(marginals, chance))
         xp, outputs = backend_of(marginals.means).xp, marginals.means
         ends = mixture_interval(outputs[..., 0], xp.exp(outputs[..., 1]), chance)
         return self._clipped(xp.stack(ends))

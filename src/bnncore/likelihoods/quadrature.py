@@ -12,7 +12,7 @@ from bnncore.backend.registry import numpy
 from bnncore.maths.special import log_mean_exp, safe_sqrt
 from bnncore.typing import Array
 
-POINTS, _LATTICE = 128, (1, 101, 39)
+POINTS, _LATTICE = 128, (1, 49, 35)
 
 
 def _hypercube(width: int) -> Any:
@@ -25,16 +25,36 @@ def _hypercube(width: int) -> Any:
     return shuffled
 
 
-_hypercube._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as `normal_quantile` is
+def _weighted(width: int) -> Any:
+    """Points of twice the deviation, and in a last column the weights that make them standard."""
+    host, points = numpy(), 2 * _hypercube(width)
+    weights = host.exp(-3 / 8 * (points * points).sum(1))
+    points = points - host.average(points, 0, weights)
+    lower = host.linalg.cholesky(points.T * weights @ points / weights.sum())
+    return host.column_stack([host.linalg.solve(lower, points.T).T, weights / weights.mean()])
 
 
-def standard_points(like: Array) -> Array:
+for _table in _hypercube, _weighted:  # as `normal_quantile` is
+    _table._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _standard_points(like: Array) -> Array:
     """A fixed Latin hypercube of standard normals ``(POINTS, c)``, for outputs ``(..., c)``.
 
     Its first three columns are a lattice, which is far more even than a shuffle.
     """
     ops = backend_of(like)
     return ops.from_host(_hypercube(operator.index(like.shape[-1])), like.dtype, ops.device(like))
+
+
+def weighted_points(like: Array) -> tuple[Array, Array]:
+    """The same for up to three outputs, with weights ``(POINTS,)`` whose mean is 1.
+
+    Points of equal weight end at 2.7 deviations, and so would cut a prediction's tails off.
+    """
+    ops = backend_of(like)
+    table = ops.from_host(_weighted(operator.index(like.shape[-1])), like.dtype, ops.device(like))
+    return table[:, :-1], table[:, -1]
 
 
 def log_expectation(
@@ -45,7 +65,7 @@ def log_expectation(
     `mean` is ``(n, ..., c)`` and `variance` is ``(k, n, ..., c)``. The points are laid along the
     rows, so `log_prob` sees as many axes as it does in a fit.
     """
-    xp, deviation, points = backend_of(mean).xp, safe_sqrt(variance), standard_points(mean)
+    xp, deviation, points = backend_of(mean).xp, safe_sqrt(variance), _standard_points(mean)
     points = xp.reshape(points, (POINTS, *[1] * mean.ndim, mean.shape[-1]))
 
     def along_rows(x: Array, count: int, shape: tuple[int, ...]) -> Array:

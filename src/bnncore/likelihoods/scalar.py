@@ -10,7 +10,6 @@ from bnncore.backend.inputs import Call, same_shape
 from bnncore.errors import ShapeError
 from bnncore.likelihoods.base import Likelihood, Moments
 from bnncore.likelihoods.search import ScoredRows
-from bnncore.maths.axes import mean_first
 from bnncore.maths.linalg import concat, quiet
 from bnncore.maths.pairs import interpolated_mean
 from bnncore.maths.special import normal_cdf, safe_sqrt
@@ -63,6 +62,16 @@ class ScalarLikelihood(Likelihood):
     def support(self) -> tuple[float, float]:
         """The least and the largest target. The other methods need be right only between them."""
         return 0.0 if self.discrete else -math.inf, math.inf
+
+    def _members(self, marginals: Marginals) -> Marginals:
+        """The same distributions, with members that the methods below can take."""
+        return marginals
+
+    def _noise(self, means: Array, covariances: Array | None) -> Array:
+        """Each target's variance given the outputs, averaged over those."""
+        own = Marginals.of(self, means, covariances)
+        variances = own.average(self.target_variances(own.means, own.dense_covariances())[0])
+        return backend_of(means).xp.reshape(variances, means.shape[1:-1])
 
     def _interval(self, marginals: Marginals, chance: float) -> Array:
         """The ends ``(2, n)`` of intervals that leave at most `chance` on each side."""
@@ -201,20 +210,18 @@ class ScalarLikelihood(Likelihood):
     def predict(self, call: Call[A], moments: Moments[A], noise: A | None) -> Prediction[A]:
         plain = super().predict(call, moments, noise)
         self._target_shape(moments.mean.shape)
-        mean = self._by_target(moments.mean)
-        covariance = self._covariance(moments.variance, moments.centred_variance)
-        with quiet(mean):
-            own = self.target_variances(mean, covariance)[0]
-        fields = plain.mean, plain.variance, own, plain.covariance
-        return TargetPrediction(*fields, self, mean[None, ...], covariance[None, ...])  # type: ignore[arg-type]
+        means = self._by_target(moments.mean)[None, ...]
+        covariances = self._covariance(moments.variance, moments.centred_variance)[None, ...]
+        with quiet(means):
+            fields = plain.mean, plain.variance, self._noise(means, covariances), plain.covariance
+        return TargetPrediction(*fields, self, means, covariances)  # type: ignore[arg-type]
 
     def predict_from_draws(self, call: Call[A], draws: A, noise: A | None) -> Prediction[A]:
         plain = super().predict_from_draws(call, draws, noise)
-        xp, shape = call.xp, self._target_shape(draws.shape[1:])
-        passes = Marginals.of(self, self._by_target(draws), None)
-        own = mean_first(self.target_variances(passes.means, passes.dense_covariances())[0])
-        fields = plain.mean, plain.variance, xp.reshape(own, shape), None
-        return TargetPrediction(*fields, self, self._by_target(draws))  # type: ignore[arg-type]
+        self._target_shape(draws.shape[1:])
+        means = self._by_target(draws)
+        fields = plain.mean, plain.variance, self._noise(means, None), None
+        return TargetPrediction(*fields, self, means)  # type: ignore[arg-type]
 
     def _in_units(self, centre: float, unit: float, y: HostArray) -> "ScalarLikelihood":
         """The likelihood for a fit to the targets `y`, which were shifted and then divided."""

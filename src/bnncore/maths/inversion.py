@@ -33,7 +33,8 @@ def _best(bracket: _Bracket) -> tuple[Array, Array, Array]:
     xp, eps = backend_of(new).xp, epsilon(new)
     best = xp.where(xp.abs(new[1, ...]) < xp.abs(other[1, ...]), new, other)
     least = eps * (1 + xp.abs(best[0, ...])) / xp.abs(other[0, ...] - new[0, ...])
-    rounding = 16 * eps + least * xp.abs(other[1, ...] - new[1, ...])  # of a value and of a point
+    rise = xp.clip(xp.abs(other[1, ...] - new[1, ...]), max=1.0)  # a larger one may be a jump
+    rounding = 16 * eps + least * rise  # of a value, and of its point
     return best[0, ...], least, ~((least < 0.5) & (xp.abs(best[1, ...]) > rounding))
 
 

@@ -10,6 +10,8 @@ from bnncore.maths.linalg import add_up, concat, epsilon
 from bnncore.maths.special import is_zero, normal_cdf, normal_quantile, safe_sqrt
 from bnncore.typing import A
 
+_MOST_STEPS = 2200  # so many bisections resolve any two numbers
+
 
 def mean_distance(mean: A, deviation: A, *, added: bool = False) -> A:
     """``E |X|`` for a Gaussian ``X``, for arrays that broadcast together. `deviation` may be 0.
@@ -70,13 +72,27 @@ def mixture_crps(means: A, variances: A, y: A) -> A:
     return mean_first(mean_distance(y - means, deviations)) - spread / 2
 
 
-def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
-    """Newton's method on the log of the lower tail, kept between the members' own quantiles."""
-    ops, eps = backend_of(means), epsilon(means)
-    xp, own, rates = ops.xp, means + normal_quantile(chance) * deviations, 1 / deviations
-    low, high, x = xp.min(own, axis=0), xp.max(own, axis=0), xp.mean(own, axis=0)
+def _enclosure(means: A, deviations: A, chance: float) -> tuple[A, A]:
+    """Points on both sides of a lower quantile, which a member that is far away does not move.
 
-    def newton(x: A) -> tuple[A, A, A]:
+    The lower tail is at least ``k p / s`` at the ``k``-th least of the members' ``p``-quantiles,
+    and at most ``(k - 1 + (s - k + 1) p) / s``.
+    """
+    xp, count = backend_of(means).xp, means.shape[0]
+
+    def least(rank: int, own: float) -> A:
+        return xp.sort(means + normal_quantile(own) * deviations, axis=0, stable=False)[rank, ...]
+
+    below, above = math.ceil(mass := count * chance) - 1, math.floor(mass)
+    return least(below, (mass - below) / (count - below)), least(above, mass / (above + 1))
+
+
+def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
+    """Newton's method on the log of the lower tail, with bisection where that leaves the bounds."""
+    ops, eps = backend_of(means), epsilon(means)
+    xp, fixed = ops.xp, (ops.constant(means), ops.constant(deviations))
+
+    def newton(x: A, means: A, rates: A) -> tuple[A, A, A]:
         """The tail over the `chance`, whether it rises enough for a step, and that step."""
         z = (x - means) * rates
         share = xp.clip(mean_first(normal_cdf(z)) / chance, min=eps**2)
@@ -84,19 +100,22 @@ def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
         rises = slope > 128 * float(xp.finfo(x.dtype).smallest_normal)  # or the step overflows
         return share, rises, xp.log(share) / xp.where(rises, slope, xp.ones_like(slope))
 
-    for _ in range(round(-math.log2(eps))):
-        x = ops.constant(x)  # so the last step alone carries the gradient
-        share, rises, step = newton(x)
+    (low, high), rates = _enclosure(*fixed, chance), 1 / fixed[1]
+    x, short = (low + high) / 2, math.sqrt(eps) / 4 * xp.min(fixed[1], axis=0)
+    for _ in range(_MOST_STEPS if ops.readable(x) else round(-math.log2(eps))):
+        share, rises, step = newton(x, fixed[0], rates)
         low, high = xp.where(share < 1, x, low), xp.where(share < 1, high, x)
-        is_close = xp.abs(share - 1) < math.sqrt(eps) / 4
-        inside = rises & (is_close | ((x - step > low) & (x - step < high)))
-        x = xp.where(inside, x - step, (low + high) / 2)
-        done = is_close | (high - low <= 4 * eps * xp.abs(x))
-        if ops.readable(done) and ops.all_true(done):
+        # Between two members the tail may be flat, and only a short step can be the last.
+        is_last, miss = rises & (xp.abs(step) <= short + eps * xp.abs(x)), xp.abs(share - 1)
+        stays = (miss <= 8 * eps) | (high - low <= eps * xp.abs(x))
+        inside = is_last | (rises & (x - step > low) & (x - step < high))
+        x = xp.where(stays & ~is_last, x, xp.where(inside, x - step, (low + high) / 2))
+        if ops.readable(done := is_last | stays | xp.isnan(share)) and ops.all_true(done):
             break
-    if is_tracked(x):  # one more step makes the second derivatives right
-        step = newton(x)[2]
-        x = xp.where(inside, x - (step - ops.constant(step)), x)
+    x = xp.where(done | (miss < math.sqrt(eps)), x, xp.full_like(x, math.nan))
+    for _ in range(2 * (is_tracked(means) or is_tracked(deviations))):  # each adds a derivative
+        _, rises, step = newton(x, means, 1 / deviations)
+        x = xp.where(rises, x - (step - ops.constant(step)), x)
     return x
 
 

@@ -27,5 +27,6 @@ def require_fingerprint(tap: Tap, saved: dict[str, str]) -> None:
                 f"The model does not match the posterior: {name!r} is "
                 f"{found.get(name, 'missing')}, "
                 f"but was {saved.get(name, 'missing')} (shape, dtype, digest). Load the "
-                "weights that the posterior was fitted at."
+                "weights that the posterior was fitted at, into a model of the same dtype and "
+                "wrappers. A buffer must match even if it is not in the state dict."
             )

@@ -127,13 +127,14 @@ class Witness(NamedTuple):
         for reach, cautious in (2.0, False), (None, False), (None, True):
             try:
                 found = self.taken(model, _made_up(form := _form(self.inputs, reach), cautious))
-                if found and reach:  # such rows are of no use where they magnify rounding
+                if not (found and all(map(math.isfinite, found.outputs))):
+                    continue
+                if reach:  # such rows are of no use where they magnify rounding
                     nearby = _made_up(_form(self.inputs, reach * (1 + 2.0**-18)), cautious)
                     found._replace(inputs=nearby).confirmed(model, moved=True)
             except Exception:  # the model's own code may object in any way
                 continue
-            if found and all(map(math.isfinite, found.outputs)):
-                return tuple(found._replace(inputs=(form, cautious)))
+            return tuple(found._replace(inputs=(form, cautious)))
         return None
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from bnncore.backend import backend_of
 from bnncore.backend.inputs import Call
 from bnncore.backend.memory import CHUNK, chunks
-from bnncore.maths.axes import mean_first
+from bnncore.maths.axes import mean_first, with_axes
 from bnncore.maths.decompositions import is_tracked, undefined
 from bnncore.maths.integration import quadrature_rule
 from bnncore.maths.inversion import find_zero
@@ -34,6 +34,7 @@ class Family(Protocol):
 
     @property
     def support(self) -> tuple[float, float]: ...
+    def _members(self, marginals: "Marginals") -> "Marginals": ...
     def _interval(self, marginals: "Marginals", chance: float) -> Array: ...
     def target_log_prob(self, mean: Array, covariance: Array | None, y: Array) -> Array: ...
     def target_tail(
@@ -53,15 +54,17 @@ class Family(Protocol):
 
 
 class Marginals(NamedTuple):
-    """The distributions of ``n`` targets, each an equal mixture over ``s`` members.
+    """The distributions of ``n`` targets, each a mixture over ``s`` members.
 
     A member's ``p`` outputs are Gaussian, with the `means` ``(s, n, p)`` and the `covariances`
-    ``(s, n, p, p)``. Outputs that are known have None for those.
+    ``(s, n, p, p)``. Outputs that are known have None for those. The members' `weights` ``(s,)``
+    have a mean of 1, and are None if they are equal.
     """
 
     family: Family
     means: Array
     covariances: Array | None
+    weights: Array | None = None
 
     @classmethod
     def of(cls, family: Family, means: Array, covariances: Array | None) -> "Marginals":
@@ -69,7 +72,11 @@ class Marginals(NamedTuple):
         xp, (s, *shape, p) = backend_of(means).xp, means.shape
         flat = (s, math.prod(shape), p)
         own = None if covariances is None else xp.reshape(covariances, (*flat, p))
-        return cls(family, xp.reshape(means, flat), own)
+        return family._members(cls(family, xp.reshape(means, flat), own))
+
+    def average(self, x: Array) -> Array:
+        """The mean over the members, which are on the first axis."""
+        return mean_first(x if self.weights is None else x * with_axes(self.weights, x.ndim))
 
     def dense_covariances(self) -> Array:
         """The covariances, with zeros for known outputs."""
@@ -81,7 +88,7 @@ class Marginals(NamedTuple):
     def changed(self, change: Callable[[Array], Array]) -> "Marginals":
         """Apply a function to both arrays."""
         own = None if self.covariances is None else change(self.covariances)
-        return Marginals(self.family, change(self.means), own)
+        return Marginals(self.family, change(self.means), own, self.weights)
 
     def in_runs(self, function: Callable[..., Array], *arrays: Array, cost: int = 1) -> Array:
         """``function(marginals, *arrays)`` on runs of targets, which are on the last axes.
@@ -101,8 +108,11 @@ class Marginals(NamedTuple):
 
 
 def _log_prob(marginals: Marginals, y: Array) -> Array:
-    family, means, covariances = marginals
-    return log_mean_exp(family.target_log_prob(means, covariances, y))
+    family, means, covariances, weights = marginals
+    logs = family.target_log_prob(means, covariances, y)
+    if weights is not None:
+        logs = logs + with_axes(backend_of(y).xp.log(weights), logs.ndim)
+    return log_mean_exp(logs)
 
 
 def log_prob(marginals: Marginals, y: Array) -> Array:
@@ -111,8 +121,8 @@ def log_prob(marginals: Marginals, y: Array) -> Array:
 
 
 def _tail(marginals: Marginals, y: Array, side: Array) -> Array:
-    family, means, covariances = marginals.changed(lambda x: x[:, None, ...])
-    return mean_first(family.target_tail(means, covariances, y, side))
+    family, means, covariances, _ = marginals.changed(lambda x: x[:, None, ...])
+    return marginals.average(family.target_tail(means, covariances, y, side))
 
 
 def tail(marginals: Marginals, y: Array, side: Array) -> Array:
@@ -162,7 +172,7 @@ class _Shortfall(NamedTuple):
 def _enclose(marginals: Marginals, chance: Array, side: Array) -> tuple[_Shortfall, Array, Array]:
     xp, members = backend_of(chance).xp, (marginals.means, marginals.dense_covariances())
     centres, widths = marginals.family.target_scale(*members)
-    centre, width = xp.mean(centres, axis=0), xp.mean(widths, axis=0)
+    centre, width = marginals.average(centres), marginals.average(widths)
     low, high = marginals.family.target_bounds(*members, xp.log(3 / chance[0, ...]))
     ends = (xp.min(low, axis=0) - centre) / width, (xp.max(high, axis=0) - centre) / width
     first, last = (xp.broadcast_to(_compress(x), side.shape) for x in ends)
@@ -177,6 +187,7 @@ def _ends(marginals: Marginals, chance: Array) -> tuple[Array, Array]:
     fixed = marginals.changed(ops.constant)
     gap, low, high = ops.fused(_enclose, fixed, chance[None, ...], side)
     t = find_zero(gap, low, high, gap.count_above if marginals.family.discrete else None)
+    t = xp.where(t - low < 8 * epsilon(t), low, t)  # so an amount too small to resolve is about 0
     # The search stops short of overflow, so a point that is at its limit lies beyond it.
     t = xp.where(xp.abs(t) >= _longest(t), t * math.inf, t)
     return gap.target(t), side
@@ -200,7 +211,7 @@ def interval(marginals: Marginals, chance: Array) -> Array:
     ops, (ends, side) = backend_of(chance), _ends(marginals, chance)
     if marginals.family.discrete:  # the tails are smooth in a count that is taken as real
         return 0 - ops.xp.floor(-ends)
-    has_gradient = any(x is not None and is_tracked(x) for x in marginals[1:])
+    has_gradient = any(x is not None and is_tracked(x) for x in marginals[1:3])
     return ops.fused(_with_gradient, marginals, ends, side) if has_gradient else ends
 
 
@@ -234,10 +245,10 @@ def _squared_error(
 
 
 def _real_crps(marginals: Marginals, y: Array, ends: Array) -> Array:
-    ops, (family, means, _), low, high = backend_of(y), marginals, ends[0, ...], ends[1, ...]
+    ops, (family, means, *_), low, high = backend_of(y), marginals, ends[0, ...], ends[1, ...]
     xp, width = ops.xp, (high - low) / 2
     if family.support[0] == 0:  # both quartiles may be 0
-        size = mean_first(family.target_mean(means, marginals.dense_covariances()))
+        size = marginals.average(family.target_mean(means, marginals.dense_covariances()))
         width = xp.where(low > 0, width, xp.maximum(width, ops.constant(size)))
     centre = xp.clip((low + high) / 2, *family.support)
     score = _squared_error(marginals, y, centre, width, xp.full_like(y, family.support[0]))
@@ -285,7 +296,7 @@ def pair_distances(family: Family, outputs: Array) -> Iterator[Array]:
 
 def known_crps(marginals: Marginals, y: Array) -> Array:
     """``E |Y - y| - E |Y - Y'| / 2`` for known outputs, whose mixture may have many peaks."""
-    ops, (family, outputs, _) = backend_of(y), marginals
+    ops, (family, outputs, *_) = backend_of(y), marginals
     if (spread := family._quick_spread(outputs)) is None:
         sums = (ops.xp.sum(x, axis=(0, 1)) for x in pair_distances(family, outputs))
         spread = add_up(sums) / outputs.shape[0] ** 2

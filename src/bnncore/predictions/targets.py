@@ -9,8 +9,8 @@ from bnncore.backend.inputs import Call
 from bnncore.backend.memory import chunks
 from bnncore.backend.records import record
 from bnncore.errors import InvalidValueError
-from bnncore.maths.axes import mean_first, move_axis, sum_by_row
-from bnncore.maths.linalg import concat, quiet
+from bnncore.maths.axes import move_axis, sum_by_row
+from bnncore.maths.linalg import add_up, concat, diagonal, epsilon, quiet
 from bnncore.maths.special import safe_sqrt
 from bnncore.predictions import marginals
 from bnncore.predictions.base import (
@@ -28,16 +28,16 @@ def _drawn(family: Family, outputs: Array, normal: Array) -> Array:
     return family.draw_targets(outputs, normal)
 
 
-def _correlate(covariance: Array, normal: Array) -> Array:
-    """Turn standard normals ``(..., p)`` into draws with this covariance, for ``p`` of 1 or 2."""
-    xp, last = backend_of(normal).xp, safe_sqrt(covariance[..., -1, -1])
-    if normal.shape[-1] == 1:
-        return last[..., None] * normal
-    slope = covariance[..., 0, 1] / xp.where(last == 0, xp.ones_like(last), last)
-    rest = safe_sqrt(xp.abs(covariance[..., 0, 0] - slope * slope))  # negative only by rounding
-    return xp.stack(
-        [rest * normal[..., 0] + slope * normal[..., 1], last * normal[..., 1]], axis=-1
-    )
+def correlated(covariance: Array, normal: Array) -> Array:
+    """Standard normals ``(..., p)`` as draws with a semidefinite `covariance` ``(..., p, p)``."""
+    xp, deviations, terms = backend_of(normal).xp, safe_sqrt(diagonal(covariance)), []
+    for k in range(normal.shape[-1]):  # a column of the Cholesky factor, which only rounding limits
+        pivot = safe_sqrt(xp.abs(covariance[..., k, k : k + 1]))
+        column = covariance[..., k] / xp.where(pivot == 0, xp.ones_like(pivot), pivot)
+        column = xp.minimum(xp.maximum(column, -deviations), deviations)
+        terms.append(column * normal[..., k : k + 1])
+        covariance = covariance - column[..., None] * column[..., None, :]
+    return add_up(terms)
 
 
 @record(static=("columns",))
@@ -111,7 +111,7 @@ class TargetPrediction(Prediction[A]):
             )
         own = self._marginals
         means = self.likelihood.target_mean(own.means, own.dense_covariances())
-        return self._shaped(mean_first(means))
+        return self._shaped(own.average(means))
 
     @property
     def total_variance(self) -> A:
@@ -121,8 +121,8 @@ class TargetPrediction(Prediction[A]):
         explained = self.likelihood.target_variances(*members)[1]
         if own.means.shape[0] > 1:
             means = self.likelihood.target_mean(*members)
-            explained = explained + (means - mean_first(means)) ** 2
-        return self._shaped(mean_first(explained)) + self.noise_variance
+            explained = explained + (means - own.average(means)) ** 2
+        return self._shaped(own.average(explained)) + self.noise_variance
 
     def interval(self, level: float = 0.95) -> tuple[A, A]:
         ends = self.likelihood._interval(self._marginals, tail_chance(level))
@@ -138,6 +138,8 @@ class TargetPrediction(Prediction[A]):
         at = xp.floor(xp.abs(flat)) if self.discrete else flat
         found = self._marginals.in_runs(marginals.tail, at, -xp.ones_like(flat))
         outside = (flat < low) | (flat >= high)
+        is_one = (found > 1) & (found < 1 + 16 * epsilon(found))  # but for the weights' rounding
+        found = xp.where(is_one, xp.ones_like(found), found)
         return self._shaped(xp.where(outside, xp.astype(flat >= high, flat.dtype), found))
 
     def crps(self, y: ArrayLike[A]) -> A:
@@ -147,7 +149,7 @@ class TargetPrediction(Prediction[A]):
                 "The CRPS is infinite up to 0.5, and out of reach below 0.7. Use log_prob."
             )
         own, (call, flat) = self._marginals, self._flat(y, self.discrete)
-        if own.covariances is None and self.likelihood.has_distances():
+        if self.member_covariances is None and self.likelihood.has_distances():
             return self._shaped(own.in_runs(marginals.known_crps, flat))
         inside = call.xp.clip(flat, *self.likelihood.support)
         scores = own.in_runs(marginals.crps, inside, cost=2) + call.xp.abs(flat - inside)
@@ -167,7 +169,7 @@ class TargetPrediction(Prediction[A]):
             outputs = xp.stack(choose_members(columns, count, first), axis=-1)
         else:
             normal = ops.normal(first, (*shape, width), self.mean)
-            outputs = self.member_means + _correlate(self.member_covariances, normal)
+            outputs = self.member_means + correlated(self.member_covariances, normal)
         outputs, noise = (
             xp.reshape(outputs, (size, width)),
             ops.normal(second, (size, 2), self.mean),
