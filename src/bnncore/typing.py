@@ -133,6 +133,7 @@ class Namespace(Protocol[A]):
     abs: _Unary[A]
     exp: _Unary[A]
     expm1: _Unary[A]
+    ceil: _Unary[A]
     floor: _Unary[A]
     isfinite: _Unary[A]
     isnan: _Unary[A]
