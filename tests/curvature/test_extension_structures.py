@@ -185,3 +185,13 @@ def test_a_rotated_last_layer_has_the_squares_of_its_dense_form():
     hessians = p[:, :, None] * (np.eye(3) - p[:, None, :])
     wanted = np.einsum("nci,ncb,nbi->i", rotated.dense(), hessians, rotated.dense())
     np.testing.assert_allclose(rotated.squares(extend.SoftmaxRoot(np.sqrt(p))), wanted, atol=1e-13)
+
+
+def test_a_count_that_is_a_setting_is_named_when_it_does_not_add():
+    @bnncore.extend.record
+    class Counted(bnncore.extend.Curvature):
+        total: np.ndarray
+        rows: int
+
+    with pytest.raises(bnncore.InvalidValueError, match=r"settings \{'rows': 3\}"):
+        Counted(np.ones(2), 3) + Counted(np.ones(2), 4)

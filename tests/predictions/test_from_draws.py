@@ -117,3 +117,13 @@ def test_amounts_that_are_too_small_to_resolve_stay_inside_the_interval():
     law = stats.gamma(np.exp([-3, -4]), scale=np.exp([3, 4]))
     assert (law.cdf(lower) <= 0.05).all()
     np.testing.assert_allclose(law.sf(upper), 0.05, 1e-4)
+
+
+def test_a_quantile_between_members_moves_with_them_and_is_lost_with_one():
+    means = torch.tensor(np.random.default_rng(0).normal(size=(40, 200)), requires_grad=True)
+    lower, _ = Prediction.from_draws(means, 0.0025, likelihood="regression").interval(0.95)
+    (slopes,) = torch.autograd.grad(lower.sum(), means)
+    np.testing.assert_allclose(slopes.sum(0), 1, 1e-9)
+    draws = np.array([[0.0], [1.0], [np.nan]])
+    lost = Prediction.from_draws(draws, 1.0, likelihood="regression", check=False)
+    assert np.isnan(lost.interval()).all()

@@ -92,30 +92,31 @@ def _mixture_quantile(means: A, deviations: A, chance: float) -> A:
     ops, eps = backend_of(means), epsilon(means)
     xp, fixed = ops.xp, (ops.constant(means), ops.constant(deviations))
 
-    def newton(x: A, means: A, rates: A) -> tuple[A, A, A]:
-        """The tail over the `chance`, whether it rises enough for a step, and that step."""
+    def tail(x: A, means: A, rates: A) -> tuple[A, A, A]:
+        """The log of the tail over the `chance`, whether it rises enough for a step, its slope."""
         z = (x - means) * rates
         share = xp.clip(mean_first(normal_cdf(z)) / chance, min=eps**2)
         slope = mean_first(xp.exp(-0.5 * z * z) * rates) / (math.sqrt(math.tau) * chance * share)
         rises = slope > 128 * float(xp.finfo(x.dtype).smallest_normal)  # or the step overflows
-        return share, rises, xp.log(share) / xp.where(rises, slope, xp.ones_like(slope))
+        return xp.log(share), rises, xp.where(rises, slope, xp.ones_like(slope))
 
     (low, high), rates = _enclosure(*fixed, chance), 1 / fixed[1]
     x, short = (low + high) / 2, math.sqrt(eps) / 4 * xp.min(fixed[1], axis=0)
     for _ in range(_MOST_STEPS if ops.readable(x) else round(-math.log2(eps))):
-        share, rises, step = newton(x, fixed[0], rates)
-        low, high = xp.where(share < 1, x, low), xp.where(share < 1, high, x)
+        excess, rises, slope = tail(x, fixed[0], rates)
+        low, high = xp.where(excess < 0, x, low), xp.where(excess < 0, high, x)
         # Between two members the tail may be flat, and only a short step can be the last.
-        is_last, miss = rises & (xp.abs(step) <= short + eps * xp.abs(x)), xp.abs(share - 1)
-        stays = (miss <= 8 * eps) | (high - low <= eps * xp.abs(x))
+        is_last = rises & (xp.abs(step := excess / slope) <= short + eps * xp.abs(x))
+        stays = (xp.abs(excess) <= 8 * eps) | (high - low <= eps * xp.abs(x))
         inside = is_last | (rises & (x - step > low) & (x - step < high))
         x = xp.where(stays & ~is_last, x, xp.where(inside, x - step, (low + high) / 2))
-        if ops.readable(done := is_last | stays | xp.isnan(share)) and ops.all_true(done):
+        if ops.readable(done := is_last | stays) and ops.all_true(done | xp.isnan(excess)):
             break
-    x = xp.where(done | (miss < math.sqrt(eps)), x, xp.full_like(x, math.nan))
+    is_found = (done | (xp.abs(excess) < math.sqrt(eps))) & xp.isfinite(excess)
+    x = xp.where(is_found, x, xp.full_like(x, math.nan))
     for _ in range(2 * (is_tracked(means) or is_tracked(deviations))):  # each adds a derivative
-        _, rises, step = newton(x, means, 1 / deviations)
-        x = xp.where(rises, x - (step - ops.constant(step)), x)
+        excess, rises, slope = tail(x, means, 1 / deviations)
+        x = xp.where(rises, x - (excess - ops.constant(excess)) / slope, x)
     return x
 
 

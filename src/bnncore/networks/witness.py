@@ -15,6 +15,7 @@ from bnncore.errors import InvalidValueError
 from bnncore.typing import HostArray
 
 _KEPT_OUTPUTS = 256
+_CPU = 1  # in DLPack
 _CHANGED = (
     "The model has changed since the fit: its weights are the same, but its outputs are not. Look "
     "for another activation, setting or hook, or fit again."
@@ -47,6 +48,7 @@ def _form(x: Any, reach: float | None) -> tuple[Any, ...]:
     """What is left of some inputs without their data. Of whole numbers, only 0 and 1 are kept.
 
     Other numbers go up to `reach` times the power of two above theirs, or to 1 if it is None.
+    On a GPU they stay within 1, since the model may make indices of them.
     """
     if isinstance(x, Mapping):
         return "dict", *((key, _form(item, reach)) for key, item in x.items())
@@ -58,7 +60,8 @@ def _form(x: Any, reach: float | None) -> tuple[Any, ...]:
     if host.dtype.kind in "biu":
         return "array", host.shape, host.dtype.name, min(int(host.max(initial=0)), 2)
     _, power = math.frexp(abs(host[numpy().isfinite(host)]).max(initial=0))
-    return "array", host.shape, "float32", reach * 2.0 ** min(power, 100) if reach else 1
+    largest = reach * 2.0 ** min(power, 100) if reach and x.__dlpack_device__()[0] == _CPU else 1
+    return "array", host.shape, "float32", largest
 
 
 def _made_up(form: tuple[Any, ...], cautious: bool) -> object:
