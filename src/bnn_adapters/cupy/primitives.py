@@ -98,6 +98,10 @@ class CuPyPrimitives(Primitives[cupy.ndarray]):
         return cupy.linalg.qr(x, mode="r")
 
     def eigh(self, a: cupy.ndarray) -> tuple[cupy.ndarray, cupy.ndarray]:
+        if a.ndim > 2 and a.size and a.shape[-1] > 32:
+            # A stack gets Jacobi's method, which at these sizes is slower and loses two digits.
+            values, vectors = zip(*map(self.eigh, a), strict=True)
+            return cupy.stack(values), cupy.stack(vectors)
         with cupyx.errstate(linalg="raise"):
             return super().eigh(a)
 
