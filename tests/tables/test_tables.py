@@ -41,7 +41,7 @@ def simulated(kind, rows=1300):
 @pytest.mark.parametrize("kind", ["gamma", "two_part", "negative_binomial", "bounded"])
 def test_the_default_keeps_to_the_support_covers_and_has_the_right_mean(kind):
     x, y = simulated(kind)
-    model = BayesianRegressor(n_draws=60, **SMALL).fit(x[:300], y[:300])
+    model = BayesianRegressor(n_draws=60, **SMALL | {"n_chains": 8}).fit(x[:300], y[:300])
     assert model.likelihood_ == kind
     far = np.concatenate([x[300:400], 100 * x[:20]])
     for values in model.sample_y(far, 20), np.array(model.predict_interval(far, 0.999)):
