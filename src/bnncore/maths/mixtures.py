@@ -81,7 +81,7 @@ def _enclosure(means: A, deviations: A, chance: float) -> tuple[A, A]:
     xp, count = backend_of(means).xp, means.shape[0]
 
     def least(rank: int, own: float) -> A:
-        return xp.sort(means + normal_quantile(own) * deviations, axis=0, stable=False)[rank, ...]
+        return xp.sort(means + normal_quantile(own) * deviations, axis=0)[rank, ...]
 
     below, above = math.ceil(mass := count * chance) - 1, math.floor(mass)
     return least(below, (mass - below) / (count - below)), least(above, mass / (above + 1))

@@ -140,18 +140,21 @@ def _in_turn(
     feature_axes: Sequence[Sequence[int]],
 ) -> Sequence[Tensor | None]:
     """The gradients of one pass for each direction."""
+    along: Sequence[Tensor | None] = directions.unbind()
     # A first pass that is given a direction imports SymPy, which takes longer than a small fit.
-    is_small = outputs.numel() <= 2**12 and len(directions) == 1
+    if outputs.numel() <= 2**12 and len(along) == 1:
+        with torch.enable_grad():
+            outputs, along = (outputs * directions[0]).sum(), [None]
     passes = [
         torch.autograd.grad(
-            (outputs * direction).sum() if is_small else outputs,
+            outputs,
             variables,
-            None if is_small else direction,
+            direction,
             retain_graph=True,
             create_graph=differentiable,
             allow_unused=True,
         )
-        for direction in directions
+        for direction in along
     ]
     features = [*feature_axes, *[()] * (len(variables) - len(feature_axes))]
     return [
