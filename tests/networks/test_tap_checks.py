@@ -19,6 +19,7 @@ from unit_level import fit_tap
 from bnn_adapters.jax.tap.interface import JaxTap
 from bnn_adapters.torch.tap.interface import TorchTap
 from bnn_conformance.extensions import check_layer_rule, check_tap, taps
+from bnncore import BackendError
 from bnncore.extend import DenseJacobian, FactoredJacobian, Linearization, Tap
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.rules.convolution import ConvolutionRule
@@ -146,6 +147,15 @@ def test_the_defaults_of_a_tap_serve_any_library(xp):
     laplace = fit(Smallest(parameters), refilled(xp.asarray(X[:2] * 0)), structure="lowrank")
     wanted = np.linalg.inv(X[:4].T @ X[:4] + np.eye(3))
     np.testing.assert_allclose(np.from_dlpack(laplace.covariance()), wanted)
+
+
+def test_weights_on_two_devices_are_refused():
+    class Split(Smallest):
+        def state(self):
+            return {"w": self.w, "b": self.w.to_device(array_api_strict.Device("device1"))}
+
+    with pytest.raises(BackendError, match=r"on the devices .*CPU_DEVICE.*device1"):
+        fit(Split({"w": array_api_strict.asarray(normal(3))}), [(X, X[:, 0])])
 
 
 @pytest.mark.parametrize("name", ["conv2d", "time first", "tied"])

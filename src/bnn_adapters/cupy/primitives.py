@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import cupy
 import cupy.cublas
@@ -97,21 +98,17 @@ class CuPyPrimitives(Primitives[cupy.ndarray]):
     def qr_triangle(self, x: cupy.ndarray) -> cupy.ndarray:
         return cupy.linalg.qr(x, mode="r")
 
-    def eigh(self, a: cupy.ndarray) -> tuple[cupy.ndarray, cupy.ndarray]:
-        if a.ndim > 2 and a.size and a.shape[-1] > 32:
+    def _decompose(self, name: str, x: cupy.ndarray, **options: object) -> Any:
+        if name == "qr":  # it cannot fail, and asking would wait for the device
+            return super()._decompose(name, x, **options)
+        if name == "eigh" and x.ndim > 2 and x.size and x.shape[-1] > 32:
             # A stack gets Jacobi's method, which at these sizes is slower and loses two digits.
-            values, vectors = zip(*map(self.eigh, a), strict=True)
-            return cupy.stack(values), cupy.stack(vectors)
+            return [cupy.stack(own) for own in zip(*map(self.eigh, x), strict=True)]
+        if name == "svd" and x.dtype == cupy.float32:  # which falls just short
+            found = self._decompose(name, x.astype(cupy.float64), **options)
+            return [own.astype(x.dtype) for own in found]
         with cupyx.errstate(linalg="raise"):
-            return super().eigh(a)
-
-    def eigvalsh(self, a: cupy.ndarray) -> cupy.ndarray:
-        with cupyx.errstate(linalg="raise"):
-            return super().eigvalsh(a)
-
-    def svd(self, x: cupy.ndarray) -> tuple[cupy.ndarray, cupy.ndarray]:
-        with cupyx.errstate(linalg="raise"):
-            return super().svd(x)
+            return super()._decompose(name, x, **options)
 
     def erfc(self, x: cupy.ndarray) -> cupy.ndarray:
         return cupyx.scipy.special.erfc(x)

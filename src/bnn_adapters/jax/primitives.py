@@ -245,6 +245,12 @@ class JaxPrimitives(Primitives[jax.Array]):
     def qr_triangle(self, x: jax.Array) -> jax.Array:
         return jnp.linalg.qr(x, mode="r")
 
+    def _decompose(self, name: str, x: jax.Array, **options: Any) -> Any:
+        if name != "svd" or jax.default_backend() != "gpu":
+            return super()._decompose(name, x, **options)
+        # A GPU's default is Jacobi's method, which loses two digits.
+        return jax.lax.linalg.svd(x, algorithm=jax.lax.linalg.SvdAlgorithm.QR, **options)
+
     def erfc(self, x: jax.Array) -> jax.Array:
         return jax.lax.erfc(x)
 

@@ -38,7 +38,9 @@ def bnncore_transforms() -> Transforms:
 
     def grad(function: Function) -> Function:
         # This compiles once, where eager differentiation would compile each operation separately.
-        return lambda *arrays: jax.jit(jax.grad(lambda args: function(*args)))(arrays)
+        # A linear function's gradient uses no input, and needs them kept to find their device.
+        slopes = jax.jit(jax.grad(lambda args: function(*args)), keep_unused=True)
+        return lambda *arrays: slopes(arrays)
 
     return Transforms(
         grad=grad,

@@ -9,6 +9,8 @@ import array_api_compat.torch
 import torch
 from array_api_compat.torch import *  # noqa: F403
 
+from bnn_adapters.torch import linalg  # noqa: F401
+
 
 def clip(x: torch.Tensor, /, min: Any = None, max: Any = None) -> Any:
     if torch.is_tensor(min) or torch.is_tensor(max) or (min is None and max is None):

@@ -288,15 +288,6 @@ class TorchPrimitives(Primitives[Tensor]):
         values, vectors = super().eigh(a.double())
         return values.float(), vectors.float()
 
-    def _decompose(self, name: str, x: Tensor, **options: object) -> Any:
-        # CUDA's default is Jacobi's method, which loses two digits: for every SVD, and for the
-        # eigenvalues of float32 matrices of these sizes, where float64 is also the faster.
-        if name != "svd" and x.is_cuda and x.dtype == torch.float32 and 32 <= x.shape[-1] <= 512:
-            found = self._decompose(name, x.double())
-            return [own.float() for own in found] if name == "eigh" else found.float()
-        driver = {"driver": "gesvd"} if name == "svd" and x.is_cuda else {}
-        return getattr(torch.linalg, name)(x, **options, **driver)
-
     def multiply_add(self, a: Tensor, b: Tensor, plus: Tensor) -> Tensor:
         return torch.addcmul(plus, a, b)
 

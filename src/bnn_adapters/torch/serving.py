@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bnn_adapters.torch.inputs import run_model, tensors_in
+from bnn_adapters.torch.precision import PLAIN_ATTENTION
 from bnn_adapters.torch.private import PrivateCopy
 from bnn_adapters.torch.tap.interface import TorchTap
 from bnn_adapters.torch.tracing import refusal, traced
@@ -189,7 +190,8 @@ def to_module(laplace: NetworkLaplace[Tensor], example: object = None) -> nn.Mod
             return [x.reshape(x.shape[0], *y.shape[1:]) for x, y in found]
 
         try:
-            module = traced(predict, inputs)
+            with PLAIN_ATTENTION:  # a fused kernel would tie the module to its device
+                module = traced(predict, inputs)
         except BnnError:
             raise
         except Exception as error:  # the model's own code ran

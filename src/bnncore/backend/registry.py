@@ -193,7 +193,8 @@ Primitives._host = staticmethod(lambda: get_backend("numpy"))
 
 def numpy() -> Any:
     """NumPy itself, for small work on the host. It is imported on first use."""
-    return importlib.import_module("numpy")  # its adapter would also import SciPy
+    ready = sys.modules.get("numpy") if _loaded else None  # torch 2.11 cannot compile an import
+    return ready or importlib.import_module("numpy")  # its adapter would also import SciPy
 
 
 def ask(name: str, hook: str) -> Any:

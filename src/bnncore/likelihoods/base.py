@@ -328,7 +328,9 @@ class Likelihood(Choice, ABC):
             raise self._has_no_noise()
         mean = mean_first(draws)
         variance = mean_first((draws - mean) ** 2)
-        return DrawnPrediction(mean, variance, 0 * self.curvature_scale(mean), None, self, draws)
+        return DrawnPrediction(
+            mean, variance, 0 * self.curvature_scale(mean), likelihood=self, draws=draws
+        )
 
     # Tuning on labelled rows
 

@@ -95,7 +95,8 @@ class LogitLikelihood(Likelihood):
             None,
         )
         fields = plain.mean, plain.variance, plain.noise_variance, plain.covariance
-        return ClassPrediction(*fields, log_probs, entropy, self.binary)  # type: ignore[arg-type]
+        classes = {"log_probs": log_probs, "data_entropy": entropy}
+        return ClassPrediction(*fields, **classes, binary=self.binary)  # type: ignore[arg-type]
 
     def predict_from_draws(self, call: Call[A], draws: A, noise: A | None) -> ClassPrediction[A]:
         plain = super().predict_from_draws(call, draws, noise)

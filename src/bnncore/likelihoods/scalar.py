@@ -214,14 +214,15 @@ class ScalarLikelihood(Likelihood):
         covariances = self._covariance(moments.variance, moments.centred_variance)[None, ...]
         with quiet(means):
             fields = plain.mean, plain.variance, self._noise(means, covariances), plain.covariance
-        return TargetPrediction(*fields, self, means, covariances)  # type: ignore[arg-type]
+        members = {"member_means": means, "member_covariances": covariances}
+        return TargetPrediction(*fields, likelihood=self, **members)  # type: ignore[arg-type]
 
     def predict_from_draws(self, call: Call[A], draws: A, noise: A | None) -> Prediction[A]:
         plain = super().predict_from_draws(call, draws, noise)
         self._target_shape(draws.shape[1:])
         means = self._by_target(draws)
         fields = plain.mean, plain.variance, self._noise(means, None), None
-        return TargetPrediction(*fields, self, means)  # type: ignore[arg-type]
+        return TargetPrediction(*fields, likelihood=self, member_means=means)  # type: ignore[arg-type]
 
     def _in_units(self, centre: float, unit: float, y: HostArray) -> "ScalarLikelihood":
         """The likelihood for a fit to the targets `y`, which were shifted and then divided."""

@@ -138,6 +138,10 @@ def _standardised(mean: A, variance: A, limit: float) -> tuple[A, A, A]:
     return xp.maximum(xp.minimum(mean, far), -far) / deviation, deviation, certain
 
 
+def _tail_for(x: A) -> _Tail:
+    return _TAILS[1 if x.dtype == backend_of(x).xp.float64 else 0]
+
+
 def _tail(mean: A, variance: A) -> tuple[A, A]:
     """The ReLU moments with no variance, or with a mean so far below 0 that `unit_relu` cancels.
 
@@ -145,7 +149,7 @@ def _tail(mean: A, variance: A) -> tuple[A, A]:
     the k-th moment is the tail's mass times ``r_1 ... r_k``. In these products nothing cancels.
     """
     xp = backend_of(mean).xp
-    start, end, denominators = _TAILS[mean.dtype == xp.float64]
+    start, end, denominators = _tail_for(mean)
     z, deviation, certain = _standardised(mean, variance, end)
     t = xp.clip(-z, min=start)
     r_2 = t * continued_fraction(1 / (t * t), denominators)
@@ -167,14 +171,14 @@ def _relu(mean: A, variance: A) -> tuple[A, A]:
     first = ops.multiply_add(mean, cdf, deviation * pdf)
     # Only rounding could cross these bounds.
     values = xp.maximum(first, mean), variance * xp.clip(spread, max=1.0)
-    is_tail = (z < -_TAILS[z.dtype == xp.float64].start) | certain
+    is_tail = (z < -_tail_for(z).start) | certain
     first, second = ops._patched(values, is_tail, _tail, mean, variance)
     return first, second
 
 
 def _relu_slopes(mean: A, variance: A, first: A, _: A) -> Iterator[tuple[A, A]]:
     xp = (ops := backend_of(mean)).xp
-    end = _TAILS[mean.dtype == xp.float64].end
+    end = _tail_for(mean).end
     z, deviation, certain = _standardised(mean, variance, end)
     (z,) = ops._patched([z], certain, lambda m: [end * (2 * xp.astype(m > 0, m.dtype) - 1)], mean)
     positive, density = normal_cdf(z), _PDF_AT_ZERO * xp.exp(-0.5 * z * z) / deviation

@@ -13,7 +13,7 @@ from bnncore.backend.inputs import copy
 from bnncore.backend.memory import CHUNK, chunks
 from bnncore.backend.pickles import stored
 from bnncore.backend.registry import is_symbolic
-from bnncore.errors import InvalidValueError
+from bnncore.errors import BackendError, InvalidValueError
 from bnncore.jacobians.base import Jacobian
 from bnncore.jacobians.factored import DirectJacobian
 from bnncore.jacobians.joined import JoinedJacobian
@@ -438,7 +438,13 @@ class Tap(ABC):
         """
         state = self.state()
         flat = [part.pack(state) for part in self.parts]
-        return backend_of(flat[0]).xp.concat(flat)
+        ops = backend_of(flat[0])
+        if len(devices := {str(ops.device(x)) for x in flat} - {"None"}) > 1:
+            raise BackendError(
+                f"The chosen weights are on the devices {sorted(devices)}. Move the model to one, "
+                "or choose a subset that is on one."
+            )
+        return ops.xp.concat(flat)
 
     def _few_of(self, inputs: Any) -> Any:
         count = self.count_rows(inputs)

@@ -273,7 +273,7 @@ def merged(first: Summary, second: Summary, likelihood: Likelihood) -> Summary:
 
 
 def _is_direct(batch: Batch) -> bool:
-    return [type(own) for own in batch.by_layer.values()] == [DirectJacobian]
+    return [type(own) is DirectJacobian for own in batch.by_layer.values()] == [True]
 
 
 def _add_gradients(first: Array | None, second: Array | None) -> Array | None:

@@ -317,9 +317,38 @@ assert all(result.devices() == {second} for result in (*variances, *others))
 wanted = np.diag(host @ np.linalg.solve(host.T @ host + np.eye(3), host.T))
 for found in variances:
     np.testing.assert_allclose(np.ravel(found), wanted, rtol=1e-5)
+
+from bnn_adapters.plugins.jax import bnncore_transforms
+assert bnncore_transforms().grad(lambda x: x.sum())(x)[0].devices() == {second}
 """
 
 
 def test_jax_results_stay_on_a_second_host_device():
     pytest.importorskip("jax")
     subprocess.run([sys.executable, "-c", SECOND_DEVICE], check=True)
+
+
+def test_cudas_decompositions_avoid_jacobis_method(monkeypatch):
+    asked, svd, eigh = [], torch.linalg.svd, torch.linalg.eigh
+
+    def other_svd(x, full_matrices, driver):
+        asked.append((x.dtype, driver))
+        return svd(x, full_matrices)
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.linalg, "svd", other_svd)
+    monkeypatch.setattr(torch.linalg, "eigh", lambda x: asked.append(x.dtype) or eigh(x))
+    wanted = torch.arange(1.0, 41, dtype=torch.float32)
+    a = wanted.diag()
+    for values in OPS.eigh(a)[0], OPS.eigvalsh(a), OPS.svd(a)[0].flip(0):
+        torch.testing.assert_close(values, wanted)
+    assert asked == [torch.float64, (torch.float64, "gesvd")]
+
+
+@pytest.mark.parametrize("shape", [(9, 4), (4, 9)])
+def test_the_svd_that_jax_takes_on_a_gpu(jax, monkeypatch, shape):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    x = np.random.default_rng(0).normal(size=shape)
+    values, rows = get_backend("jax").svd(jax.numpy.asarray(x))
+    np.testing.assert_allclose(rows.T * values**2 @ rows, x.T @ x, atol=1e-12)

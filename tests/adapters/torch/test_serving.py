@@ -233,7 +233,8 @@ def transposed():
 def test_other_bodies_are_served(make):
     (model, subset), batch = make(), (torch.randn(9, 1, 4, 4), torch.randint(3, (9,)))
     laplace = fit_laplace(model, [batch], likelihood="classification", subset=subset)
-    assert_serves(to_module(laplace), laplace)
+    assert_serves(module := to_module(laplace), laplace)
+    assert "cpu" not in module.code  # as in the name of a kernel that no other device has
 
 
 def test_the_module_does_not_write_to_its_input():
