@@ -99,7 +99,8 @@ class CuPyPrimitives(Primitives[cupy.ndarray]):
         return cupy.linalg.qr(x, mode="r")
 
     def _decompose(self, name: str, x: cupy.ndarray, **options: object) -> Any:
-        if name == "qr":  # it cannot fail, and asking would wait for the device
+        # Only an iteration can fail to converge, and asking whether it has waits for the device.
+        if name not in ("eigh", "eigvalsh", "svd"):
             return super()._decompose(name, x, **options)
         if name == "eigh" and x.ndim > 2 and x.size and x.shape[-1] > 32:
             # A stack gets Jacobi's method, which at these sizes is slower and loses two digits.
