@@ -150,9 +150,6 @@ class NumPyPrimitives(Primitives[np.ndarray]):
         return x.diagonal(0, -2, -1)
 
     def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        is_wide = a.ndim == 3 and b.ndim > 1 and b.shape[-1] > 8 * b.shape[-2] > 8
-        if is_wide and b.mT.flags.c_contiguous:
-            return (b.mT @ a.mT.copy()).mT  # many short columns go twice as fast in their own order
         if a.ndim != 2 or b.ndim != 2 or a.size * b.shape[1] < _THREADED_SIZE:
             return a @ b
         if b.shape[1] == 1:  # a product of matrices would first copy `a` into its own layout
